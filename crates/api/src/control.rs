@@ -1,0 +1,56 @@
+//! What the host tells the agent. Old agents live on in snapshots, so changes here only ever add.
+//!
+//! Each call is a `POST` to the agent's port with a JSON body and [`HEADER`]. The agent accepts it only from the
+//! gateway's address, and the proxy strips the header, so neither clients nor guest programs can make one.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// The protocol's version, which is also the value of [`HEADER`].
+pub const VERSION: u32 = 1;
+pub const HEADER: &str = "aenv-control";
+
+/// Takes [`Init`]. Sent after every boot and restore, before any client's request.
+pub const INIT_PATH: &str = "/aenv/init";
+/// Takes [`Clock`]. Corrects the time when [`Init`] was slow to arrive.
+pub const CLOCK_PATH: &str = "/aenv/clock";
+/// Writes the root filesystem's cached data to its disk.
+pub const SYNC_PATH: &str = "/aenv/sync";
+/// Syncs the root filesystem and holds further writes until [`THAW_PATH`] or [`INIT_PATH`].
+pub const FREEZE_PATH: &str = "/aenv/freeze";
+/// Ends a freeze, if there is one.
+pub const THAW_PATH: &str = "/aenv/thaw";
+
+/// Gives a guest its identity. The agent also drops every other connection from the host, since their far ends are
+/// gone.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Init {
+    pub clock: Clock,
+    /// Random bytes from which the kernel's generator is reseeded.
+    pub entropy: [u8; 32],
+    pub sandbox_id: String,
+    pub template_id: String,
+    /// Replaces the previous token. `None` while a template is made, which leaves the agent open to the host.
+    pub access_token: Option<String>,
+    pub defaults: ProcessDefaults,
+    pub mtu: u32,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Clock {
+    pub unix_nanos: u64,
+}
+
+/// What a command gets unless its request says otherwise.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ProcessDefaults {
+    pub env: BTreeMap<String, String>,
+    /// In Docker's forms: `name`, `uid`, `name:group`, `uid:gid`. Root when absent.
+    pub user: Option<String>,
+    /// Created if the image lacks it. The user's home when absent.
+    pub workdir: Option<String>,
+}

@@ -1,0 +1,30 @@
+//! Identifiers and wire types shared by the server, its clients and the guest agent.
+
+pub mod agent;
+pub mod control;
+pub mod id;
+pub mod link;
+pub mod node;
+pub mod sandbox;
+pub mod template;
+
+use serde::{Deserialize, Serialize};
+
+/// Header that carries the API key.
+pub const API_KEY_HEADER: &str = "x-api-key";
+/// Header that carries a sandbox's access token to its agent.
+pub const ACCESS_TOKEN_HEADER: &str = "x-access-token";
+/// Header that routes a request to a sandbox instead of the API.
+pub const SANDBOX_ID_HEADER: &str = "e2b-sandbox-id";
+/// Header that names the guest port of a routed request.
+pub const SANDBOX_PORT_HEADER: &str = "e2b-sandbox-port";
+/// Response header with the cursor of a list's next page.
+pub const NEXT_TOKEN_HEADER: &str = "x-next-token";
+
+/// The body of every error reply outside Connect RPC.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ErrorBody {
+    /// The HTTP status.
+    pub code: u16,
+    pub message: String,
+}

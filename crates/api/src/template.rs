@@ -1,0 +1,124 @@
+//! Requests and replies of the template and snapshot routes.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::ErrorBody;
+
+/// The tag meant by a name without one.
+pub const DEFAULT_TAG: &str = "default";
+
+/// `POST /templates/pull`, answered with 200 and one [`PullEvent`] per line.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Pull {
+    pub image: String,
+    #[serde(flatten)]
+    pub template: NewTemplate,
+    /// The server falls back on its own Docker credentials.
+    #[serde(default)]
+    pub credentials: Option<RegistryCredentials>,
+}
+
+/// What to make of an image. Also the query of `POST /templates/import`, whose body is a tar of an OCI layout or the
+/// output of `docker save`, and whose reply is that of [`Pull`].
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NewTemplate {
+    /// `name` or `name:tag`. Defaults to the last part of the image's repository, with its tag unless that is `latest`.
+    pub name: Option<String>,
+    pub cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    pub memory_mb: Option<u32>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct RegistryCredentials {
+    pub username: String,
+    pub password: String,
+}
+
+/// The last event is always `Done` or `Failed`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "camelCase")]
+pub enum PullEvent {
+    /// A step has begun.
+    Step { message: String },
+    /// `done` of the layer's `total` bytes are converted. `number` counts from 1 to `count`.
+    Layer { number: usize, count: usize, digest: String, done: u64, total: u64, cached: bool },
+    Done { template: Template },
+    Failed { error: ErrorBody },
+    /// An event of a newer server.
+    #[serde(other)]
+    Unknown,
+}
+
+/// An entry of `GET /v2/templates`, which is paged like the sandbox list. `DELETE /templates/{id or name}` removes one.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Template {
+    #[serde(rename = "templateID")]
+    pub template_id: String,
+    /// The snapshot of the default tag, else of the newest tag. The sizes are this snapshot's.
+    #[serde(rename = "buildID")]
+    pub build_id: Uuid,
+    pub names: Vec<String>,
+    pub aliases: Vec<String>,
+    pub tags: Vec<String>,
+    /// The image it was made from, pinned by digest.
+    pub image_ref: Option<String>,
+    pub cpu_count: u32,
+    #[serde(rename = "memoryMB")]
+    pub memory_mb: u32,
+    #[serde(rename = "diskSizeMB")]
+    pub disk_size_mb: u64,
+    pub public: bool,
+    pub created_at: Timestamp,
+    pub updated_at: Timestamp,
+    pub created_by: Option<String>,
+    pub last_spawned_at: Option<Timestamp>,
+    pub spawn_count: u64,
+    pub build_count: u64,
+    pub envd_version: String,
+    pub build_status: String,
+}
+
+/// `POST /sandboxes/{id}/snapshots`, answered with 201 and a [`Snapshot`].
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NewSnapshot {
+    pub name: Option<String>,
+    /// `false` keeps the disk only.
+    pub memory: Option<bool>,
+}
+
+/// An entry of `GET /snapshots`. Its ID serves wherever a template's does, `DELETE /templates/{id}` included.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Snapshot {
+    #[serde(rename = "snapshotID")]
+    pub snapshot_id: String,
+    pub names: Vec<String>,
+    /// The sandbox it was taken of.
+    #[serde(rename = "sandboxID")]
+    pub sandbox_id: String,
+    /// Whether it holds memory as well as the disk.
+    pub memory: bool,
+    pub cpu_count: u32,
+    #[serde(rename = "memoryMB")]
+    pub memory_mb: u32,
+    #[serde(rename = "diskSizeMB")]
+    pub disk_size_mb: u64,
+    pub created_at: Timestamp,
+}
+
+/// The query of `GET /snapshots` and `GET /v2/templates`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TemplateQuery {
+    #[serde(rename = "sandboxID")]
+    pub sandbox_id: Option<String>,
+    pub name: Option<String>,
+    pub limit: Option<u32>,
+    pub next_token: Option<String>,
+}

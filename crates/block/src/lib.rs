@@ -1,0 +1,1 @@
+//! The block server, which serves disks and memory images through FUSE.

@@ -1,0 +1,1 @@
+//! OCI images, and their conversion to ext4.

@@ -1,0 +1,1 @@
+//! A network namespace per sandbox, with outbound NAT and DNS.

@@ -1,0 +1,1 @@
+//! Blobs and the snapshot manifests that refer to them.

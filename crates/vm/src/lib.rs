@@ -1,0 +1,1 @@
+//! Firecracker and QEMU behind one interface.
