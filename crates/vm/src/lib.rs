@@ -1,1 +1,5 @@
 //! Firecracker and QEMU behind one interface.
+
+mod engine;
+
+pub use engine::Engine;

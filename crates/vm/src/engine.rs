@@ -1,0 +1,26 @@
+//! The ways to run a guest.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Engine {
+    /// Firecracker on KVM.
+    Firecracker,
+    /// QEMU on KVM.
+    Qemu,
+    /// QEMU without KVM.
+    Emulated,
+}
+
+impl fmt::Display for Engine {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Firecracker => "firecracker",
+            Self::Qemu => "qemu",
+            Self::Emulated => "emulated",
+        })
+    }
+}
