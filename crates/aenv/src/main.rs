@@ -1,5 +1,6 @@
 //! The `aenv` command: the client, and every server role.
 
+mod output;
 mod settings;
 
 use std::process::ExitCode;
