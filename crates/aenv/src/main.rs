@@ -1,7 +1,11 @@
 //! The `aenv` command: the client, and every server role.
 
+mod cli;
+mod doctor;
+mod host;
 mod output;
 mod settings;
+mod setup;
 
 use std::process::ExitCode;
 
@@ -16,7 +20,19 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    #[command(flatten)]
+    Client(cli::Command),
+    /// Get the guest kernel, and Firecracker where KVM is usable
+    Setup(settings::SettingsArgs),
+    /// Say what this host offers and how to mend what is missing
+    Doctor {
+        #[command(flatten)]
+        settings: settings::SettingsArgs,
+        #[command(flatten)]
+        output: output::Output,
+    },
+}
 
 fn main() -> ExitCode {
     run(Cli::parse().command).unwrap_or_else(|error| {
@@ -26,5 +42,9 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
-    match command {}
+    match command {
+        Command::Client(command) => command.run(),
+        Command::Setup(settings) => setup::run(&settings.resolve()?),
+        Command::Doctor { settings, output } => doctor::run(&settings.resolve()?, output),
+    }
 }
