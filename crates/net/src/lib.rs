@@ -1,1 +1,45 @@
 //! A network namespace per sandbox, with outbound NAT and DNS.
+//!
+//! ```text
+//!  guest ── tap0 │ the slot's namespace │ host0 ── aenv{home}s{index} │ the host │ uplink
+//!                  resolver, source NAT                                 policy, masquerade
+//! ```
+//!
+//! Every guest has the same address, so its namespace translates that to one of the slot's own. Rules that hold for
+//! every sandbox are in the home's table on the host (`host_rules`). Rules about one sandbox belong in its namespace
+//! (`slot_rules`), where they outlive the server and vanish with the sandbox.
+
+mod conntrack;
+mod diagnose;
+mod dns;
+mod home;
+mod host_rules;
+mod namespace;
+mod netlink;
+mod network;
+mod pool;
+mod range;
+mod route;
+mod slot;
+mod slot_rules;
+
+pub use diagnose::diagnose;
+pub use namespace::Namespace;
+pub use network::Network;
+pub use slot::Slot;
+
+/// Runs work that may wait on the kernel's network lock away from the async runtime. The work finishes even if the
+/// caller is cancelled.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> anyhow::Result<T> + Send + 'static) -> anyhow::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+/// Adds the next step to errors that come from running without privileges.
+fn explain_privileges(error: anyhow::Error) -> anyhow::Error {
+    match error.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
+        Some(std::io::ErrorKind::PermissionDenied) => {
+            error.context("sandbox networking needs root; run this with sudo, or in a privileged container")
+        }
+        _ => error,
+    }
+}

@@ -1,0 +1,50 @@
+//! Clears the host's connection tracking, so that replies meant for one sandbox never reach the next at its address.
+
+use std::io;
+use std::net::Ipv4Addr;
+
+use crate::netlink::{Body, Message, Netlink, attribute, field};
+
+const HEADER: [u8; 4] = [libc::AF_INET as u8, 0, 0, 0];
+const GET: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 1;
+const DELETE: u16 = (libc::NFNL_SUBSYS_CTNETLINK as u16) << 8 | 2;
+const CTA_TUPLE_ORIG: u16 = 1;
+const CTA_ZONE: u16 = 18;
+const CTA_FILTER: u16 = 25;
+const CTA_TUPLE_IP: u16 = 1;
+const CTA_IP_V4_SRC: u16 = 1;
+const CTA_FILTER_ORIG_FLAGS: u16 = 1;
+const FILTER_BY_SOURCE: u32 = 1;
+
+/// Forgets the connections that began at one address.
+pub fn forget(source: Ipv4Addr) -> io::Result<()> {
+    let tuple = Body::default().nested(CTA_TUPLE_IP, Body::default().bytes(CTA_IP_V4_SRC, &source.octets()));
+    let filter = Body::default().native(CTA_FILTER_ORIG_FLAGS, FILTER_BY_SOURCE);
+    delete(Body::new(&HEADER).nested(CTA_TUPLE_ORIG, tuple).nested(CTA_FILTER, filter), |address| address == source)
+}
+
+/// Forgets the connections whose source is `stale`. This reads the whole table.
+pub fn forget_where(stale: impl Fn(Ipv4Addr) -> bool) -> io::Result<()> {
+    delete(Body::new(&HEADER), stale)
+}
+
+fn delete(query: Body, stale: impl Fn(Ipv4Addr) -> bool) -> io::Result<()> {
+    let mut netlink = Netlink::netfilter()?;
+    for entry in netlink.request([Message { kind: GET, flags: libc::NLM_F_DUMP, body: query }])? {
+        let attributes = entry.get(HEADER.len()..).unwrap_or_default();
+        let Some(tuple) = attribute(attributes, CTA_TUPLE_ORIG).filter(|tuple| source(tuple).is_some_and(&stale))
+        else {
+            continue;
+        };
+        let mut body = Body::new(&HEADER).nested(CTA_TUPLE_ORIG, Body::new(tuple));
+        if let Some(zone) = attribute(attributes, CTA_ZONE) {
+            body = body.bytes(CTA_ZONE, zone);
+        }
+        netlink.request_ignoring(libc::ENOENT, Message { kind: DELETE, flags: libc::NLM_F_ACK, body })?;
+    }
+    Ok(())
+}
+
+fn source(tuple: &[u8]) -> Option<Ipv4Addr> {
+    field(attribute(attribute(tuple, CTA_TUPLE_IP)?, CTA_IP_V4_SRC)?, 0).map(Ipv4Addr::from_octets)
+}

@@ -1,0 +1,230 @@
+//! The resolver that guests see. It listens in a sandbox's namespace and asks the host's resolvers from the host's, so
+//! those may be on loopback or at addresses closed to guests.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aenv_api::link::GATEWAY_ADDRESS;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::sync::Semaphore;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::namespace::Namespace;
+
+pub const PORT: u16 = 53;
+const HEADER_LENGTH: usize = 12;
+const LARGEST_QUERY: usize = 1232;
+const LARGEST_DATAGRAM: usize = 4096;
+/// More than this wait in the sockets' own queues.
+const QUERIES_PER_SANDBOX: usize = 32;
+const CONNECTIONS_PER_SANDBOX: usize = 8;
+const QUERIES_PER_NODE: usize = 512;
+/// How long to wait for one resolver before trying the next, and for the last one.
+const PATIENCE: Duration = Duration::from_secs(2);
+const LAST_PATIENCE: Duration = Duration::from_secs(5);
+const IDLE_LIMIT: Duration = Duration::from_secs(10);
+const SERVER_FAILURE: u8 = 2;
+const REFUSED: u8 = 5;
+
+/// The host's resolvers, chosen as the C library does. Reading them for each query follows DHCP and VPNs.
+pub fn resolvers() -> Vec<IpAddr> {
+    parse_resolvers(&std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default())
+}
+
+fn parse_resolvers(text: &str) -> Vec<IpAddr> {
+    let parse = |line: &str| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok();
+    let listed: Vec<IpAddr> = text.lines().filter_map(parse).take(3).collect();
+    if listed.is_empty() { vec![Ipv4Addr::LOCALHOST.into()] } else { listed }
+}
+
+#[derive(Clone, Copy)]
+enum Transport {
+    Udp,
+    Tcp,
+}
+
+/// What the resolvers of one node's sandboxes share.
+#[derive(Clone, Debug)]
+pub struct Forwarder {
+    capacity: Arc<Semaphore>,
+}
+
+impl Forwarder {
+    pub fn new() -> Self {
+        Self { capacity: Arc::new(Semaphore::new(QUERIES_PER_NODE)) }
+    }
+
+    /// Serves a namespace's gateway address until the handle is dropped.
+    pub fn start(&self, namespace: &Namespace) -> io::Result<AbortOnDropHandle<()>> {
+        let (udp, tcp) = namespace.enter(|| Ok((bind(SocketType::DGRAM)?, bind(SocketType::STREAM)?)))?;
+        rustix::net::listen(&tcp, 32)?;
+        let (udp, tcp) = (UdpSocket::from_std(udp.into())?, TcpListener::from_std(tcp.into())?);
+        Ok(AbortOnDropHandle::new(tokio::spawn(self.clone().serve(Arc::new(udp), tcp))))
+    }
+
+    async fn serve(self, udp: Arc<UdpSocket>, tcp: TcpListener) {
+        let (mut queries, mut connections) = (JoinSet::new(), JoinSet::new());
+        loop {
+            tokio::select! {
+                Some(_) = queries.join_next() => {}
+                Some(_) = connections.join_next() => {}
+                // Waiting for readiness means that an idle sandbox holds no buffer.
+                Ok(()) = udp.readable(), if queries.len() < QUERIES_PER_SANDBOX => {
+                    let mut query = Vec::with_capacity(LARGEST_QUERY);
+                    if let Ok((_, guest)) = udp.try_recv_buf_from(&mut query) {
+                        queries.spawn(self.clone().serve_datagram(udp.clone(), guest, query));
+                    }
+                }
+                accepted = tcp.accept(), if connections.len() < CONNECTIONS_PER_SANDBOX => match accepted {
+                    Ok((stream, _)) => drop(connections.spawn(self.clone().serve_connection(stream))),
+                    // Out of descriptors, most likely, and trying again at once would spin.
+                    Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+                },
+            }
+        }
+    }
+
+    async fn serve_datagram(self, socket: Arc<UdpSocket>, guest: SocketAddr, query: Vec<u8>) -> io::Result<usize> {
+        socket.send_to(&self.answer(&query, Transport::Udp).await?, guest).await
+    }
+
+    async fn serve_connection(self, mut stream: TcpStream) -> io::Result<()> {
+        loop {
+            let query = timeout(IDLE_LIMIT, read_framed(&mut stream)).await??;
+            let reply = self.answer(&query, Transport::Tcp).await?;
+            timeout(IDLE_LIMIT, write_framed(&mut stream, &reply)).await??;
+        }
+    }
+
+    /// Fails only if `query` is not a DNS query at all.
+    async fn answer(&self, query: &[u8], transport: Transport) -> io::Result<Vec<u8>> {
+        let question = Question::parse(query).ok_or(io::ErrorKind::InvalidData)?;
+        if !question.is_lookup() {
+            return Ok(question.failure(REFUSED));
+        }
+        let _permit = self.capacity.acquire().await;
+        let resolvers = tokio::task::spawn_blocking(resolvers).await?;
+        let mut best = question.failure(SERVER_FAILURE);
+        for (position, &resolver) in resolvers.iter().enumerate() {
+            let patience = if position + 1 == resolvers.len() { LAST_PATIENCE } else { PATIENCE };
+            let Ok(Ok(reply)) = timeout(patience, ask(resolver, query, transport)).await else { continue };
+            if reply.len() >= HEADER_LENGTH && reply[..2] == query[..2] {
+                best = reply;
+                if !matches!(best[3] & 0x0f, SERVER_FAILURE | REFUSED) {
+                    break;
+                }
+            }
+        }
+        Ok(best)
+    }
+}
+
+/// A query's header and its one question.
+struct Question<'a>(&'a [u8]);
+
+impl<'a> Question<'a> {
+    fn parse(query: &'a [u8]) -> Option<Self> {
+        let header: &[u8; HEADER_LENGTH] = query.first_chunk()?;
+        if header[2] & 0x80 != 0 || header[4..6] != [0, 1] {
+            return None;
+        }
+        let mut end = HEADER_LENGTH;
+        loop {
+            match *query.get(end)? {
+                // The name's terminator, then the type and the class.
+                0 => return query.get(..end + 5).map(Self),
+                length @ 1..64 => end += 1 + usize::from(length),
+                _ => return None,
+            }
+        }
+    }
+
+    /// Whether this is neither an update nor a zone transfer, which a resolver might trust the host to ask for.
+    fn is_lookup(&self) -> bool {
+        self.0[2] & 0x78 == 0 && !matches!(self.0, [.., 0, 251 | 252, _, _])
+    }
+
+    fn failure(&self, code: u8) -> Vec<u8> {
+        let mut reply = self.0.to_vec();
+        // Marks it as a response from a recursive resolver, keeping the opcode and the wish for recursion.
+        reply[2] = 0x80 | reply[2] & 0x79;
+        reply[3] = 0x80 | code;
+        reply[6..HEADER_LENGTH].fill(0);
+        reply
+    }
+}
+
+async fn ask(resolver: IpAddr, query: &[u8], transport: Transport) -> io::Result<Vec<u8>> {
+    match transport {
+        Transport::Udp => {
+            let any: IpAddr =
+                if resolver.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+            let socket = UdpSocket::bind((any, 0)).await?;
+            socket.connect((resolver, PORT)).await?;
+            socket.send(query).await?;
+            let mut reply = vec![0; LARGEST_DATAGRAM];
+            let length = socket.recv(&mut reply).await?;
+            reply.truncate(length);
+            Ok(reply)
+        }
+        Transport::Tcp => {
+            let mut stream = TcpStream::connect((resolver, PORT)).await?;
+            write_framed(&mut stream, query).await?;
+            read_framed(&mut stream).await
+        }
+    }
+}
+
+async fn read_framed(stream: &mut TcpStream) -> io::Result<Vec<u8>> {
+    let mut message = vec![0; stream.read_u16().await?.into()];
+    stream.read_exact(&mut message).await?;
+    Ok(message)
+}
+
+async fn write_framed(stream: &mut TcpStream, message: &[u8]) -> io::Result<()> {
+    stream.write_all(&[&(message.len() as u16).to_be_bytes(), message].concat()).await
+}
+
+fn bind(kind: SocketType) -> io::Result<OwnedFd> {
+    let socket =
+        rustix::net::socket_with(AddressFamily::INET, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+    // When a slot is adopted, the previous resolver's sockets may not have closed yet.
+    rustix::net::sockopt::set_socket_reuseport(&socket, true)?;
+    rustix::net::bind(&socket, &SocketAddrV4::new(GATEWAY_ADDRESS, PORT))?;
+    Ok(socket)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn resolvers_are_read_as_the_c_library_reads_them() {
+        let text = "# nameserver 192.0.2.9\nsearch test\nnameserver\t192.0.2.1 # first\nnameserver x\nnameserver ::1\n";
+        assert_eq!(parse_resolvers(text), ["192.0.2.1", "::1"].map(|text| text.parse::<IpAddr>().unwrap()));
+        assert_eq!(parse_resolvers(""), [Ipv4Addr::LOCALHOST]);
+    }
+
+    #[test]
+    fn only_whole_lookups_are_forwarded() {
+        let query = *b"id\x01\0\0\x01\0\0\0\0\0\0\x04test\0\0\x01\0\x01";
+        let with = |offset: usize, byte| {
+            let mut changed = query;
+            changed[offset] = byte;
+            Question::parse(&changed).map(|question| question.is_lookup())
+        };
+        assert_eq!(with(19, 28), Some(true), "an IPv6 address");
+        assert_eq!(with(19, 252), Some(false), "a zone transfer");
+        assert_eq!(with(2, 5 << 3), Some(false), "an update");
+        assert_eq!(with(2, 0x80), None, "a response");
+        assert_eq!(with(12, 0xc0), None, "a compressed name");
+        assert!((0..query.len()).all(|length| Question::parse(&query[..length]).is_none()));
+    }
+}

@@ -1,0 +1,193 @@
+//! Sets up and removes one home's networking on the host.
+
+use std::collections::BTreeSet;
+use std::fs::{File, TryLockError};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+
+use crate::dns::{self, Forwarder};
+use crate::home::{AREAS, Home};
+use crate::namespace::{self, ETHERNET_MTU, Namespace};
+use crate::netlink::Netlink;
+use crate::pool::Pool;
+use crate::range::CLOSED;
+use crate::route::{self, Link, Route};
+use crate::slot::Slot;
+use crate::{blocking, conntrack, explain_privileges, host_rules};
+
+/// One home's networking on this host.
+#[derive(Clone, Debug)]
+pub struct Network {
+    pub(crate) home: Home,
+    pub(crate) pool: Pool,
+    pub(crate) forwarder: Forwarder,
+    mtu: u32,
+}
+
+impl Network {
+    /// Claims a table, link names and addresses for the home whose state is in `state_dir`, or takes up the ones it
+    /// already has without disturbing its sandboxes. Uplinks and their MTU are read here, once.
+    pub async fn open(state_dir: &Path) -> Result<Self> {
+        let state_dir = state_dir.to_owned();
+        blocking(move || Host::lock(&state_dir)?.open().map_err(explain_privileges)).await
+    }
+
+    /// Removes all that the home has added to the host, if anything.
+    pub async fn remove(state_dir: &Path) -> Result<()> {
+        let state_dir = state_dir.to_owned();
+        blocking(move || Host::lock(&state_dir)?.remove().map_err(explain_privileges)).await
+    }
+
+    /// The MTU that guests should use.
+    pub fn mtu(&self) -> u32 {
+        self.mtu
+    }
+
+    /// Makes a namespace for a new sandbox, with its policy already in force.
+    pub async fn create_slot(&self) -> Result<Slot> {
+        let network = self.clone();
+        blocking(move || Slot::create(&network)).await
+    }
+
+    /// Takes over the slot of a sandbox that outlived the server, given its hypervisor's network namespace.
+    pub async fn adopt_slot(&self, index: u32, namespace: OwnedFd) -> Result<Slot> {
+        let network = self.clone();
+        blocking(move || Slot::adopt(&network, index, Namespace::adopt(namespace))).await
+    }
+}
+
+/// The host's links and routes, read under a lock that keeps other homes from changing their claims.
+struct Host {
+    netlink: Netlink,
+    links: Vec<Link>,
+    routes: Vec<Route>,
+    /// Names the home's table, in case something flushes the route that is its claim.
+    record: PathBuf,
+    owner: u32,
+    _lock: File,
+}
+
+impl Host {
+    fn lock(state_dir: &Path) -> Result<Self> {
+        // The namespace's own inode is the one file that exactly the homes of this host have in common.
+        let lock = File::open(namespace::CURRENT).context("cannot open the network namespace; mount /proc")?;
+        let deadline = Instant::now() + Duration::from_secs(60);
+        loop {
+            match lock.try_lock() {
+                Ok(()) => break,
+                Err(TryLockError::WouldBlock) if Instant::now() < deadline => {
+                    std::thread::sleep(Duration::from_millis(10))
+                }
+                Err(error) => {
+                    bail!("cannot lock the host's network settings ({error}); `lslocks` shows who holds them")
+                }
+            }
+        }
+        let record = std::path::absolute(state_dir)?.join("network-table");
+        let mut netlink = Netlink::route()?;
+        Ok(Self {
+            links: route::links(&mut netlink).context("cannot list the host's links")?,
+            routes: route::routes(&mut netlink).context("cannot list the host's routes")?,
+            owner: crc32c::crc32c(record.as_os_str().as_bytes()).max(1),
+            netlink,
+            record,
+            _lock: lock,
+        })
+    }
+
+    fn existing_home(&self) -> Option<Home> {
+        Home::all().find(|home| home.owner(&self.routes) == Some(self.owner)).or_else(|| {
+            let table = std::fs::read_to_string(&self.record).ok()?;
+            Home::all().find(|home| home.table() == table && home.owner(&self.routes).is_none())
+        })
+    }
+
+    fn free_home(&self) -> Result<Home> {
+        let resolvers = dns::resolvers();
+        Home::all().find(|home| home.is_free(&self.routes, &resolvers)).with_context(|| {
+            let areas = AREAS.map(|area| area.to_string()).join(", ");
+            format!(
+                "no addresses are free for sandboxes: the host's routes or other homes cover {areas}; \
+                 narrow a route, or run `aenv stop` for another home"
+            )
+        })
+    }
+
+    fn open(mut self) -> Result<Network> {
+        if let Some(home) = self.existing_home() {
+            return self.set_up(home);
+        }
+        let home = self.free_home()?;
+        self.set_up(home).inspect_err(|_| {
+            // Whatever stopped the set-up may stop part of this too, and that first error is the one to report.
+            let _ = self.remove_rules(home);
+            let _ = self.give_up(home);
+        })
+    }
+
+    fn set_up(&mut self, home: Home) -> Result<Network> {
+        self.netlink
+            .request_ignoring(libc::EEXIST, route::claim(home.range(), self.owner))
+            .with_context(|| format!("cannot reserve {} for sandboxes", home.range()))?;
+        self.record.parent().map_or(Ok(()), fs_err::create_dir_all)?;
+        fs_err::write(&self.record, home.table())?;
+
+        let is_public = |route: &&Route| !CLOSED.iter().any(|closed| closed.covers(route.destination));
+        let public: Vec<&Route> = self.routes.iter().filter(is_public).collect();
+        let is_uplink = |link: &&Link| public.iter().any(|route| route.links.contains(&link.index));
+        let uplinks: Vec<&Link> = self.links.iter().filter(is_uplink).collect();
+        let limits = uplinks.iter().map(|link| link.mtu).chain(public.iter().filter_map(|route| route.mtu));
+        let mtu = limits.fold(ETHERNET_MTU, u32::min);
+        host_rules::install(home, &names(&self.links), &names(uplinks))?;
+
+        let linked: BTreeSet<u32> = self.links.iter().filter_map(|link| home.index_of_link(&link.name)).collect();
+        conntrack::forget_where(|source| home.index_of_address(source).is_some_and(|index| !linked.contains(&index)))
+            .context("cannot clear connection tracking; load it with `modprobe nf_conntrack_netlink`")?;
+        Ok(Network { home, pool: Pool::new(&linked), forwarder: Forwarder::new(), mtu })
+    }
+
+    fn remove(mut self) -> Result<()> {
+        let Some(home) = self.existing_home() else {
+            return self.delete_record();
+        };
+        // Links go before rules, so that no sandbox is ever connected without them.
+        for link in self.links.iter().filter(|link| home.index_of_link(&link.name).is_some()) {
+            self.netlink.request_ignoring(libc::ENODEV, route::set_group(link.index, self.owner))?;
+        }
+        self.netlink
+            .request_ignoring(libc::ENODEV, route::delete_group(self.owner))
+            .context("cannot delete the sandboxes' links")?;
+        conntrack::forget_where(|source| home.range().contains(source)).context("cannot clear connection tracking")?;
+        self.remove_rules(home)?;
+        self.give_up(home)
+    }
+
+    fn remove_rules(&self, home: Home) -> Result<()> {
+        let others: Vec<Home> =
+            Home::all().filter(|other| *other != home && other.owner(&self.routes).is_some()).collect();
+        host_rules::remove(home, &names(&self.links), &others)
+    }
+
+    fn give_up(&mut self, home: Home) -> Result<()> {
+        self.netlink
+            .request_ignoring(libc::ESRCH, route::give_up_claim(home.range(), self.owner))
+            .with_context(|| format!("cannot delete the route to {}", home.range()))?;
+        self.delete_record()
+    }
+
+    fn delete_record(&self) -> Result<()> {
+        match fs_err::remove_file(&self.record) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn names<'a>(links: impl IntoIterator<Item = &'a Link>) -> Vec<&'a str> {
+    links.into_iter().map(|link| link.name.as_str()).collect()
+}

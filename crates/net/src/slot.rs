@@ -1,0 +1,120 @@
+//! One sandbox's place on the network.
+
+use std::os::fd::AsFd;
+
+use aenv_api::link::TAP_NAME;
+use anyhow::{Context, Result, bail, ensure};
+use rustix::net::netdevice::name_to_index;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::home::{Home, SLOTS};
+use crate::namespace::Namespace;
+use crate::netlink::Netlink;
+use crate::network::Network;
+use crate::pool::Lease;
+use crate::route::{self, End};
+use crate::{blocking, conntrack, slot_rules};
+
+/// The veth's end inside the namespace.
+const VETH_NAME: &str = "host0";
+const HOST_MAC: [u8; 6] = [0x02, 0xae, 0, 0, 1, 1];
+const SLOT_MAC: [u8; 6] = [0x02, 0xae, 0, 0, 1, 2];
+
+/// A namespace with a tap, a way out and a resolver. Dropping it stops the resolver and closes its three descriptors,
+/// but a hypervisor in the namespace keeps the rest working.
+#[derive(Debug)]
+pub struct Slot {
+    home: Home,
+    namespace: Namespace,
+    _resolver: AbortOnDropHandle<()>,
+    lease: Lease,
+}
+
+impl Slot {
+    /// The number to record, and to pass to [`Network::adopt_slot`] after a restart.
+    pub fn index(&self) -> u32 {
+        self.lease.index
+    }
+
+    /// Where the hypervisor must run.
+    pub fn namespace(&self) -> &Namespace {
+        &self.namespace
+    }
+
+    /// Disconnects the namespace from the host now, and frees the index. A failure is logged: the link then goes when
+    /// the namespace does, and the index is cleaned before its next use.
+    pub async fn release(mut self) {
+        let index = self.index();
+        let result = blocking(move || {
+            Netlink::route()?.request_ignoring(libc::ENODEV, route::delete_link(&self.home.link(index)))?;
+            conntrack::forget(self.home.slot_address(index))?;
+            self.lease.clean = true;
+            // Moves the whole slot in here, where otherwise the closure would take copies of three fields.
+            drop(self);
+            Ok(())
+        });
+        if let Err(error) = result.await {
+            tracing::warn!(index, "cannot release a network slot: {error:#}");
+        }
+    }
+
+    /// On failure the namespace is dropped, which takes the veth with it.
+    pub(crate) fn create(network: &Network) -> Result<Self> {
+        let (home, mut host) = (network.home, Netlink::route()?);
+        let namespace = Namespace::create(network.mtu())?;
+        let lease = add_veth(network, &mut host, &namespace)?;
+        let name = home.link(lease.index);
+        let (host_address, slot_address) = (home.host_address(lease.index), home.slot_address(lease.index));
+
+        let (mut inside, mut netfilter) = namespace.enter(|| Ok((Netlink::route()?, Netlink::netfilter()?)))?;
+        let (tap, veth) = (name_to_index(&inside, TAP_NAME)?, name_to_index(&inside, VETH_NAME)?);
+        slot_rules::install(&mut netfilter, tap, veth, slot_address)
+            .context("cannot install a sandbox's firewall rules; check that `modprobe -a nft_nat nft_ct` works")?;
+
+        route::disable_ipv6(&name)?;
+        let outer = route::bring_up(name_to_index(&host, &name)?, host_address, 31, slot_address, SLOT_MAC);
+        host.request(outer).with_context(|| format!("cannot configure {name}"))?;
+        let inner = route::bring_up(veth, slot_address, 31, host_address, HOST_MAC);
+        inside
+            .request(inner.into_iter().chain([route::add_default_route(host_address)]))
+            .with_context(|| format!("cannot configure the other end of {name}"))?;
+        // The host's end came up without a carrier, and looking at it makes the kernel notice that it has one now.
+        route::link(&mut host, &name)?;
+        Self::start(network, lease, namespace)
+    }
+
+    pub(crate) fn adopt(network: &Network, index: u32, namespace: Namespace) -> Result<Self> {
+        let name = network.home.link(index);
+        let lost = || format!("the sandbox's namespace is not connected to {name}; pause and resume it, or delete it");
+        let outer = route::link(&mut Netlink::route()?, &name).with_context(lost)?;
+        let inner = namespace.enter(|| route::link(&mut Netlink::route()?, VETH_NAME)).with_context(lost)?;
+        ensure!(inner.peer == Some(outer.index), lost());
+        let mut lease = network.pool.take(index).with_context(|| format!("network slot {index} is already held"))?;
+        lease.clean = false;
+        Self::start(network, lease, namespace)
+    }
+
+    fn start(network: &Network, lease: Lease, namespace: Namespace) -> Result<Self> {
+        let resolver = network.forwarder.start(&namespace).context("cannot start a sandbox's resolver")?;
+        Ok(Self { home: network.home, namespace, _resolver: resolver, lease })
+    }
+}
+
+/// Joins the namespace to the host under the first index whose link does not exist.
+fn add_veth(network: &Network, host: &mut Netlink, namespace: &Namespace) -> Result<Lease> {
+    for _ in 0..SLOTS {
+        let Some(mut lease) = network.pool.next() else { break };
+        let was_clean = std::mem::take(&mut lease.clean);
+        let name = network.home.link(lease.index);
+        let (here, there) = (End { name: &name, mac: HOST_MAC }, End { name: VETH_NAME, mac: SLOT_MAC });
+        match host.request([route::add_veth(here, there, namespace.as_fd(), network.mtu())]) {
+            Err(error) if error.raw_os_error() == Some(libc::EEXIST) => continue,
+            result => result.with_context(|| format!("cannot create {name}; check that `modprobe veth` works"))?,
+        };
+        if !was_clean {
+            conntrack::forget(network.home.slot_address(lease.index)).context("cannot clear connection tracking")?;
+        }
+        return Ok(lease);
+    }
+    bail!("all {SLOTS} network slots of this node are in use; pause or delete some sandboxes")
+}
