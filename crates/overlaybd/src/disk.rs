@@ -14,7 +14,6 @@ use uuid::Uuid;
 use crate::error::invalid_input;
 use crate::extent::{Content, Extent, ExtentMap, next_run};
 use crate::lsmt::MAX_SIZE;
-use crate::source::within;
 use crate::writable::Writable;
 use crate::{Error, Layer, MAX_LAYERS, SECTOR, Stack};
 
@@ -100,7 +99,7 @@ impl Disk {
 
     /// Writes `buf` at `offset`, at any alignment. After a failure each byte of the range is either old or new.
     pub fn write_at(&self, buf: &[u8], offset: u64) -> io::Result<()> {
-        let range = within(self.size(), offset, buf.len())?;
+        let range = self.check(offset..offset.saturating_add(buf.len() as u64))?;
         let part = |range: &Range<u64>| &buf[(range.start - offset) as usize..(range.end - offset) as usize];
         let [head, sectors, tail] = split_at_sectors(range);
         let mut writable = self.writable.lock();
@@ -112,8 +111,7 @@ impl Disk {
 
     /// Makes `range` read as zeros, at any alignment, and frees what the writable layer held there.
     pub fn discard(&self, range: Range<u64>) -> io::Result<()> {
-        let range = within(self.size(), range.start, range.end.saturating_sub(range.start) as usize)?;
-        let [head, sectors, tail] = split_at_sectors(range);
+        let [head, sectors, tail] = split_at_sectors(self.check(range)?);
         let mut writable = self.writable.lock();
         let writable = self.ready(&mut writable)?;
         for part in [head, tail] {
@@ -169,6 +167,13 @@ impl Disk {
         // The seal stands whether or not this works. If it does not, the next write tries again and reports why.
         let _ = self.ready(&mut slot);
         Ok(true)
+    }
+
+    fn check(&self, range: Range<u64>) -> io::Result<Range<u64>> {
+        if range.start > range.end || range.end > self.size() {
+            return Err(invalid_input(format!("bytes {range:?} are outside a disk of {} bytes", self.size())));
+        }
+        Ok(range)
     }
 
     fn ready<'a>(&self, slot: &'a mut Option<Writable>) -> io::Result<&'a mut Writable> {
@@ -271,5 +276,28 @@ fn repeat(failure: &Option<io::Error>) -> io::Result<()> {
     match failure {
         Some(error) => Err(error.raw_os_error().map_or_else(|| error.kind().into(), io::Error::from_raw_os_error)),
         None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failed_sync_keeps_failing_and_prevents_sealing() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = |name| directory.path().join(name);
+        let disk = Disk::create(Vec::new(), 4096, &path("data"), &path("journal")).unwrap();
+        disk.write_at(b"at risk", 0).unwrap();
+        let swap = |file| mem::replace(&mut disk.writable.lock().as_mut().unwrap().data, file);
+
+        // A character device cannot be synced.
+        let data = swap(Arc::new(File::open("/dev/null").unwrap()));
+        let code = disk.sync().unwrap_err().raw_os_error().unwrap();
+        swap(data);
+
+        assert_eq!(disk.sync().unwrap_err().raw_os_error(), Some(code));
+        assert_eq!(disk.seal(Uuid::nil(), &path("sealed")).unwrap_err().raw_os_error(), Some(code));
+        assert!(!path("sealed").exists());
     }
 }

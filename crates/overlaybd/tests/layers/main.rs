@@ -1,0 +1,10 @@
+//! Tests of the public interface, in one binary so that they link once.
+
+#![cfg(test)]
+
+mod damage;
+mod faults;
+mod model;
+mod samples;
+mod support;
+mod writing;
