@@ -1,8 +1,10 @@
 //! The `aenv` command: the client, and every server role.
 
 mod cli;
+mod convert;
 mod doctor;
 mod host;
+mod layer;
 mod output;
 mod settings;
 mod setup;
@@ -23,6 +25,9 @@ struct Cli {
 enum Command {
     #[command(flatten)]
     Client(cli::Command),
+    /// Look into overlaybd layer files
+    #[command(subcommand)]
+    Layer(layer::Command),
     /// Get the guest kernel, and Firecracker where KVM is usable
     Setup(settings::SettingsArgs),
     /// Say what this host offers and how to mend what is missing
@@ -32,6 +37,8 @@ enum Command {
         #[command(flatten)]
         output: output::Output,
     },
+    #[command(hide = true)]
+    ConvertLayer(convert::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -44,6 +51,8 @@ fn main() -> ExitCode {
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Client(command) => command.run(),
+        Command::Layer(command) => layer::run(command),
+        Command::ConvertLayer(arguments) => Ok(convert::run(arguments)),
         Command::Setup(settings) => setup::run(&settings.resolve()?),
         Command::Doctor { settings, output } => doctor::run(&settings.resolve()?, output),
     }
