@@ -1,1 +1,31 @@
 //! OCI images, and their conversion to ext4.
+//!
+//! An [`Image`] comes from a registry or an archive. [`format_disk`] makes an empty filesystem in a disk file, and
+//! [`Image::apply_layer`] applies one layer to it by streaming the blob into a child process, which runs
+//! [`run_converter`].
+
+mod apply;
+mod archive;
+mod converter;
+mod digest;
+mod error;
+mod format;
+mod image;
+mod manifest;
+mod registry;
+mod source;
+mod tarball;
+
+pub use converter::run_converter;
+pub use error::{Error, ErrorKind};
+pub use format::format_disk;
+pub use image::{Image, LayerDescriptor};
+
+/// The size of every image's filesystem.
+pub const DISK_SIZE: u64 = 64 << 30;
+
+/// Changes whenever the same layers would give a different filesystem, so that stored conversions are not reused.
+pub const CONVERTER_VERSION: u32 = 1;
+
+const BLOCK_SIZE: usize = 4096;
+const INODE_COUNT: u64 = 4 << 20;
