@@ -1,0 +1,139 @@
+//! From the initramfs to a usable system, needing nothing from the image.
+
+mod etc;
+pub mod modules;
+pub mod network;
+
+use std::ffi::CStr;
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::mount::{MountFlags, UnmountFlags, mount, mount_move, unmount};
+use rustix::process::{Resource, Rlimit, setrlimit};
+
+use crate::control::Machine;
+use crate::error::Context;
+use crate::paths::make_directories;
+use crate::process::Cgroups;
+
+/// The same in every sandbox, so that a restore has nothing to rewrite.
+pub const HOSTNAME: &str = "sandbox";
+
+const SETTINGS: [(&str, &str); 4] = [
+    ("kernel/modprobe", "/proc/1/exe"),
+    ("fs/inotify/max_user_instances", "1024"),
+    // Images made for Docker expect any user to be able to ping and to listen on port 80.
+    ("net/ipv4/ping_group_range", "0 2147483647"),
+    ("net/ipv4/ip_unprivileged_port_start", "0"),
+];
+
+/// Brings the guest up to the point where it can serve.
+pub fn boot() -> io::Result<(Machine, Cgroups)> {
+    let module_failures = modules::load_initial().context("read /modules in the initramfs")?;
+    let explain = |error| io::Error::other(format!("{error}{module_failures}"));
+    mount_at("/dev", "devtmpfs", "devtmpfs", MountFlags::NOSUID, c"")?;
+    let root_disk = wait_for("the root disk", || find_disk(false)).map_err(explain)?;
+    let modules_disk = find_disk(true);
+    switch_root(&root_disk).context("switch to the root disk")?;
+    mount_system()?;
+    rustix::system::sethostname(HOSTNAME.as_bytes()).context("set the hostname")?;
+    let open_files = Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) };
+    setrlimit(Resource::Nofile, open_files).context("raise the limit on open files")?;
+
+    // A sandbox that lacks one of these can still be entered and mended.
+    let settings =
+        SETTINGS.map(|(name, value)| fs::write(format!("/proc/sys/{name}"), value).context(format_args!("set {name}")));
+    let steps = [mount_modules(modules_disk), make_tmp().context("make /tmp")];
+    let failures = settings.into_iter().chain(steps).chain(etc::write(Path::new("/etc"))).filter_map(Result::err);
+    failures.for_each(crate::report);
+
+    let interface = wait_for("the network device", network::Interface::find).map_err(explain)?;
+    interface.configure().context("configure the network")?;
+    Ok((Machine::open(interface)?, Cgroups::create().context("set up cgroups")?))
+}
+
+/// Drivers normally find their devices before their module has finished loading, and then this never sleeps.
+fn wait_for<T>(device: &str, find: impl Fn() -> Option<T>) -> io::Result<T> {
+    for _ in 0..500 {
+        if let Some(found) = find() {
+            return Ok(found);
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    Err(io::Error::other(format!("{device} did not appear")))
+}
+
+/// Engines number the disks differently, but only the modules' is read-only.
+fn find_disk(read_only: bool) -> Option<PathBuf> {
+    const BLKROGET: rustix::ioctl::Opcode = 0x125e;
+    ["/dev/vda", "/dev/vdb"].into_iter().map(PathBuf::from).find(|path| {
+        // SAFETY: this request writes one int.
+        let flag = |file| unsafe { rustix::ioctl::ioctl(file, rustix::ioctl::Getter::<BLKROGET, i32>::new()) };
+        File::open(path).is_ok_and(|file| flag(file).is_ok_and(|flag| (flag != 0) == read_only))
+    })
+}
+
+fn switch_root(disk: &Path) -> io::Result<()> {
+    mount_at("/disk", disk, "ext4", MountFlags::NOATIME, c"noinit_itable")?;
+    unmount("/dev", UnmountFlags::DETACH)?;
+    std::env::set_current_dir("/disk")?;
+    mount_move(".", "/")?;
+    rustix::process::chroot(".")?;
+    std::env::set_current_dir("/")
+}
+
+fn mount_system() -> io::Result<()> {
+    let data = MountFlags::NOSUID | MountFlags::NODEV;
+    let kernel = data | MountFlags::NOEXEC;
+    for (target, kind, flags, options) in [
+        ("/proc", "proc", kernel, c""),
+        ("/sys", "sysfs", kernel, c""),
+        ("/dev", "devtmpfs", MountFlags::NOSUID, c""),
+        ("/dev/pts", "devpts", MountFlags::NOSUID | MountFlags::NOEXEC, c"gid=5,mode=620,ptmxmode=666"),
+        ("/dev/shm", "tmpfs", data, c"mode=1777"),
+        ("/dev/mqueue", "mqueue", kernel, c""),
+        ("/sys/fs/cgroup", "cgroup2", kernel, c""),
+    ] {
+        if fs::symlink_metadata(target).is_ok_and(|metadata| !metadata.is_dir()) {
+            fs::remove_file(target).context(format_args!("replace {target}"))?;
+        }
+        mount_at(target, kind, kind, flags, options)?;
+    }
+    for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
+        symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}")).context(format_args!("link /dev/{name}"))?;
+    }
+    Ok(())
+}
+
+fn mount_modules(disk: Option<PathBuf>) -> io::Result<()> {
+    let disk = disk.ok_or_else(|| io::Error::other("the disk of kernel modules did not appear"))?;
+    mount_at(modules::directory(), disk, "ext4", MountFlags::RDONLY, c"")
+}
+
+fn mount_at(
+    target: impl AsRef<Path>,
+    source: impl AsRef<Path>,
+    kind: &str,
+    flags: MountFlags,
+    options: &CStr,
+) -> io::Result<()> {
+    let (source, target) = (source.as_ref(), target.as_ref());
+    make_directories(target, None).context(format_args!("make {}", target.display()))?;
+    mount(source, target, kind, flags, options).context(format_args!(
+        "mount {} on {}",
+        source.display(),
+        target.display()
+    ))
+}
+
+fn make_tmp() -> io::Result<()> {
+    let path = Path::new("/tmp");
+    if !path.exists() {
+        make_directories(path, None)?;
+        fs::set_permissions(path, Permissions::from_mode(0o1777))?;
+    }
+    Ok(())
+}

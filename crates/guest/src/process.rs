@@ -1,0 +1,187 @@
+//! Commands: starting them, reaping them, and remembering their results.
+
+mod cgroup;
+mod command;
+mod output;
+mod running;
+mod service;
+mod spawn;
+mod stdio;
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::rc::Rc;
+
+use aenv_api::agent::process::{ProcessConfig, ProcessInfo, Selector, StartRequest};
+use rustix::process::{WaitOptions, wait};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::time::Instant;
+
+pub use self::cgroup::Cgroups;
+use self::command::Command;
+pub use self::command::SAVED_PATH;
+use self::running::Process;
+pub use self::service::serve;
+use self::spawn::Failure;
+use crate::agent::{Caller, Identity};
+use crate::error::{Code, Context, Error, Result, checked, invalid};
+
+/// How many ended commands' results are kept.
+const KEPT_RESULTS: usize = 1024;
+/// How much of their output is kept in all.
+const KEPT_OUTPUT: usize = 16 << 20;
+
+/// The commands started through the agent.
+#[derive(Clone)]
+pub struct Processes(Rc<Table>);
+
+struct Table {
+    /// Without cgroups, a command's tree is only its process group.
+    cgroups: Option<Cgroups>,
+    running: RefCell<BTreeMap<u32, (Rc<Process>, ProcessConfig)>>,
+    /// Oldest first.
+    ended: RefCell<VecDeque<Rc<Process>>>,
+}
+
+impl Processes {
+    /// Starts reaping children. Call it before any thread starts, since all must block `SIGCHLD`.
+    pub fn start(cgroups: Option<Cgroups>) -> io::Result<Self> {
+        let signals = crate::readiness::register(child_signals()?, Interest::READABLE)?;
+        let processes = Self(Rc::new(Table { cgroups, running: RefCell::default(), ended: RefCell::default() }));
+        tokio::task::spawn_local(processes.clone().reap(signals));
+        Ok(processes)
+    }
+
+    /// Collects every child that ends, which includes the orphans that PID 1 inherits.
+    async fn reap(self, signals: AsyncFd<OwnedFd>) {
+        while let Ok(mut ready) = signals.readable().await {
+            ready.clear_ready();
+            let _ = rustix::io::read(&signals, &mut [0; size_of::<libc::signalfd_siginfo>()]);
+            while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+                if let Some((process, _)) = self.0.running.borrow_mut().remove(&(pid.as_raw_pid() as u32)) {
+                    process.reaped(status);
+                    self.0.ended.borrow_mut().push_back(process);
+                }
+            }
+        }
+    }
+
+    /// Starts a command, which is killed if it still runs at `deadline`.
+    fn spawn(
+        &self,
+        request: StartRequest,
+        identity: &Identity,
+        caller: &Caller,
+        deadline: Option<Instant>,
+    ) -> Result<Rc<Process>> {
+        let command = Command::new(&request.process, identity, caller)?;
+        let (ours, theirs) = match request.pty {
+            Some(pty) => stdio::terminal(pty.size, &caller.user).or_reply("open a terminal")?,
+            None => stdio::pipes(request.stdin.unwrap_or(true), &caller.user).or_reply("open pipes")?,
+        };
+        let cgroup = self.0.cgroups.as_ref().map(Cgroups::take).transpose().or_reply("make a cgroup")?;
+        let spawned = spawn::spawn(&command, &caller.user, &theirs, cgroup.as_ref());
+        drop(theirs);
+        let started = spawned.or_reply("start a process").and_then(|(pid, failure)| match failure {
+            None => Ok((pid, None)),
+            Some(Failure::Execute(error)) => Ok((pid, Some(format!("{}: {error}\n", request.process.cmd)))),
+            Some(Failure::Directory(error)) => {
+                Err(invalid(format!("cannot use {:?} as the working directory: {error}", command.directory)))
+            }
+            Some(Failure::Setup(error)) => Err(error).or_reply(format_args!("run as {}", caller.user.name)),
+        });
+        let (pid, complaint) = match started {
+            Ok(started) => started,
+            Err(error) => {
+                self.release(cgroup, false);
+                return Err(error);
+            }
+        };
+        let process = Rc::new(Process::new(pid, request.tag, ours.input, request.pty.is_some(), cgroup));
+        if let Some(complaint) = complaint {
+            process.output.borrow_mut().push(process.error_stream(), complaint.as_bytes());
+        }
+        self.0.running.borrow_mut().insert(pid, (process.clone(), request.process));
+        tokio::task::spawn_local(self.clone().attend(process.clone(), ours.outputs, deadline));
+        Ok(process)
+    }
+
+    async fn attend(self, process: Rc<Process>, mut sources: stdio::Sources, deadline: Option<Instant>) {
+        let (cgroup, killed) = process.run(&mut sources, deadline).await;
+        drop(process);
+        // The result goes out before the tidying up.
+        tokio::task::yield_now().await;
+        self.release(cgroup, !killed);
+        self.forget_old_results();
+        // A daemon that the command left would block on a full pipe, or die of a closed one.
+        while sources.read(|_, _| {}).await {
+            tokio::task::yield_now().await;
+        }
+    }
+
+    fn release(&self, cgroup: Option<cgroup::Cgroup>, reusable: bool) {
+        if let (Some(cgroups), Some(cgroup)) = (&self.0.cgroups, cgroup) {
+            cgroups.release(cgroup, reusable);
+        }
+    }
+
+    /// Holds the bounds on ended commands, giving up what a client has already collected first.
+    fn forget_old_results(&self) {
+        let mut ended = self.0.ended.borrow_mut();
+        while ended.len() > KEPT_RESULTS {
+            let collected = ended.iter().take(KEPT_RESULTS / 2).position(|process| process.collected.get());
+            ended.remove(collected.unwrap_or(0));
+        }
+        let mut total: usize = ended.iter().map(|process| process.output.borrow().weight()).sum();
+        for collected in [true, false] {
+            for process in ended.iter().filter(|process| process.collected.get() == collected) {
+                if total <= KEPT_OUTPUT {
+                    return;
+                }
+                total -= process.output.borrow_mut().discard();
+            }
+        }
+    }
+
+    fn list(&self) -> Vec<ProcessInfo> {
+        let info = |(process, config): &(Rc<Process>, ProcessConfig)| ProcessInfo {
+            config: config.clone(),
+            pid: process.pid,
+            tag: process.tag.clone(),
+        };
+        self.0.running.borrow().values().map(info).collect()
+    }
+
+    fn running(&self, selector: &Selector) -> Result<Rc<Process>> {
+        let running = self.0.running.borrow();
+        let found = running.values().map(|(process, _)| process).find(|process| process.is(selector));
+        found.cloned().ok_or_else(|| {
+            let name = match selector {
+                Selector::Pid(pid) => format!("pid {pid}"),
+                Selector::Tag(tag) => format!("tag {tag}"),
+            };
+            Error::new(Code::NotFound, format!("process with {name} not found"))
+        })
+    }
+
+    fn running_or_ended(&self, selector: &Selector) -> Result<Rc<Process>> {
+        let ended = || self.0.ended.borrow().iter().rfind(|process| process.is(selector)).cloned();
+        self.running(selector).or_else(|error| ended().ok_or(error))
+    }
+}
+
+/// A descriptor that is readable when a child has ended. With no handlers, no signal can disturb PID 1.
+fn child_signals() -> io::Result<OwnedFd> {
+    // SAFETY: the set is initialised before use, and the new descriptor has no other owner.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sigemptyset(&mut set);
+        libc::sigaddset(&mut set, libc::SIGCHLD);
+        checked(libc::sigprocmask(libc::SIG_BLOCK, &set, std::ptr::null_mut()))?;
+        let descriptor = libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK);
+        checked(descriptor).map(|()| OwnedFd::from_raw_fd(descriptor))
+    }
+}

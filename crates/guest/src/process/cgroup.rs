@@ -1,0 +1,106 @@
+//! A cgroup for each command, which is how its whole tree is killed and its share of process IDs is bounded.
+//!
+//! Memory needs no such reserve: the kernel never picks PID 1 when it runs out, and children do not inherit that.
+
+use std::cell::{Cell, RefCell};
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, unlinkat};
+use rustix::io::Errno;
+
+use crate::metrics::counter;
+
+const ROOT: &str = "/sys/fs/cgroup";
+const CONTROLLERS: &str = "+memory +pids";
+/// Making a cgroup costs more than starting a process in it, so a few empty ones are kept.
+const MAX_SPARE: usize = 4;
+
+/// The parent of all commands' cgroups.
+pub struct Cgroups {
+    directory: OwnedFd,
+    tasks_per_command: String,
+    count: Cell<u64>,
+    spare: RefCell<Vec<Cgroup>>,
+    /// Names to remove once the daemons in them are gone.
+    retired: RefCell<Vec<String>>,
+}
+
+impl Cgroups {
+    /// Sets up the hierarchy so that neither one command nor all of them can take every process ID.
+    pub fn create() -> io::Result<Self> {
+        let limit = |name| fs::read_to_string(name)?.trim().parse::<u64>().map_err(io::Error::other);
+        let tasks = limit("/proc/sys/kernel/pid_max")?.min(limit("/proc/sys/kernel/threads-max")?);
+        fs::write(format!("{ROOT}/cgroup.subtree_control"), CONTROLLERS)?;
+        fs::create_dir(format!("{ROOT}/aenv"))?;
+        let directory = File::open(format!("{ROOT}/aenv"))?.into();
+        write(&directory, "cgroup.subtree_control", CONTROLLERS)?;
+        write(&directory, "pids.max", &(tasks * 7 / 8).to_string())?;
+        let tasks_per_command = (tasks * 3 / 4).to_string();
+        let cgroups = Self {
+            directory,
+            tasks_per_command,
+            count: Cell::new(0),
+            spare: RefCell::default(),
+            retired: RefCell::default(),
+        };
+        let first = cgroups.take()?;
+        cgroups.spare.borrow_mut().push(first);
+        Ok(cgroups)
+    }
+
+    /// An empty cgroup.
+    pub fn take(&self) -> io::Result<Cgroup> {
+        if let Some(cgroup) = self.spare.borrow_mut().pop() {
+            return Ok(cgroup);
+        }
+        self.count.update(|count| count + 1);
+        let name = self.count.get().to_string();
+        mkdirat(&self.directory, &name, Mode::from_raw_mode(0o755))?;
+        let directory = openat(&self.directory, &name, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        write(&directory, "pids.max", &self.tasks_per_command)?;
+        Ok(Cgroup { name, directory })
+    }
+
+    /// Takes back the cgroup of a command that has ended.
+    pub fn release(&self, cgroup: Cgroup, reusable: bool) {
+        let (mut spare, mut retired) = (self.spare.borrow_mut(), self.retired.borrow_mut());
+        let is_unused = || cgroup.counter("cgroup.events", "populated") == Some(0) && !cgroup.ran_out_of_memory();
+        if reusable && spare.len() < MAX_SPARE && is_unused() {
+            spare.push(cgroup);
+        } else {
+            retired.push(cgroup.name);
+        }
+        retired.retain(|name| unlinkat(&self.directory, name, AtFlags::REMOVEDIR) == Err(Errno::BUSY));
+    }
+}
+
+/// One command's cgroup.
+pub struct Cgroup {
+    name: String,
+    pub directory: OwnedFd,
+}
+
+impl Cgroup {
+    /// Kills every process in it.
+    pub fn kill(&self) -> io::Result<()> {
+        write(&self.directory, "cgroup.kill", "1")
+    }
+
+    /// Whether the kernel killed one of its processes to free memory.
+    pub fn ran_out_of_memory(&self) -> bool {
+        self.counter("memory.events", "oom_kill").is_some_and(|kills| kills > 0)
+    }
+
+    fn counter(&self, file: &str, name: &str) -> Option<u64> {
+        let file = openat(&self.directory, file, OFlags::CLOEXEC, Mode::empty()).ok()?;
+        counter(&io::read_to_string(File::from(file)).ok()?, name)
+    }
+}
+
+fn write(directory: &OwnedFd, file: &str, text: &str) -> io::Result<()> {
+    let file = openat(directory, file, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+    rustix::io::write(file, text.as_bytes())?;
+    Ok(())
+}

@@ -1,0 +1,192 @@
+//! One command, from its start to its result.
+
+use std::cell::{Cell, OnceCell, RefCell};
+
+use aenv_api::agent::process::{EndEvent, Input, PtySize, Selector, Signal};
+use rustix::process::{self, Pid, WaitStatus, kill_process_group};
+use tokio::sync::{Mutex, Notify};
+use tokio::time::{Instant, sleep_until};
+
+use super::cgroup::Cgroup;
+use super::output::{CAPACITY, Output, Stream};
+use super::stdio::{self, End, Sources};
+use crate::error::{Code, Context, Error, Result, invalid};
+
+/// A command that is running or has ended.
+pub struct Process {
+    pub pid: u32,
+    pub tag: Option<String>,
+    pub output: RefCell<Output>,
+    /// Set once all the output is in the buffer.
+    pub result: OnceCell<EndEvent>,
+    /// Wakes listeners when the output grows or the result is set.
+    pub changed: Notify,
+    /// Wakes [`Process::run`] when there may be room for output, or the command was reaped.
+    pub resume: Notify,
+    /// Whether a listener was sent the result.
+    pub collected: Cell<bool>,
+    pub timed_out: Cell<bool>,
+    killed: Cell<bool>,
+    status: Cell<Option<WaitStatus>>,
+    is_terminal: bool,
+    input: RefCell<Option<End>>,
+    /// Keeps concurrent writes whole and in order.
+    writing: Mutex<()>,
+    cgroup: RefCell<Option<Cgroup>>,
+}
+
+impl Process {
+    /// Describes a command that has just started.
+    pub fn new(pid: u32, tag: Option<String>, input: Option<End>, is_terminal: bool, cgroup: Option<Cgroup>) -> Self {
+        Self {
+            pid,
+            tag,
+            is_terminal,
+            output: RefCell::new(Output::new(CAPACITY)),
+            result: OnceCell::new(),
+            changed: Notify::new(),
+            resume: Notify::new(),
+            collected: Cell::new(false),
+            timed_out: Cell::new(false),
+            killed: Cell::new(false),
+            status: Cell::new(None),
+            input: RefCell::new(input),
+            writing: Mutex::new(()),
+            cgroup: RefCell::new(cgroup),
+        }
+    }
+
+    /// Whether `selector` names this command.
+    pub fn is(&self, selector: &Selector) -> bool {
+        match selector {
+            Selector::Pid(pid) => self.pid == *pid,
+            Selector::Tag(tag) => self.tag.as_ref() == Some(tag),
+        }
+    }
+
+    /// Where the agent's own remarks go.
+    pub fn error_stream(&self) -> Stream {
+        if self.is_terminal { Stream::Pty } else { Stream::Stderr }
+    }
+
+    /// Notes that the command's first process has ended.
+    pub fn reaped(&self, status: WaitStatus) {
+        self.status.set(Some(status));
+        self.resume.notify_waiters();
+    }
+
+    /// Gathers output until the command ends, and sets its result. Returns its cgroup and whether that was killed.
+    pub async fn run(&self, sources: &mut Sources, deadline: Option<Instant>) -> (Option<Cgroup>, bool) {
+        let keep = |stream, bytes: &[u8]| self.output.borrow_mut().push(stream, bytes);
+        let expiry = async {
+            match deadline {
+                Some(deadline) => sleep_until(deadline).await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::pin!(expiry);
+        let mut open = true;
+        let status = loop {
+            if let Some(status) = self.status.get() {
+                break status;
+            }
+            let has_room = self.output.borrow().has_room();
+            tokio::select! {
+                biased;
+                () = self.resume.notified() => {}
+                () = &mut expiry, if !self.timed_out.get() => {
+                    self.timed_out.set(true);
+                    let _ = self.signal(Signal::Kill);
+                }
+                still_open = sources.read(keep), if open && has_room => {
+                    open = still_open;
+                    self.changed.notify_waiters();
+                }
+            }
+        };
+        sources.drain(keep);
+        self.input.take();
+        self.result.get_or_init(|| self.describe(status));
+        self.changed.notify_waiters();
+        (self.cgroup.take(), self.killed.get())
+    }
+
+    fn describe(&self, status: WaitStatus) -> EndEvent {
+        let (exit_code, signal) = (status.exit_status().unwrap_or(-1), status.terminating_signal());
+        let status = match signal {
+            Some(libc::SIGKILL) => "signal: killed".to_owned(),
+            Some(libc::SIGTERM) => "signal: terminated".to_owned(),
+            Some(number) => format!("signal: {number}"),
+            None => format!("exit status {exit_code}"),
+        };
+        let error = (exit_code != 0).then(|| {
+            if self.timed_out.get() {
+                format!("{status} (the command ran past its timeout)")
+            } else if self.cgroup.borrow().as_ref().is_some_and(Cgroup::ran_out_of_memory) {
+                format!("{status} (out of memory: the kernel killed a process; give the sandbox more memory)")
+            } else {
+                status.clone()
+            }
+        });
+        EndEvent { exit_code, exited: signal.is_none(), status, error, signal }
+    }
+
+    /// Waits for the result.
+    pub async fn ended(&self) {
+        while self.result.get().is_none() {
+            self.changed.notified().await;
+        }
+    }
+
+    /// Sends a signal to the process group, or kills the whole tree.
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        // Once it is reaped, the number may be another process's.
+        let Some(pid) = Pid::from_raw(self.pid as i32).filter(|_| self.status.get().is_none()) else { return Ok(()) };
+        let number = match signal {
+            Signal::Kill => process::Signal::KILL,
+            Signal::Terminate => process::Signal::TERM,
+            Signal::Interrupt => process::Signal::INT,
+            Signal::Hangup => process::Signal::HUP,
+        };
+        // Even a kill goes to the group too, in case the command has left its cgroup.
+        kill_process_group(pid, number).or_reply("signal the command")?;
+        if let (Signal::Kill, Some(cgroup)) = (signal, &*self.cgroup.borrow()) {
+            self.killed.set(true);
+            cgroup.kill().or_reply("kill the command's processes")?;
+        }
+        Ok(())
+    }
+
+    /// Writes to the command, waiting while it does not read.
+    pub async fn write(&self, input: Input) -> Result<()> {
+        let bytes = match (input, self.is_terminal) {
+            (Input::Stdin(bytes), false) | (Input::Pty(bytes), true) => bytes.0,
+            (_, true) => return Err(invalid("the process has a terminal; send pty input instead of stdin")),
+            (_, false) => return Err(invalid("the process has no terminal; send stdin input instead of pty")),
+        };
+        let closed = || Error::new(Code::FailedPrecondition, "stdin is closed, or the command was started without it");
+        let end = self.input.borrow().clone().ok_or_else(closed)?;
+        let _turn = self.writing.lock().await;
+        tokio::select! {
+            biased;
+            result = stdio::write(&end, &bytes) => result.or_reply("write to the process"),
+            () = self.ended() => Err(Error::new(Code::NotFound, "the process ended before it read its input")),
+        }
+    }
+
+    /// Ends the command's input, after any write in progress.
+    pub fn close_input(&self) -> Result<()> {
+        if self.is_terminal {
+            return Err(invalid("a terminal has no stdin to close; send Ctrl+D (0x04) instead"));
+        }
+        self.input.take();
+        Ok(())
+    }
+
+    /// Resizes the command's terminal.
+    pub fn resize(&self, size: PtySize) -> Result<()> {
+        let master = self.input.borrow().clone().filter(|_| self.is_terminal);
+        stdio::resize(&master.ok_or_else(|| invalid("the process has no terminal"))?, size)
+            .or_reply("resize the terminal")
+    }
+}
