@@ -1,0 +1,30 @@
+//! The real kernel and `nft`, with each test playing the host in namespaces of its own.
+#![cfg(test)]
+
+mod dns;
+mod lifecycle;
+mod stage;
+mod traffic;
+
+use aenv_net::{Network, Slot};
+use stage::Machine;
+use tempfile::TempDir;
+
+async fn open() -> (TempDir, Network) {
+    let state = tempfile::tempdir().unwrap();
+    let network = Network::open(state.path()).await.unwrap();
+    (state, network)
+}
+
+async fn sandbox(network: &Network) -> (Slot, Machine) {
+    let slot = network.create_slot().await.unwrap();
+    let guest = Machine::guest(slot.namespace());
+    (slot, guest)
+}
+
+/// The addresses of the host's end of a slot's veth and of the slot's own.
+fn veth_addresses(slot: &Slot) -> (String, String) {
+    let route = Machine::of(slot.namespace()).shell("ip route get 203.0.113.10");
+    let after = |word| route.split_whitespace().skip_while(|other| *other != word).nth(1).unwrap().to_owned();
+    (after("via"), after("src"))
+}
