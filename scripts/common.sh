@@ -4,7 +4,7 @@
 checkout=$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd -P)
 target=$(realpath -m -- "${CARGO_TARGET_DIR:-$checkout/target}")
 # Debian leaves mke2fs, nft and depmod off an ordinary user's PATH.
-export PATH=$PATH:/usr/sbin:/sbin
+[[ :$PATH: == *:/usr/sbin:* ]] || export PATH=$PATH:/usr/sbin
 
 say() { printf '%s\n' "$*" >&2; }
 
@@ -22,7 +22,7 @@ as_root() {
     command -v sudo >/dev/null || die "this step needs root; install sudo, or run as root"
     # Listed by name, so that a key never shows in a command line.
     local names
-    names=$(compgen -e | grep -iE '^(AENV_.*|CI|RUST_BACKTRACE|(https?|no)_proxy)$' | paste -sd,) || true
+    names=$(compgen -e | grep -iE '^(AENV_.*|CARGO_MANIFEST_DIR|CI|RUST_BACKTRACE|(https?|no)_proxy)$' | paste -sd,) || true
     sudo ${names:+"--preserve-env=$names"} env "PATH=$PATH" "$@"
 }
 
