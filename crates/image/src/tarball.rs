@@ -303,3 +303,44 @@ fn narrow<T: TryFrom<N>, N>(number: N) -> io::Result<T> {
 fn malformed(cause: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, cause)
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn archive(value: &[u8], mtime: u64, uid: u32) -> Vec<u8> {
+        let mut builder = tar::Builder::new(Vec::new());
+        let sparse = [("GNU.sparse.size", &b"9"[..]), ("GNU.sparse.map", b"1,2,7,2")];
+        builder.append_pax_extensions(sparse.into_iter().chain([("SCHILY.xattr.user.a", value)])).unwrap();
+        let mut header = Header::new_gnu();
+        header.set_size(4);
+        header.set_mtime(mtime);
+        header.set_uid(uid.into());
+        builder.append_data(&mut header, "n".repeat(200), &b"data"[..]).unwrap();
+        builder.into_inner().unwrap()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn reads_what_another_writer_wrote(value: Vec<u8>, mtime in 0..1_u64 << 40, uid in 0..u32::MAX) {
+            let entry = next_entry(&mut &archive(&value, mtime, uid)[..]).unwrap().unwrap();
+            prop_assert_eq!((entry.path.len(), entry.uid, entry.mtime.tv_sec.cast_unsigned()), (200, uid, mtime));
+            prop_assert_eq!(entry.xattrs, [(b"user.a".to_vec(), value)]);
+        }
+
+        #[test]
+        fn damage_gives_an_error_or_a_consistent_entry(at in 512..590_usize, byte in 10..62_u8) {
+            let mut bytes = archive(b"value", 0, 0);
+            bytes[at] = byte;
+            if let Ok(Some(Entry { kind: Kind::File { size, extents }, stored, .. })) = next_entry(&mut &bytes[..]) {
+                prop_assert!(extents.iter().all(|(offset, length)| offset + length <= size));
+                prop_assert_eq!(extents.iter().map(|extent| extent.1).sum::<u64>(), stored);
+            }
+        }
+    }
+}
