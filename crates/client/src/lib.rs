@@ -1,1 +1,13 @@
-//! Typed clients of the API and the guest agent.
+//! Typed clients of the API ([`Client`]) and of a sandbox's agent ([`Agent`]).
+
+mod agent;
+mod api;
+mod endpoint;
+mod error;
+mod pull;
+
+pub use agent::{Agent, Events, Output, exit_code};
+pub use api::Client;
+pub use endpoint::is_loopback;
+pub use error::{Error, Result};
+pub use pull::PullEvents;

@@ -1,0 +1,173 @@
+//! Commands that run something in a sandbox: `start`, `connect` and `exec`.
+
+use std::{
+    convert::Infallible,
+    io::{self, IsTerminal},
+    process::ExitCode,
+    time::Duration,
+};
+
+use aenv_api::{
+    agent::process::ProcessConfig,
+    sandbox::{self, NewSandbox, Sandbox, State},
+};
+use aenv_client::Client;
+use anyhow::Result;
+use clap::Args;
+
+use super::{
+    auth::Server,
+    report,
+    sandbox::Target,
+    session::{FAILURE, Session},
+    terminal::note,
+    values,
+};
+use crate::output::Output;
+
+/// Not a login shell, whose profile would replace the image's `PATH`.
+const SHELL: &str = "command -v bash >/dev/null && exec bash; exec sh";
+/// How far ahead an attached shell keeps the deadline.
+const LEASE_SECONDS: u64 = 60;
+
+#[derive(Args)]
+pub struct Start {
+    /// The name or ID of a template or a snapshot
+    #[arg(default_value = "base")]
+    template: String,
+    /// Print the sandbox instead of attaching a shell
+    #[arg(short, long)]
+    detach: bool,
+    /// How long it lives, such as 90, 10m or 2h [default: 5m]
+    #[arg(long, value_parser = values::seconds, value_name = "DURATION")]
+    timeout: Option<u64>,
+    /// Set a variable for all its commands
+    #[arg(short, long, value_parser = values::pair, value_name = "KEY=VALUE")]
+    env: Vec<(String, String)>,
+    /// Label it
+    #[arg(long, value_parser = values::pair, value_name = "KEY=VALUE")]
+    metadata: Vec<(String, String)>,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    server: Server,
+}
+
+impl Start {
+    pub async fn run(self) -> Result<ExitCode> {
+        let client = self.server.client()?;
+        let request = NewSandbox {
+            template_id: Some(self.template),
+            timeout: self.timeout,
+            env_vars: Some(self.env.into_iter().collect()),
+            metadata: Some(self.metadata.into_iter().collect()),
+            ..NewSandbox::default()
+        };
+        let sandbox = client.create(&request).await?;
+        if self.detach {
+            self.output.print(&sandbox, || sandbox.sandbox_id.clone())?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        note(&format!("Started {}", sandbox.sandbox_id));
+        Ok(exit_code(attach(&client, &sandbox).await))
+    }
+}
+
+#[derive(Args)]
+pub struct Connect {
+    /// How long it lives at least, such as 90, 10m or 2h [default: 5m]
+    #[arg(long, value_parser = values::seconds, value_name = "DURATION")]
+    timeout: Option<u64>,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Connect {
+    pub async fn run(self) -> Result<ExitCode> {
+        let (client, id) = self.target.find().await?;
+        let sandbox = client.connect(&id, &sandbox::Connect { timeout: self.timeout, ..Default::default() }).await?;
+        Ok(exit_code(attach(&client, &sandbox).await))
+    }
+}
+
+async fn attach(client: &Client, sandbox: &Sandbox) -> Result<u8> {
+    let id = &sandbox.sandbox_id;
+    let terminal = io::stdin().is_terminal();
+    let shell = ProcessConfig { cmd: "/bin/sh".into(), args: vec!["-c".into(), SHELL.into()], ..Default::default() };
+    let code = tokio::select! {
+        code = Session::new(client, id, client.agent(sandbox)?, terminal).run(shell) => code?,
+        never = keep_alive(client, id) => match never {},
+    };
+    if terminal {
+        note(&format!("The sandbox runs until its timeout. `aenv cn {id}` returns to it, `aenv rm {id}` ends it."));
+    }
+    Ok(code)
+}
+
+/// Failures are left to the session, which meets them too.
+async fn keep_alive(client: &Client, id: &str) -> Infallible {
+    let request = sandbox::Connect { timeout: Some(LEASE_SECONDS), ..Default::default() };
+    loop {
+        // Connecting never shortens a deadline, but it would undo somebody's pause.
+        if client.get(id).await.is_ok_and(|info| info.state == State::Running) {
+            let _ = client.connect(id, &request).await;
+        }
+        tokio::time::sleep(Duration::from_secs(LEASE_SECONDS / 4)).await;
+    }
+}
+
+#[derive(Args)]
+pub struct Exec {
+    /// Run as this user: name, uid, name:group or uid:gid [default: the image's]
+    #[arg(short, long)]
+    user: Option<String>,
+    /// Run in this directory [default: the image's]
+    #[arg(short, long, value_name = "DIR")]
+    workdir: Option<String>,
+    /// Set a variable
+    #[arg(short, long, value_parser = values::pair, value_name = "KEY=VALUE")]
+    env: Vec<(String, String)>,
+    /// Give the program a terminal
+    #[arg(short, long)]
+    tty: bool,
+    #[command(flatten)]
+    target: Target,
+    /// The program and its arguments, passed on without a shell
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+}
+
+impl Exec {
+    pub async fn run(self) -> ExitCode {
+        exit_code(self.execute().await)
+    }
+
+    async fn execute(self) -> Result<u8> {
+        let (client, id) = self.target.find().await?;
+        // Connecting to a running sandbox would move its deadline.
+        let info = client.get(&id).await?;
+        let sandbox = match info.state {
+            State::Running => info.sandbox,
+            State::Paused => client.connect(&id, &sandbox::Connect::default()).await?,
+        };
+        let mut agent = client.agent(&sandbox)?;
+        if let Some(user) = &self.user {
+            agent = agent.with_user(user)?;
+        }
+        let mut command = self.command.into_iter();
+        let process = ProcessConfig {
+            cmd: command.next().unwrap_or_default(),
+            args: command.collect(),
+            envs: self.env.into_iter().collect(),
+            cwd: self.workdir,
+        };
+        Session::new(&client, &id, agent, self.tty).run(process).await
+    }
+}
+
+fn exit_code(result: Result<u8>) -> ExitCode {
+    ExitCode::from(result.unwrap_or_else(|error| {
+        report(&error);
+        FAILURE
+    }))
+}

@@ -1,0 +1,89 @@
+//! The commands that talk to a server.
+
+pub mod auth;
+mod exec;
+mod pull;
+mod sandbox;
+mod session;
+mod snapshot;
+mod template;
+mod terminal;
+mod values;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Subcommand;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Check and store a server's URL and API key
+    Auth(auth::Auth),
+    /// Make a template from an OCI image
+    Pull(pull::Pull),
+    /// List or delete templates
+    #[command(subcommand)]
+    Template(template::Command),
+    /// Start a sandbox and attach a shell
+    Start(exec::Start),
+    /// Attach a shell to a sandbox, resuming it if it is paused
+    #[command(visible_alias = "cn")]
+    Connect(exec::Connect),
+    /// Run a program in a sandbox and return its exit code
+    Exec(exec::Exec),
+    /// List sandboxes
+    #[command(visible_alias = "ls")]
+    List(sandbox::List),
+    /// Save a sandbox's state and stop it
+    Pause(sandbox::Pause),
+    /// Continue a paused sandbox
+    Resume(sandbox::Resume),
+    /// Set how much longer a sandbox lives
+    Timeout(sandbox::Timeout),
+    /// Delete sandboxes, running or paused
+    #[command(visible_alias = "rm")]
+    Delete(sandbox::Delete),
+    /// Create, list or delete snapshots
+    #[command(subcommand)]
+    Snapshot(snapshot::Command),
+    /// Copy a sandbox, memory included, into new ones
+    Fork(snapshot::Fork),
+    /// Return a sandbox to a snapshot's state
+    Rollback(snapshot::Rollback),
+}
+
+impl Command {
+    pub fn run(self) -> Result<ExitCode> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let result = runtime.block_on(self.dispatch());
+        // A write to a pipe that nobody reads must not hold up the exit.
+        runtime.shutdown_background();
+        result
+    }
+
+    async fn dispatch(self) -> Result<ExitCode> {
+        match self {
+            Self::Auth(command) => command.run().await?,
+            Self::Pull(command) => command.run().await?,
+            Self::Template(command) => return command.run().await,
+            Self::Start(command) => return command.run().await,
+            Self::Connect(command) => return command.run().await,
+            Self::Exec(command) => return Ok(command.run().await),
+            Self::List(command) => command.run().await?,
+            Self::Pause(command) => command.run().await?,
+            Self::Resume(command) => command.run().await?,
+            Self::Timeout(command) => command.run().await?,
+            Self::Delete(command) => return command.run().await,
+            Self::Snapshot(command) => return command.run().await,
+            Self::Fork(command) => return command.run().await,
+            Self::Rollback(command) => command.run().await?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// Reports a failure that does not end the command, in the form that `main` uses for those that do.
+fn report(error: &anyhow::Error) -> ExitCode {
+    terminal::note(&format!("error: {error:#}"));
+    ExitCode::FAILURE
+}

@@ -1,0 +1,190 @@
+//! `aenv pull`: from a registry, or from an image on this machine.
+
+use std::{
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
+
+use aenv_api::template::{self, NewTemplate, PullEvent, RegistryCredentials};
+use aenv_client::{Client, PullEvents};
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use docker_credential::{CredentialRetrievalError, DockerCredential};
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use reqwest::Body;
+use tokio::io::AsyncRead;
+use tokio_util::io::{ReaderStream, SyncIoBridge};
+
+use super::{auth::Server, terminal::note};
+use crate::output::Output;
+
+const CHUNK_SIZE: usize = 256 * 1024;
+
+#[derive(Args)]
+pub struct Pull {
+    /// An image in a registry, such as python:3.13, or oci:DIR, oci-archive:FILE or docker-archive:FILE
+    image: String,
+    /// The template's name, or name:tag [default: from the image's name]
+    #[arg(long)]
+    name: Option<String>,
+    /// Virtual CPUs of its sandboxes
+    #[arg(long, value_name = "COUNT")]
+    cpu: Option<u32>,
+    /// Memory of its sandboxes
+    #[arg(long, value_name = "MIB")]
+    memory: Option<u32>,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    server: Server,
+}
+
+impl Pull {
+    pub async fn run(self) -> Result<()> {
+        let client = self.server.client()?;
+        let template = NewTemplate { name: self.name, cpu_count: self.cpu, memory_mb: self.memory };
+        let events = match self.image.split_once(':') {
+            Some(("oci", directory)) => import_layout(&client, template, directory.into()).await?,
+            Some(("oci-archive" | "docker-archive", path)) => {
+                let file = fs_err::File::open(path)?;
+                ensure!(!file.metadata()?.is_dir(), "{path} is a directory; write oci:{path} for an OCI layout");
+                import(&client, template, path.as_ref(), tokio::fs::File::from_std(file.into())).await?
+            }
+            _ => {
+                let credentials = credentials(registry(&self.image));
+                client.pull(&template::Pull { image: self.image, template, credentials }).await?
+            }
+        };
+        let mut progress = Progress::default();
+        let template = events.finish(move |event| progress.show(event)).await?;
+        let name = template.names.first().unwrap_or(&template.template_id);
+        self.output.print(&template, || format!("Template {name} is ready."))
+    }
+}
+
+async fn import(
+    client: &Client,
+    mut template: NewTemplate,
+    source: &Path,
+    archive: impl AsyncRead + Send + 'static,
+) -> Result<PullEvents> {
+    if template.name.is_none() {
+        let source = std::path::absolute(source)?;
+        let file_name = source.file_name().context("name the template with --name")?.to_string_lossy();
+        template.name = file_name.split(".tar").next().map(str::to_lowercase);
+    }
+    // A refusal in the middle of an upload would show only as a broken connection.
+    client.nodes().await?;
+    note(&format!("Sending {}", source.display()));
+    Ok(client.import(&template, Body::wrap_stream(ReaderStream::with_capacity(archive, CHUNK_SIZE))).await?)
+}
+
+async fn import_layout(client: &Client, template: NewTemplate, directory: PathBuf) -> Result<PullEvents> {
+    ensure!(
+        directory.join("index.json").is_file(),
+        "{} is not an OCI layout, since it has no index.json; make one with `skopeo copy IMAGE oci:DIR`",
+        directory.display()
+    );
+    let (reader, writer) = tokio::io::duplex(CHUNK_SIZE);
+    let (source, writer) = (directory.clone(), SyncIoBridge::new(writer));
+    let packing = tokio::task::spawn_blocking(move || pack(&source, writer));
+    let events = import(client, template, &directory, reader).await;
+    // A file that could not be read explains whatever the server made of the shortened archive.
+    if packing.is_finished()
+        && let Err(error) = packing.await?
+        && error.kind() != io::ErrorKind::BrokenPipe
+    {
+        return Err(error).with_context(|| format!("cannot read {}", directory.display()));
+    }
+    events
+}
+
+fn pack(layout: &Path, writer: impl Write) -> io::Result<()> {
+    let mut archive = tar::Builder::new(writer);
+    archive.sparse(false);
+    for name in ["oci-layout", "index.json"] {
+        archive.append_path_with_name(layout.join(name), name)?;
+    }
+    archive.append_dir_all("blobs", layout.join("blobs"))?;
+    archive.finish()
+}
+
+/// The key under which Docker keeps the login for an image's registry.
+fn registry(image: &str) -> &str {
+    const HUB: &str = "https://index.docker.io/v1/";
+    match image.split_once('/') {
+        Some(("docker.io" | "index.docker.io" | "registry-1.docker.io", _)) => HUB,
+        Some((host, _)) if host == "localhost" || host.contains(['.', ':']) => host,
+        _ => HUB,
+    }
+}
+
+/// Most images need no login, so a fault here is only worth a warning.
+fn credentials(registry: &str) -> Option<RegistryCredentials> {
+    use CredentialRetrievalError::{ConfigNotFound, HelperFailure, NoCredentialConfigured};
+    let problem = match docker_credential::get_credential(registry) {
+        Ok(DockerCredential::UsernamePassword(username, password)) => {
+            return Some(RegistryCredentials { username, password });
+        }
+        Ok(DockerCredential::IdentityToken(_)) => "identity tokens are not supported".into(),
+        Err(ConfigNotFound | NoCredentialConfigured) => return None,
+        Err(HelperFailure { stdout, .. }) if stdout.contains("credentials not found") => return None,
+        Err(CredentialRetrievalError::ConfigReadError) if !docker_config_exists() => return None,
+        Err(error) => error.to_string(),
+    };
+    note(&format!("warning: not using Docker's login for {registry}: {problem}"));
+    None
+}
+
+fn docker_config_exists() -> bool {
+    let directory = std::env::var_os("DOCKER_CONFIG").map(PathBuf::from);
+    let directory = directory.or_else(|| Some(std::env::home_dir()?.join(".docker")));
+    directory.is_some_and(|directory| directory.join("config.json").exists())
+}
+
+/// A line for each step and layer, and on a terminal a bar for the layer under way.
+#[derive(Default)]
+struct Progress {
+    layer: Option<(usize, ProgressBar)>,
+}
+
+impl Progress {
+    fn show(&mut self, event: PullEvent) {
+        match event {
+            PullEvent::Step { message } => {
+                self.layer = None;
+                note(&message);
+            }
+            PullEvent::Layer { number, count, digest, done, total, cached } => {
+                if self.layer.as_ref().is_none_or(|(shown, _)| *shown != number) {
+                    // Dropping a bar clears it, which must come before the next line.
+                    self.layer = None;
+                    let detail = if cached { "already here".into() } else { HumanBytes(total).to_string() };
+                    note(&format!("Layer {number}/{count} {digest:.19} {detail}"));
+                    let style = ProgressStyle::with_template("{bar:40} {bytes}/{total_bytes} {bytes_per_sec}");
+                    let bar = ProgressBar::new(total).with_style(style.expect("the template is valid"));
+                    self.layer = Some((number, bar));
+                }
+                if let Some((_, bar)) = &self.layer {
+                    bar.set_position(done);
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::registry;
+
+    #[test]
+    fn a_login_goes_to_its_own_registry() {
+        for image in ["python", "python:3.13", "team/app:1.0", "docker.io/library/python"] {
+            assert_eq!(registry(image), "https://index.docker.io/v1/");
+        }
+        assert_eq!(registry("localhost/app"), "localhost");
+        assert_eq!(registry("registry:5000/app"), "registry:5000");
+        assert_eq!(registry("registry.example/team/app@sha256:00"), "registry.example");
+    }
+}

@@ -1,0 +1,174 @@
+//! Commands that list sandboxes and change their state.
+
+use std::process::ExitCode;
+
+use aenv_api::sandbox::{self, Connect, ListQuery, State};
+use aenv_client::Client;
+use anyhow::{Result, bail, ensure};
+use clap::Args;
+
+use super::{auth::Server, report, terminal::note, values};
+use crate::output::Output;
+
+/// The sandbox that a command acts on.
+#[derive(Args)]
+pub struct Target {
+    /// The sandbox's ID, or a unique prefix of it
+    id: String,
+    #[command(flatten)]
+    server: Server,
+}
+
+impl Target {
+    /// A client, and the whole ID.
+    pub async fn find(&self) -> Result<(Client, String)> {
+        let client = self.server.client()?;
+        let id = resolve(&client, &self.id).await?;
+        Ok((client, id))
+    }
+}
+
+async fn resolve(client: &Client, prefix: &str) -> Result<String> {
+    // An unset shell variable must not select whichever sandbox is alone on the server.
+    ensure!(!prefix.is_empty(), "the sandbox ID is empty; `aenv list` shows the IDs");
+    let matches = client.list(&ListQuery { prefix: Some(prefix.into()), ..ListQuery::default() }).await?;
+    let ids: Vec<_> = matches.into_iter().map(|info| info.sandbox.sandbox_id).collect();
+    match ids.as_slice() {
+        [] => bail!("no sandbox has an ID that starts with {prefix:?}; `aenv list` shows the IDs"),
+        [id] => Ok(id.clone()),
+        _ => bail!("{prefix:?} matches {} sandboxes; give more of the ID:\n  {}", ids.len(), ids.join("\n  ")),
+    }
+}
+
+#[derive(Args)]
+pub struct List {
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    server: Server,
+}
+
+impl List {
+    pub async fn run(self) -> Result<()> {
+        let sandboxes = self.server.client()?.list(&ListQuery::default()).await?;
+        self.output.list(&sandboxes, ["ID", "TEMPLATE", "STATE", "CPUS", "MEMORY", "STARTED", "ENDS"], |info| {
+            let (state, ends) = match info.state {
+                State::Running => ("running", values::relative(info.end_at)),
+                State::Paused => ("paused", "-".into()),
+            };
+            [
+                info.sandbox.sandbox_id.clone(),
+                info.sandbox.alias.as_ref().unwrap_or(&info.sandbox.template_id).clone(),
+                state.into(),
+                info.sandbox.cpu_count.to_string(),
+                values::mebibytes(info.sandbox.memory_mb),
+                values::relative(info.started_at),
+                ends,
+            ]
+        })
+    }
+}
+
+#[derive(Args)]
+pub struct Pause {
+    /// Keep the files but not the memory, so that resuming boots afresh
+    #[arg(long)]
+    disk_only: bool,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Pause {
+    pub async fn run(self) -> Result<()> {
+        let (client, id) = self.target.find().await?;
+        let result = client.pause(&id, &sandbox::Pause { memory: Some(!self.disk_only) }).await;
+        let info = client.get(&id).await;
+        // Paused already is what was asked for, unless the memory was to be dropped.
+        let paused = info.as_ref().is_ok_and(|info| info.state == State::Paused);
+        if let Err(error) = result
+            && !(error.status() == Some(409) && paused && !self.disk_only)
+        {
+            return Err(error.into());
+        }
+        self.output.print(&info?, || format!("Paused {id}"))
+    }
+}
+
+#[derive(Args)]
+pub struct Resume {
+    /// How long it then lives, such as 90, 10m or 2h [default: 5m]
+    #[arg(long, value_parser = values::seconds, value_name = "DURATION")]
+    timeout: Option<u64>,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Resume {
+    pub async fn run(self) -> Result<()> {
+        let (client, id) = self.target.find().await?;
+        let sandbox = client.connect(&id, &Connect { timeout: self.timeout, ..Connect::default() }).await?;
+        self.output.print(&sandbox, || format!("Resumed {id}"))
+    }
+}
+
+#[derive(Args)]
+pub struct Timeout {
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+    /// Time from now, such as 90, 10m or 2h
+    #[arg(value_parser = values::seconds)]
+    duration: u64,
+}
+
+impl Timeout {
+    pub async fn run(self) -> Result<()> {
+        let (client, id) = self.target.find().await?;
+        client.set_timeout(&id, self.duration).await?;
+        match client.get(&id).await {
+            Err(error) if error.status() == Some(404) => note(&format!("{id} has ended")),
+            result => {
+                let info = result?;
+                self.output.print(&info, || format!("{id} ends {}", values::relative(info.end_at)))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[derive(Args)]
+pub struct Delete {
+    /// Sandbox IDs, or unique prefixes of them
+    #[arg(required = true, value_name = "ID")]
+    ids: Vec<String>,
+    #[command(flatten)]
+    server: Server,
+}
+
+impl Delete {
+    pub async fn run(self) -> Result<ExitCode> {
+        let client = self.server.client()?;
+        // Resolving comes first, so that one deletion cannot make a later, ambiguous prefix unique.
+        let mut code = ExitCode::SUCCESS;
+        let mut ids = Vec::new();
+        for prefix in &self.ids {
+            match resolve(&client, prefix).await {
+                Ok(id) if ids.contains(&id) => {}
+                Ok(id) => ids.push(id),
+                Err(error) => code = report(&error),
+            }
+        }
+        for id in ids {
+            match client.kill(&id).await {
+                Ok(()) => note(&format!("Deleted {id}")),
+                Err(error) => code = report(&error.into()),
+            }
+        }
+        Ok(code)
+    }
+}

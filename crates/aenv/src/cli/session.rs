@@ -1,0 +1,263 @@
+//! Joins a process in a sandbox to this one's input, output, signals and terminal.
+
+use std::{
+    convert::Infallible,
+    env,
+    io::{self, IsTerminal},
+    time::{Duration, Instant},
+};
+
+use aenv_api::{
+    agent::{
+        connect::Code,
+        process::{Base64, DataEvent, Event, Input, ProcessConfig, Pty, Selector, Signal, StartRequest},
+    },
+    id,
+    sandbox::State,
+};
+use aenv_client::{Agent, Client, Error, Events};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use tokio::{
+    io::{AsyncWrite, AsyncWriteExt},
+    signal::unix::{SignalKind, signal},
+    time::sleep,
+};
+
+use super::terminal::{self, CONTROL_C, CONTROL_D, RawMode};
+
+/// The exit code for a failure of ours, as opposed to the program's.
+pub const FAILURE: u8 = 125;
+/// What a shell reports for a program whose reader has gone.
+const CLOSED_PIPE: u8 = 141;
+/// How long a lost connection is tried again, which is enough for a server's restart.
+const PATIENCE: Duration = Duration::from_secs(60);
+const RETRY_DELAY: Duration = Duration::from_millis(200);
+/// The Ctrl-C that kills a program which ignored the earlier ones.
+const KILLING_INTERRUPT: u32 = 3;
+
+pub struct Session<'a> {
+    client: &'a Client,
+    sandbox_id: &'a str,
+    agent: Agent,
+    /// Names the process even if its first event is lost, and never another one, as a PID could after a rollback.
+    tag: String,
+    terminal: bool,
+}
+
+/// How far the output has been read, and the stream that continues from there.
+#[derive(Default)]
+struct Cursor {
+    events: Option<Events>,
+    offset: u64,
+}
+
+impl<'a> Session<'a> {
+    pub fn new(client: &'a Client, sandbox_id: &'a str, agent: Agent, terminal: bool) -> Self {
+        Self { client, sandbox_id, agent, tag: format!("aenv-{}", id::short()), terminal }
+    }
+
+    /// Runs the process to its end, and gives its exit code.
+    pub async fn run(self, process: ProcessConfig) -> Result<u8> {
+        let cursor = self.start(process).await?;
+        let signals = self.forward_signals()?;
+        let raw = (self.terminal && io::stdin().is_terminal()).then(RawMode::enter).transpose()?;
+        tokio::select! {
+            biased;
+            result = self.copy_output(cursor) => result,
+            Err(error) = self.copy_input() => Err(error),
+            Err(error) = signals => Err(error),
+            Err(error) = self.forward_resizes(), if raw.is_some() => Err(error),
+        }
+    }
+
+    fn process(&self) -> Selector {
+        Selector::Tag(self.tag.clone())
+    }
+
+    /// Returns once the process exists, so that input and signals find it.
+    async fn start(&self, mut process: ProcessConfig) -> Result<Cursor> {
+        if self.terminal {
+            // Images describe few terminal types, and nearly every terminal understands this one.
+            let dumb = env::var_os("TERM").is_some_and(|name| name == "dumb");
+            process.envs.entry("TERM".into()).or_insert(if dumb { "dumb" } else { "xterm-256color" }.into());
+        }
+        let pty = self.terminal.then(|| Pty { size: terminal::size() });
+        let request = StartRequest { process, pty, tag: Some(self.tag.clone()), stdin: Some(true) };
+        let started = async {
+            let mut events = self.agent.start(&request).await?;
+            events.next().await.map(|_start| events)
+        };
+        match started.await {
+            Ok(events) => Ok(Cursor { events: Some(events), offset: 0 }),
+            // It may have started. Starting it again could run it twice.
+            Err(Error::Interrupted(_)) => {
+                let mut cursor = Cursor::default();
+                self.next(&mut cursor).await?;
+                Ok(cursor)
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// The next event, over a new connection if need be.
+    async fn next(&self, cursor: &mut Cursor) -> Result<Event> {
+        let mut failing_since = None;
+        loop {
+            let attempt = async {
+                let mut events = match cursor.events.take() {
+                    Some(events) => events,
+                    None => self.agent.connect(&self.process(), Some(cursor.offset)).await?,
+                };
+                let event = events.next().await?;
+                cursor.events = Some(events);
+                Ok(event)
+            };
+            match attempt.await {
+                Ok(event) => return Ok(event),
+                Err(error) => {
+                    let since = *failing_since.get_or_insert_with(Instant::now);
+                    self.await_retry(error, since).await.context("the command's result is unknown")?;
+                }
+            }
+        }
+    }
+
+    /// Fails if another attempt is pointless.
+    async fn await_retry(&self, error: Error, failing_since: Instant) -> Result<()> {
+        let id = self.sandbox_id;
+        if matches!(&error, Error::Agent(error) if error.code == Code::NotFound) {
+            bail!("sandbox {id} no longer knows the process, as happens after a rollback or a reboot");
+        }
+        if !error.is_transient() || failing_since.elapsed() > PATIENCE {
+            return Err(error.into());
+        }
+        match self.client.get(id).await {
+            Ok(info) if info.state == State::Paused => {
+                bail!("sandbox {id} was paused; `aenv resume {id}` continues it")
+            }
+            Err(error) if error.status() == Some(404) => bail!("sandbox {id} has ended: {error}"),
+            _ => sleep(RETRY_DELAY).await,
+        }
+        Ok(())
+    }
+
+    async fn copy_output(&self, mut cursor: Cursor) -> Result<u8> {
+        let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
+        let mut lost = 0_u64;
+        loop {
+            match self.next(&mut cursor).await? {
+                Event::Data(data) => {
+                    cursor.offset = data.end_offset();
+                    let DataEvent { stdout: normal, stderr: errors, pty, lost: gap, .. } = data;
+                    lost = lost.saturating_add(gap.unwrap_or(0));
+                    // The agent's notice of a gap is not the program's output.
+                    let written = match normal.or(pty) {
+                        Some(bytes) if gap.is_none() => write(&mut stdout, bytes).await,
+                        notice => write(&mut stderr, notice.or(errors).unwrap_or_default()).await,
+                    };
+                    if let Err(error) = written {
+                        // Nobody is left to hear of a failure to stop it.
+                        let _ = self.agent.signal(&self.process(), Signal::Kill).await;
+                        let closed = error.kind() == io::ErrorKind::BrokenPipe;
+                        return if closed { Ok(CLOSED_PIPE) } else { Err(error).context("cannot write the output") };
+                    }
+                }
+                Event::End(end) => {
+                    let code = aenv_client::exit_code(&end);
+                    ensure!(
+                        lost == 0 || self.terminal,
+                        "the command exited with {code}, but {lost} bytes of its output were lost with the connection"
+                    );
+                    return u8::try_from(code).map_err(|_| anyhow!("the command has no exit code: {}", end.status));
+                }
+                Event::Start { .. } | Event::Keepalive(_) => {}
+            }
+        }
+    }
+
+    async fn copy_input(&self) -> Result<()> {
+        let mut input = terminal::input();
+        let mut line_is_open = false;
+        while let Some(chunk) = input.recv().await {
+            let chunk = chunk.context("cannot read standard input")?;
+            line_is_open = chunk.last() != Some(&b'\n');
+            if !self.send(chunk).await? {
+                return Ok(());
+            }
+        }
+        if self.terminal {
+            // In the middle of a line, the first Ctrl-D only delivers that line.
+            self.send(vec![CONTROL_D; 1 + usize::from(line_is_open)]).await?;
+        } else {
+            // Closing twice does no harm, and the output side decides when to give up.
+            while self.agent.close_stdin(&self.process()).await.is_err_and(|error| error.is_transient()) {
+                sleep(RETRY_DELAY).await;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the process still takes input.
+    async fn send(&self, bytes: Vec<u8>) -> Result<bool> {
+        let typed = self.terminal && io::stdin().is_terminal();
+        let cancels = bytes.contains(&CONTROL_C);
+        let input = if self.terminal { Input::Pty(Base64(bytes)) } else { Input::Stdin(Base64(bytes)) };
+        loop {
+            match self.agent.input(&self.process(), input.clone()).await {
+                Ok(()) => return Ok(true),
+                // It has ended or closed its input, as it is free to.
+                Err(Error::Agent(_)) => return Ok(false),
+                Err(error) if typed && cancels => return Err(error.into()),
+                // A person sees that keys went missing.
+                Err(_) if typed => return Ok(true),
+                Err(Error::Unreachable { .. }) => sleep(RETRY_DELAY).await,
+                // Whether it arrived is unknown, so both repeating and skipping it could corrupt the input.
+                Err(error) => {
+                    let _ = self.agent.signal(&self.process(), Signal::Kill).await;
+                    return Err(error).context("some of the command's input may not have arrived");
+                }
+            }
+        }
+    }
+
+    /// Takes over the signals at once, and forwards them while the future is polled.
+    fn forward_signals(&self) -> Result<impl Future<Output = Result<Infallible>>> {
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut hangup = signal(SignalKind::hangup())?;
+        Ok(async move {
+            let mut interrupts = 0;
+            loop {
+                let forwarded = tokio::select! {
+                    _ = interrupt.recv() => {
+                        interrupts += 1;
+                        if interrupts < KILLING_INTERRUPT { Signal::Interrupt } else { Signal::Kill }
+                    }
+                    // An interactive shell ignores SIGTERM.
+                    _ = terminate.recv() => if self.terminal { Signal::Hangup } else { Signal::Terminate },
+                    _ = hangup.recv() => Signal::Hangup,
+                };
+                match self.agent.signal(&self.process(), forwarded).await {
+                    // The agent refuses when the process has just ended, and then its result is on the way.
+                    Ok(()) | Err(Error::Agent(_)) => {}
+                    Err(error) => return Err(error).context("cannot stop the command, which may still be running"),
+                }
+            }
+        })
+    }
+
+    async fn forward_resizes(&self) -> Result<Infallible> {
+        let mut resize = signal(SignalKind::window_change())?;
+        // The first round covers a change since the start.
+        loop {
+            // A lost size is put right by the next one.
+            let _ = self.agent.resize(&self.process(), terminal::size()).await;
+            resize.recv().await;
+        }
+    }
+}
+
+async fn write(stream: &mut (impl AsyncWrite + Unpin), bytes: Base64) -> io::Result<()> {
+    stream.write_all(&bytes.0).await?;
+    stream.flush().await
+}

@@ -1,0 +1,115 @@
+//! `aenv snapshot`, `aenv fork` and `aenv rollback`.
+
+use std::process::ExitCode;
+
+use aenv_api::{
+    sandbox::{self, MAX_FORK_COUNT},
+    template::{NewSnapshot, TemplateQuery},
+};
+use anyhow::{Result, anyhow};
+use clap::{Args, Subcommand, value_parser};
+
+use super::{auth::Server, report, sandbox::Target, template, values};
+use crate::output::Output;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Save a sandbox's state while it goes on running
+    Create {
+        /// A name by which to start sandboxes from it
+        #[arg(long)]
+        name: Option<String>,
+        /// Keep the files but not the memory
+        #[arg(long)]
+        disk_only: bool,
+        #[command(flatten)]
+        output: Output,
+        #[command(flatten)]
+        target: Target,
+    },
+    /// List snapshots
+    #[command(visible_alias = "ls")]
+    List {
+        #[command(flatten)]
+        output: Output,
+        #[command(flatten)]
+        server: Server,
+    },
+    /// Delete snapshots; sandboxes started from them go on
+    #[command(visible_alias = "rm")]
+    Delete(template::Delete),
+}
+
+impl Command {
+    pub async fn run(self) -> Result<ExitCode> {
+        match self {
+            Self::Create { name, disk_only, output, target } => {
+                let (client, id) = target.find().await?;
+                let snapshot = client.create_snapshot(&id, &NewSnapshot { name, memory: Some(!disk_only) }).await?;
+                output.print(&snapshot, || snapshot.snapshot_id.clone())?;
+            }
+            Self::List { output, server } => {
+                let snapshots = server.client()?.snapshots(&TemplateQuery::default()).await?;
+                output.list(&snapshots, ["ID", "NAME", "SANDBOX", "HOLDS", "CREATED"], |snapshot| {
+                    [
+                        snapshot.snapshot_id.clone(),
+                        snapshot.names.join(", "),
+                        snapshot.sandbox_id.clone(),
+                        if snapshot.memory { "disk and memory" } else { "disk" }.into(),
+                        values::relative(snapshot.created_at),
+                    ]
+                })?;
+            }
+            Self::Delete(command) => return command.run().await,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+#[derive(Args)]
+pub struct Fork {
+    /// How many children to make
+    #[arg(short = 'n', long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=MAX_FORK_COUNT.into()))]
+    count: u32,
+    /// How long they live, such as 90, 10m or 2h [default: 5m]
+    #[arg(long, value_parser = values::seconds, value_name = "DURATION")]
+    timeout: Option<u64>,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Fork {
+    pub async fn run(self) -> Result<ExitCode> {
+        let (client, id) = self.target.find().await?;
+        let results = client.fork(&id, &sandbox::Fork { count: Some(self.count), timeout: self.timeout }).await?;
+        self.output.print(&results, || {
+            let children = results.iter().filter_map(|result| Some(result.sandbox.as_ref()?.sandbox_id.as_str()));
+            children.collect::<Vec<_>>().join("\n")
+        })?;
+        let mut code = ExitCode::SUCCESS;
+        for error in results.iter().filter_map(|result| result.error.as_ref()) {
+            code = report(&anyhow!("a child did not start: {}", error.message));
+        }
+        Ok(code)
+    }
+}
+
+#[derive(Args)]
+pub struct Rollback {
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+    /// The snapshot's name, or its whole ID
+    snapshot: String,
+}
+
+impl Rollback {
+    pub async fn run(self) -> Result<()> {
+        let (client, id) = self.target.find().await?;
+        let sandbox = client.rollback(&id, &self.snapshot).await?;
+        self.output.print(&sandbox, || format!("Rolled {id} back to {}", self.snapshot))
+    }
+}

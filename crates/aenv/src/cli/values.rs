@@ -1,0 +1,51 @@
+//! Values as people type and read them.
+
+use jiff::Timestamp;
+
+const UNITS: [(char, u64); 4] = [('d', 86_400), ('h', 3_600), ('m', 60), ('s', 1)];
+
+/// Parses `KEY=VALUE`.
+pub fn pair(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("write it as KEY=VALUE")?;
+    Ok((key.into(), value.into()))
+}
+
+/// Parses a number of seconds, or a number with a unit.
+pub fn seconds(text: &str) -> Result<u64, &'static str> {
+    let with_unit = UNITS.iter().find_map(|(unit, scale)| Some((text.strip_suffix(*unit)?, *scale)));
+    let (number, scale) = with_unit.unwrap_or((text, 1));
+    let seconds = number.parse().ok().and_then(|number: u64| number.checked_mul(scale));
+    seconds.ok_or("write whole seconds, or a whole number with a unit, such as 90s, 10m, 2h or 1d")
+}
+
+/// Such as `5m ago` or `in 2h`.
+pub fn relative(time: Timestamp) -> String {
+    let ahead = time.as_second() - Timestamp::now().as_second();
+    let distance = ahead.unsigned_abs();
+    let (unit, scale) = UNITS.into_iter().find(|(_, scale)| distance >= 2 * scale).unwrap_or(('s', 1));
+    let count = (distance + scale / 2) / scale;
+    if ahead > 0 { format!("in {count}{unit}") } else { format!("{count}{unit} ago") }
+}
+
+pub fn mebibytes(count: u32) -> String {
+    format!("{count} MiB")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_take_units() {
+        assert_eq!(["0", "90", "90s", "10m", "2h", "1d"].map(seconds), [0, 90, 90, 600, 7_200, 86_400].map(Ok));
+        for text in ["", "m", "-1", "1.5h", "5ms", "18446744073709551615d"] {
+            assert!(seconds(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn pairs_split_at_the_first_sign() {
+        assert_eq!(pair("a=b=c"), Ok(("a".into(), "b=c".into())));
+        assert!(pair("a").is_err() && pair("=b").is_err());
+    }
+}

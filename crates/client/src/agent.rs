@@ -1,0 +1,184 @@
+//! Processes in a guest.
+
+use std::time::Duration;
+
+use aenv_api::{
+    ACCESS_TOKEN_HEADER, SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER,
+    agent::{
+        HEALTH_PATH,
+        connect::{self, Decoder, Frame},
+        process::{
+            self, ConnectRequest, EndEvent, Event, EventResponse, Input, ProcessConfig, Pty, PtySize, SelectRequest,
+            Selector, SendInputRequest, SendSignalRequest, Signal, StartRequest, UpdateRequest,
+        },
+    },
+    link::AGENT_PORT,
+    sandbox::Sandbox,
+};
+use reqwest::{Method, RequestBuilder, Response, header::CONTENT_TYPE};
+use serde::Serialize;
+
+use crate::{
+    Error, Result,
+    endpoint::{Endpoint, secret, send},
+};
+
+/// How often an idle stream is asked to show life.
+const KEEPALIVE_SECONDS: u64 = 20;
+/// After this much silence a connection counts as lost.
+const SILENCE: Duration = Duration::from_secs(90);
+
+/// A client of one sandbox's agent. Clones share their connections.
+#[derive(Clone)]
+pub struct Agent {
+    endpoint: Endpoint,
+}
+
+/// All that a finished process left.
+#[derive(Debug, Clone, Default)]
+pub struct Output {
+    pub stdout: Vec<u8>,
+    pub stderr: Vec<u8>,
+    /// See [`exit_code`].
+    pub exit_code: i32,
+}
+
+/// The process's exit code or, as in a shell, 128 plus the signal that ended it.
+pub fn exit_code(end: &EndEvent) -> i32 {
+    end.signal.map_or(end.exit_code, |signal| signal.saturating_add(128))
+}
+
+impl Agent {
+    /// An agent that answers at `url` itself, with no server between.
+    pub fn new(url: &str, token: Option<&str>) -> Result<Self> {
+        Self::with_token(Endpoint::new(url)?, token)
+    }
+
+    pub(crate) fn routed(endpoint: Endpoint, sandbox: &Sandbox) -> Result<Self> {
+        let endpoint = endpoint
+            .with_header(SANDBOX_ID_HEADER, secret(&sandbox.sandbox_id, "the sandbox ID")?)
+            .with_header(SANDBOX_PORT_HEADER, AGENT_PORT.into());
+        Self::with_token(endpoint, sandbox.envd_access_token.as_deref())
+    }
+
+    fn with_token(mut endpoint: Endpoint, token: Option<&str>) -> Result<Self> {
+        if let Some(token) = token {
+            endpoint = endpoint.with_header(ACCESS_TOKEN_HEADER, secret(token, "the access token")?);
+        }
+        Ok(Self { endpoint })
+    }
+
+    /// Starts processes as `user` instead of the image's user.
+    pub fn with_user(self, user: &str) -> Result<Self> {
+        let authorization = secret(&connect::authorization(user), "the user's name")?;
+        Ok(Self { endpoint: self.endpoint.with_header("authorization", authorization) })
+    }
+
+    pub async fn health(&self) -> Result<()> {
+        send(self.request(Method::GET, HEALTH_PATH)?.timeout(SILENCE)).await.map(drop)
+    }
+
+    /// Runs a program with no input, and waits for all of its output.
+    pub async fn run(&self, program: &str, arguments: &[&str]) -> Result<Output> {
+        let args = arguments.iter().map(ToString::to_string).collect();
+        let process = ProcessConfig { cmd: program.into(), args, ..ProcessConfig::default() };
+        let mut events = self.start(&StartRequest { process, stdin: Some(false), ..StartRequest::default() }).await?;
+        let mut output = Output::default();
+        loop {
+            match events.next().await? {
+                Event::Data(data) => {
+                    output.stdout.extend(data.stdout.unwrap_or_default().0);
+                    output.stderr.extend(data.stderr.unwrap_or_default().0);
+                }
+                Event::End(end) => {
+                    events.finish().await;
+                    return Ok(Output { exit_code: exit_code(&end), ..output });
+                }
+                Event::Start { .. } | Event::Keepalive(_) => {}
+            }
+        }
+    }
+
+    /// Starts a process, which goes on if the stream is dropped.
+    pub async fn start(&self, request: &StartRequest) -> Result<Events> {
+        self.stream(process::START, request).await
+    }
+
+    /// Attaches to a process, from `offset` in its output or else from where the last listener was left.
+    pub async fn connect(&self, process: &Selector, offset: Option<u64>) -> Result<Events> {
+        self.stream(process::CONNECT, &ConnectRequest { process: process.clone(), offset }).await
+    }
+
+    /// Returns once the process has room for all of `input`, however long that takes.
+    pub async fn input(&self, process: &Selector, input: Input) -> Result<()> {
+        let request = SendInputRequest { process: process.clone(), input };
+        finish(self.request(Method::POST, process::SEND_INPUT)?.json(&request)).await
+    }
+
+    pub async fn close_stdin(&self, process: &Selector) -> Result<()> {
+        self.call(process::CLOSE_STDIN, &SelectRequest { process: process.clone() }).await
+    }
+
+    pub async fn resize(&self, process: &Selector, size: PtySize) -> Result<()> {
+        self.call(process::UPDATE, &UpdateRequest { process: process.clone(), pty: Some(Pty { size }) }).await
+    }
+
+    pub async fn signal(&self, process: &Selector, signal: Signal) -> Result<()> {
+        self.call(process::SEND_SIGNAL, &SendSignalRequest { process: process.clone(), signal }).await
+    }
+
+    fn request(&self, method: Method, path: &str) -> Result<RequestBuilder> {
+        let path: Vec<_> = path.split('/').skip(1).collect();
+        Ok(self.endpoint.request(method, &path)?.header("connect-protocol-version", 1))
+    }
+
+    async fn call(&self, path: &str, message: &impl Serialize) -> Result<()> {
+        finish(self.request(Method::POST, path)?.timeout(SILENCE).json(message)).await
+    }
+
+    async fn stream(&self, path: &str, message: &impl Serialize) -> Result<Events> {
+        let request = self
+            .request(Method::POST, path)?
+            .header(CONTENT_TYPE, connect::STREAM_CONTENT_TYPE)
+            .header(connect::KEEPALIVE_HEADER, KEEPALIVE_SECONDS)
+            .body(connect::encode_message(message));
+        Ok(Events { response: unless_silent(send(request)).await??, decoder: Decoder::default() })
+    }
+}
+
+/// Reads the reply to its end, which frees the connection for the next call.
+async fn finish(request: RequestBuilder) -> Result<()> {
+    send(request).await?.bytes().await?;
+    Ok(())
+}
+
+async fn unless_silent<T>(future: impl Future<Output = T>) -> Result<T> {
+    let silent = |_| Error::Interrupted(format!("nothing arrived for {} s", SILENCE.as_secs()));
+    tokio::time::timeout(SILENCE, future).await.map_err(silent)
+}
+
+/// A process's stream, from [`Event::Start`] to [`Event::End`].
+pub struct Events {
+    response: Response,
+    decoder: Decoder,
+}
+
+impl Events {
+    /// The next event. A stream that stops before [`Event::End`] gives an error, so a result is never assumed.
+    pub async fn next(&mut self) -> Result<Event> {
+        let early = || Error::Interrupted("the stream ended before the process did".into());
+        loop {
+            match self.decoder.next_frame::<EventResponse>().map_err(|error| Error::Protocol(error.message))? {
+                Some(Frame::Message(response)) => return Ok(response.event),
+                Some(Frame::End(result)) => return Err(result.map_or_else(Error::from, |()| early())),
+                None => self.decoder.push(&unless_silent(self.response.chunk()).await??.ok_or_else(early)?),
+            }
+        }
+    }
+
+    /// Reads what follows [`Event::End`], which frees the connection for the next call.
+    async fn finish(self) {
+        // The result is known by now, so a failure costs only the connection.
+        let _ = unless_silent(self.response.bytes()).await;
+    }
+}

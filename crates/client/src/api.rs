@@ -1,0 +1,149 @@
+//! A method for each route of the API.
+
+use std::time::Duration;
+
+use aenv_api::{
+    API_KEY_HEADER, NEXT_TOKEN_HEADER,
+    node::NodeInfo,
+    sandbox::{Connect, Fork, ForkResult, ListQuery, NewSandbox, Pause, Rollback, Sandbox, SandboxInfo, SetTimeout},
+    template::{NewSnapshot, NewTemplate, Pull, Snapshot, Template, TemplateQuery},
+};
+use reqwest::{Body, Method, RequestBuilder, Response, header::CONTENT_TYPE};
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{
+    Agent, PullEvents, Result,
+    endpoint::{Endpoint, decode, secret, send},
+};
+
+/// How long a read may take. Only a server in trouble comes near it.
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a change may take, such as saving a large guest's memory to a slow disk.
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(900);
+
+/// A client of one server. Clones share their connections.
+#[derive(Clone)]
+pub struct Client {
+    endpoint: Endpoint,
+}
+
+impl Client {
+    /// Checks the arguments, and makes no connection yet.
+    pub fn new(url: &str, api_key: &str) -> Result<Self> {
+        Ok(Self { endpoint: Endpoint::new(url)?.with_header(API_KEY_HEADER, secret(api_key, "the API key")?) })
+    }
+
+    /// Reaches the sandbox's guest through this server. List entries will not do: they lack the access token.
+    pub fn agent(&self, sandbox: &Sandbox) -> Result<Agent> {
+        Agent::routed(self.endpoint.without_headers(), sandbox)
+    }
+
+    /// Succeeds when the server is ready, whatever the key.
+    pub async fn health(&self) -> Result<()> {
+        send(self.read(&["health"])?).await.map(drop)
+    }
+
+    pub async fn nodes(&self) -> Result<Vec<NodeInfo>> {
+        decode(send(self.read(&["nodes"])?).await?).await
+    }
+
+    pub async fn create(&self, request: &NewSandbox) -> Result<Sandbox> {
+        decode(self.post(&["v2", "sandboxes"], request).await?).await
+    }
+
+    /// Resumes the sandbox if it is paused, and otherwise extends its deadline.
+    pub async fn connect(&self, id: &str, request: &Connect) -> Result<Sandbox> {
+        decode(self.post(&["v2", "sandboxes", id, "connect"], request).await?).await
+    }
+
+    pub async fn get(&self, id: &str) -> Result<SandboxInfo> {
+        decode(send(self.read(&["sandboxes", id])?).await?).await
+    }
+
+    /// Every sandbox that matches. The query's `limit` is the size of the pages fetched.
+    pub async fn list(&self, query: &ListQuery) -> Result<Vec<SandboxInfo>> {
+        self.pages(&["v2", "sandboxes"], query.clone(), |query| &mut query.next_token).await
+    }
+
+    /// Moves the deadline to `seconds` from now.
+    pub async fn set_timeout(&self, id: &str, seconds: u64) -> Result<()> {
+        self.post(&["sandboxes", id, "timeout"], &SetTimeout { timeout: seconds }).await.map(drop)
+    }
+
+    /// Fails with status 409 if the sandbox is paused already.
+    pub async fn pause(&self, id: &str, request: &Pause) -> Result<()> {
+        self.post(&["sandboxes", id, "pause"], request).await.map(drop)
+    }
+
+    pub async fn kill(&self, id: &str) -> Result<()> {
+        self.delete(&["sandboxes", id]).await
+    }
+
+    pub async fn fork(&self, id: &str, request: &Fork) -> Result<Vec<ForkResult>> {
+        decode(self.post(&["sandboxes", id, "fork"], request).await?).await
+    }
+
+    pub async fn rollback(&self, id: &str, snapshot: &str) -> Result<Sandbox> {
+        decode(self.post(&["sandboxes", id, "rollback"], &Rollback { snapshot_id: snapshot.into() }).await?).await
+    }
+
+    pub async fn create_snapshot(&self, id: &str, request: &NewSnapshot) -> Result<Snapshot> {
+        decode(self.post(&["sandboxes", id, "snapshots"], request).await?).await
+    }
+
+    /// Every snapshot that matches.
+    pub async fn snapshots(&self, query: &TemplateQuery) -> Result<Vec<Snapshot>> {
+        self.pages(&["snapshots"], query.clone(), |query| &mut query.next_token).await
+    }
+
+    /// Every template that matches.
+    pub async fn templates(&self, query: &TemplateQuery) -> Result<Vec<Template>> {
+        self.pages(&["v2", "templates"], query.clone(), |query| &mut query.next_token).await
+    }
+
+    /// Deletes a template or a snapshot, by ID or name.
+    pub async fn delete_template(&self, name: &str) -> Result<()> {
+        self.delete(&["templates", name]).await
+    }
+
+    /// Makes a template from an image in a registry.
+    pub async fn pull(&self, request: &Pull) -> Result<PullEvents> {
+        send(self.endpoint.request(Method::POST, &["templates", "pull"])?.json(request)).await.map(PullEvents::new)
+    }
+
+    /// Makes a template from a tar of an OCI layout, or from the output of `docker save`.
+    pub async fn import(&self, template: &NewTemplate, archive: impl Into<Body>) -> Result<PullEvents> {
+        let request = self.endpoint.request(Method::POST, &["templates", "import"])?;
+        send(request.query(template).header(CONTENT_TYPE, "application/x-tar").body(archive)).await.map(PullEvents::new)
+    }
+
+    fn read(&self, path: &[&str]) -> Result<RequestBuilder> {
+        Ok(self.endpoint.request(Method::GET, path)?.timeout(READ_TIMEOUT))
+    }
+
+    async fn post(&self, path: &[&str], body: &impl Serialize) -> Result<Response> {
+        send(self.endpoint.request(Method::POST, path)?.timeout(CHANGE_TIMEOUT).json(body)).await
+    }
+
+    async fn delete(&self, path: &[&str]) -> Result<()> {
+        send(self.endpoint.request(Method::DELETE, path)?.timeout(CHANGE_TIMEOUT)).await.map(drop)
+    }
+
+    async fn pages<Q: Serialize, T: DeserializeOwned>(
+        &self,
+        path: &[&str],
+        mut query: Q,
+        cursor: fn(&mut Q) -> &mut Option<String>,
+    ) -> Result<Vec<T>> {
+        let mut items = Vec::new();
+        loop {
+            let response = send(self.read(path)?.query(&query)).await?;
+            let next = response.headers().get(NEXT_TOKEN_HEADER).and_then(|token| token.to_str().ok());
+            *cursor(&mut query) = next.filter(|token| !token.is_empty()).map(String::from);
+            items.extend(decode::<Vec<T>>(response).await?);
+            if cursor(&mut query).is_none() {
+                return Ok(items);
+            }
+        }
+    }
+}
