@@ -1,0 +1,124 @@
+"""Test images, and a real registry that serves them."""
+
+import contextlib
+import gzip
+import hashlib
+import io
+import json
+import os
+import subprocess
+import tarfile
+from pathlib import Path
+
+from . import PATIENCE, free_port, host, is_listening, wait_for
+
+LOGIN = "reader:open:sesame"
+# The bcrypt hash of that password, which is the only kind that the registry takes.
+HTPASSWD = "reader:$2b$04$iXLrtCC1nwKB61RK1eopge9G/zLCO1b.eW0HvjWLC2iYF6zDG4K/y\n"
+NAME = "org.opencontainers.image.ref.name"
+
+
+def skopeo_copy(*arguments):
+    host("skopeo", "--insecure-policy", "--tmpdir=/var/tmp", "copy", "--quiet", "--dest-tls-verify=false", *arguments)
+
+
+class Layout:
+    """An OCI layout to which small images can be added."""
+
+    def __init__(self, directory):
+        self.directory = directory
+
+    def _read(self, descriptor):
+        return json.loads((self.directory / "blobs" / descriptor["digest"].replace(":", "/")).read_bytes())
+
+    def _write(self, kind, content):
+        digest = hashlib.sha256(content).hexdigest()
+        (self.directory / "blobs/sha256" / digest).write_bytes(content)
+        return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": f"sha256:{digest}", "size": len(content)}
+
+    def add(self, tag, files, settings, parent=None):
+        """Adds one layer of `files` (path to content, or None for a directory), and returns its digest."""
+        index = json.loads((self.directory / "index.json").read_text())
+        layers, diff_ids = [], []
+        if parent:
+            manifest = self._read(next(entry for entry in index["manifests"] if entry["annotations"][NAME] == parent))
+            layers, diff_ids = manifest["layers"], self._read(manifest["config"])["rootfs"]["diff_ids"]
+        archive = pack(files)
+        layers.append(self._write("layer.v1.tar+gzip", gzip.compress(archive, 1)))
+        diff_ids.append(f"sha256:{hashlib.sha256(archive).hexdigest()}")
+        rootfs = {"type": "layers", "diff_ids": diff_ids}
+        config = json.dumps({"architecture": "amd64", "os": "linux", "config": settings, "rootfs": rootfs})
+        manifest = {"schemaVersion": 2, "config": self._write("config.v1+json", config.encode()), "layers": layers}
+        entry = self._write("manifest.v1+json", json.dumps(manifest).encode())
+        index["manifests"].append({**entry, "annotations": {NAME: tag}})
+        (self.directory / "index.json").write_text(json.dumps(index))
+        return layers[-1]["digest"]
+
+
+def pack(files):
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        for path, content in files.items():
+            entry = tarfile.TarInfo(path)
+            entry.mode = 0o755
+            entry.type = tarfile.DIRTYPE if content is None else tarfile.REGTYPE
+            entry.size = len(content or b"")
+            tar.addfile(entry, io.BytesIO(content or b""))
+    return archive.getvalue()
+
+
+class Registry:
+    """Serves `debian`; `derived`, which adds a layer to it; and `static`, which has no shell and no libc."""
+
+    def __init__(self, directory, address):
+        self.directory = directory
+        self.address = address
+        self.layout = Layout(directory / "layout")
+
+    def fill(self):
+        source = f"docker-archive:{os.environ['AENV_TEST_IMAGE']}"
+        skopeo_copy("--dest-compress-level=1", source, f"oci:{self.layout.directory}:debian")
+        self.push("debian")
+
+        files = {"opt": None, "opt/tools": None, "opt/tools/greet": b'#!/bin/sh\necho "$GREETING"\n'}
+        files |= {"etc": None, "etc/.wh.debian_version": b""}
+        variables = ["PATH=/opt/tools:/usr/bin:/bin", "GREETING=hello from the image"]
+        self.layout.add("derived", files, {"Env": variables, "User": "daemon", "WorkingDir": "/srv/work"}, "debian")
+        self.push("derived")
+
+        # Under this name BusyBox is `cat` and nothing else.
+        self.layout.add("static", {"cat": Path("/bin/busybox").read_bytes()}, {})
+        self.push("static")
+
+    def push(self, tag):
+        skopeo_copy(f"oci:{self.layout.directory}:{tag}", f"docker://{self.image(tag)}")
+
+    def image(self, name):
+        return f"{self.address}/e2e/{name}"
+
+    def blob(self, digest):
+        """The file from which a blob is served."""
+        digest = digest.removeprefix("sha256:")
+        return self.directory / "storage/docker/registry/v2/blobs/sha256" / digest[:2] / digest / "data"
+
+
+@contextlib.contextmanager
+def serve(directory, private=False):
+    """Runs a registry on the storage in `directory`, and gives its address. A private one demands `LOGIN`."""
+    port = free_port()
+    storage = {"filesystem": {"rootdirectory": str(directory / "storage")}}
+    config = {"version": "0.1", "storage": storage, "http": {"addr": f"127.0.0.1:{port}"}, "log": {"level": "error"}}
+    config["log"]["accesslog"] = {"disabled": True}
+    if private:
+        (directory / "htpasswd").write_text(HTPASSWD)
+        config["auth"] = {"htpasswd": {"realm": "e2e", "path": str(directory / "htpasswd")}}
+    path = directory / f"registry-{port}.yml"
+    path.write_text(json.dumps(config))
+    process = subprocess.Popen(["docker-registry", "serve", path], stdout=subprocess.DEVNULL)
+    try:
+        wait_for(lambda: process.poll() is not None or is_listening(port), "the registry")
+        assert process.poll() is None, "the registry did not start"
+        yield f"127.0.0.1:{port}"
+    finally:
+        process.kill()
+        process.wait(PATIENCE)

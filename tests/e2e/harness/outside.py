@@ -1,0 +1,108 @@
+"""A stand-in for the world outside the host: a namespace with a resolver and a web server, and no route onward."""
+
+import contextlib
+import http.server
+import socket
+import struct
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+from . import MIB, PATIENCE, host
+
+HOST_ADDRESS = "203.0.113.1"
+RESOLVER = "203.0.113.53"
+PUBLIC_ADDRESS = "203.0.113.80"
+PUBLIC_NAME = "web.example.test"
+# The same web server, as a neighbour on the host's private networks.
+PRIVATE_ADDRESSES = ("10.213.77.2", "172.29.77.2", "192.168.77.2")
+DOWNLOAD = bytes(range(256)) * (MIB // 128)
+LINK = "outside0"
+
+
+class Web(http.server.BaseHTTPRequestHandler):
+    """Answers `/download` with `DOWNLOAD`, and anything else with the address that the request came from."""
+
+    def do_GET(self):
+        body = DOWNLOAD if self.path == "/download" else self.client_address[0].encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+class WebServer(http.server.ThreadingHTTPServer):
+    def server_bind(self):
+        # The inherited method would also look up this host's name.
+        self.socket.bind(self.server_address)
+        self.server_address = self.socket.getsockname()
+
+
+@contextlib.contextmanager
+def web_server(port=0):
+    """Serves `Web` on every address of the current namespace, and gives the port."""
+    with WebServer(("0.0.0.0", port), Web) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server.server_address[1]
+        finally:
+            server.shutdown()
+
+
+def answer(query):
+    """The DNS reply of a resolver that knows only the IPv4 address of `PUBLIC_NAME`."""
+    name_end = query.index(0, 12) + 1
+    labels = b"".join(bytes([len(label)]) + label.encode() for label in PUBLIC_NAME.split(".")) + b"\0"
+    known = query[12:name_end].lower() == labels
+    found = known and query[name_end : name_end + 2] == b"\0\1"
+    header = query[:2] + struct.pack("!5H", 0x8180 if known else 0x8183, 1, found, 0, 0)
+    record = struct.pack("!3HIH", 0xC00C, 1, 1, 60, 4) + socket.inet_aton(PUBLIC_ADDRESS)
+    return header + query[12 : name_end + 4] + (record if found else b"")
+
+
+def serve():
+    """Runs inside the namespace, until standard input ends."""
+    print("in the namespace", flush=True)
+    sys.stdin.readline()
+    for address in (RESOLVER, PUBLIC_ADDRESS, *PRIVATE_ADDRESSES):
+        host("ip", "address", "add", f"{address}/24", "dev", "uplink")
+    host("ip", "link", "set", "uplink", "up")
+    resolver = socket.socket(type=socket.SOCK_DGRAM)
+    resolver.bind((RESOLVER, 53))
+
+    def resolve():
+        while True:
+            query, client = resolver.recvfrom(4096)
+            resolver.sendto(answer(query), client)
+
+    threading.Thread(target=resolve, daemon=True).start()
+    with web_server(80):
+        print("serving", flush=True)
+        sys.stdin.read()
+
+
+@contextlib.contextmanager
+def connected(directory):
+    """Links this namespace to the stand-in, and makes its resolver the host's."""
+    command = ["unshare", "--net", sys.executable, "-c", "from harness import outside; outside.serve()"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=Path(__file__).parent.parent, text=True, **pipes) as process:
+        assert process.stdout.readline() == "in the namespace\n"
+        host("ip", "link", "add", LINK, "type", "veth", "peer", "name", "uplink", "netns", str(process.pid))
+        for address in (HOST_ADDRESS, *(address.removesuffix(".2") + ".1" for address in PRIVATE_ADDRESSES)):
+            host("ip", "address", "add", f"{address}/24", "dev", LINK)
+        host("ip", "link", "set", LINK, "up")
+        print(file=process.stdin, flush=True)
+        assert process.stdout.readline() == "serving\n"
+        (directory / "resolv.conf").write_text(f"nameserver {RESOLVER}\n")
+        host("mount", "--bind", directory / "resolv.conf", "/etc/resolv.conf")
+        try:
+            yield
+        finally:
+            host("umount", "/etc/resolv.conf")
+            process.stdin.close()
+            process.wait(PATIENCE)

@@ -1,0 +1,196 @@
+"""A real server in a home of its own, and the command line pointed at it."""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import httpx
+
+from . import PATIENCE, free_port, wait_for
+
+
+def binary():
+    return os.path.abspath(os.environ["AENV_TEST_BINARY"])
+
+
+def assert_refused(result, *patterns):
+    """Checks that a command failed in an orderly way, with a message that matches every pattern."""
+    assert 0 < result.returncode < 128, result
+    assert "panicked" not in result.stderr
+    for pattern in patterns:
+        assert re.search(pattern, result.stderr, re.IGNORECASE), result.stderr
+
+
+class Server:
+    """Making one prepares its home; `start` runs it; `close` removes every trace of it."""
+
+    def __init__(self):
+        self.directory = Path(tempfile.mkdtemp(prefix="aenv-e2e-", dir="/var/tmp"))
+        # Longer than the path of a Unix socket may be.
+        self.home = self.directory / ("a-home-with-a-long-path-" * 5)
+        self.home.mkdir()
+        (self.home / "guest").symlink_to(os.path.abspath(os.environ["AENV_TEST_GUEST"]))
+        self.log = self.directory / "server.log"
+        self.log.touch()
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.process = None
+        # Linux ignores the limit on file locks, and every descendant inherits it however it detaches itself. So a
+        # random value of it tells this server's processes from all others.
+        self._mark = str(2**30 + secrets.randbelow(2**30))
+        self._http = httpx.Client(base_url=self.url, timeout=PATIENCE, headers={"Connection": "close"})
+
+    @property
+    def key(self):
+        return (self.home / "secrets/api-key").read_text().strip()
+
+    @property
+    def is_running(self):
+        return self.process is not None and self.process.poll() is None
+
+    def serve_command(self):
+        serve = [binary(), "serve", "--home", self.home, "--listen", f"127.0.0.1:{self.port}"]
+        return [shutil.which("prlimit"), f"--locks={self._mark}", *serve]
+
+    def start(self, *arguments):
+        with self.log.open("ab") as log:
+            command = [*self.serve_command(), *arguments]
+            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        wait_for(self._is_ready, "the server to be ready")
+        return self
+
+    def _is_ready(self):
+        assert self.is_running, f"the server exited with {self.process.returncode}"
+        with contextlib.suppress(httpx.TransportError):
+            return self._http.get("/health").status_code == 204
+        return False
+
+    def terminate(self):
+        """Ends the server's own process, which leaves its sandboxes running."""
+        self.process.terminate()
+        assert self.process.wait(PATIENCE) == 0
+
+    def restart(self):
+        self.terminate()
+        self.start()
+
+    def stop(self):
+        """Runs `aenv stop`, which pauses the sandboxes and ends everything."""
+        command = [binary(), "stop", "--home", self.home]
+        with self.log.open("ab") as log, subprocess.Popen(command, stdout=log, stderr=log) as stopping:
+            try:
+                # The server is our child, so its PID lingers until we collect it.
+                wait_for(lambda: not self.is_running and stopping.poll() is not None, "`aenv stop`", 2 * PATIENCE)
+            finally:
+                stopping.kill()
+        assert stopping.returncode == 0
+
+    def close(self):
+        try:
+            if self.processes():
+                self.stop()
+            assert self.processes() == {}
+        finally:
+            for pid in self.processes():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            self._http.close()
+            subprocess.run(["rm", "-rf", "--one-file-system", self.directory], check=False)
+
+    def processes(self):
+        """The command name, by PID, of each live process that descends from any run of this server."""
+        found = {}
+        for directory in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                if re.search(rf"Max file locks +{self._mark} ", (directory / "limits").read_text()):
+                    name, _, rest = (directory / "stat").read_text().partition("(")[2].rpartition(") ")
+                    if rest[0] not in "ZX":
+                        found[int(directory.name)] = name
+        return found
+
+    def hypervisors(self):
+        """The PIDs of the sandboxes' machines, and of those that wait in pools."""
+        return [pid for pid, name in self.processes().items() if name.startswith(("qemu", "firecracker"))]
+
+    def blobs(self):
+        """The bytes on disk of each sealed layer, by path."""
+        files = (path for path in (self.home / "local/blobs").rglob("*") if path.is_file())
+        return {path: path.stat().st_blocks * 512 for path in files}
+
+    def settle(self):
+        """Waits until the server has nothing to do in the background."""
+        wait_for(lambda: self.api("GET", "/nodes").json()[0]["backgroundJobs"] == 0, "background jobs to end")
+
+    def request(self, method, path, **options):
+        """A request that carries no credentials but those in `options`."""
+        return self._http.request(method, path, **options)
+
+    def api(self, method, path, expect=None, headers=None, **options):
+        """A request with the API key, whose status must be `expect` if that is given."""
+        response = self.request(method, path, headers={"X-API-Key": self.key, **(headers or {})}, **options)
+        assert expect in (None, response.status_code), f"{method} {path}: {response.status_code} {response.text}"
+        return response
+
+    def agent(self, sandbox_id, token, method, path, headers=None, **options):
+        """A request through the proxy to a sandbox's agent."""
+        routing = {"E2b-Sandbox-Id": sandbox_id, "E2b-Sandbox-Port": "49983"}
+        access = {"X-Access-Token": token} if token else {}
+        return self.request(method, path, headers={**routing, **access, **(headers or {})}, **options)
+
+    def info(self, sandbox_id):
+        return self.api("GET", f"/sandboxes/{sandbox_id}", 200).json()
+
+    def state(self, sandbox_id):
+        """`running`, `paused`, or None if there is no such sandbox."""
+        response = self.api("GET", f"/sandboxes/{sandbox_id}")
+        return None if response.status_code == 404 else response.json()["state"]
+
+    def kill_sandboxes(self):
+        while listed := self.api("GET", "/v2/sandboxes", 200).json():
+            for entry in listed:
+                assert self.api("DELETE", f"/sandboxes/{entry['sandboxID']}").status_code in (204, 404)
+
+    def environment(self, **changes):
+        """The variables that point the command line here. A change to None removes one."""
+        user = {"XDG_CONFIG_HOME": self.directory / "config", "DOCKER_CONFIG": self.directory / "docker"}
+        variables = {**os.environ, **user, "AENV_URL": self.url, "AENV_API_KEY": self.key, **changes}
+        return {name: str(value) for name, value in variables.items() if value is not None}
+
+    def cli(self, *arguments, stdin="", check=True, env=None):
+        """Runs `aenv`. Its output is text or bytes as `stdin` is."""
+        result = subprocess.run(
+            [binary(), *arguments],
+            input=stdin,
+            text=isinstance(stdin, str),
+            capture_output=True,
+            env=self.environment(**(env or {})),
+            timeout=3 * PATIENCE,
+            check=False,
+        )
+        assert not check or result.returncode == 0, f"aenv {arguments}: {result.returncode} {result.stderr}"
+        return result
+
+    def json(self, *arguments, **options):
+        """Runs `aenv`, and parses what it prints."""
+        return json.loads(self.cli(*arguments, **options).stdout)
+
+    @contextlib.contextmanager
+    def spawn(self, *arguments, env=None):
+        """Runs `aenv` in the background, on pipes."""
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        with subprocess.Popen([binary(), *arguments], text=True, env=self.environment(**(env or {})), **pipes) as child:
+            try:
+                yield child
+            finally:
+                child.kill()
+
+    def start_sandbox(self, *arguments):
+        """Starts a sandbox with the command line, and returns its ID."""
+        return self.json("start", "-d", "--timeout", str(10 * PATIENCE), *arguments)["sandboxID"]
