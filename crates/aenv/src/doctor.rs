@@ -68,6 +68,7 @@ pub fn run(settings: &Settings, output: Output) -> Result<ExitCode> {
         ("mke2fs", program("mke2fs", "e2fsprogs")),
         ("nft", program("nft", "nftables")),
     ]);
+    findings.extend(network().into_iter().map(|finding| ("network", finding)));
     findings.extend([("cgroups", cgroups()), ("ublk", ublk()), ("swap", swap()), ("disk", disk(&settings.home))]);
 
     let report = Report {
@@ -182,6 +183,18 @@ fn program(name: &str, package: &str) -> Finding {
     match host::find_program(name) {
         Some(path) => (Status::Ok, path.display().to_string()),
         None => (Status::Error, format!("not installed; run `sudo apt-get install {package}`")),
+    }
+}
+
+fn network() -> Vec<Finding> {
+    if host::require_root("reading the firewall").is_err() {
+        return vec![(Status::Warning, "not checked; only root can read the firewall, so run this with sudo".into())];
+    }
+    match aenv_net::diagnose() {
+        problems if problems.is_empty() => {
+            vec![(Status::Ok, "no firewall chain drops forwarded traffic by default".into())]
+        }
+        problems => problems.into_iter().map(|problem| (Status::Warning, problem)).collect(),
     }
 }
 
