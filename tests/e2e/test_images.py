@@ -10,6 +10,8 @@ from harness import MIB, free_port, images
 from harness.guest import create, run
 from harness.server import assert_refused
 
+DISK_SIZE = 64 << 30
+
 
 def names(server):
     return sorted(name for template in server.json("template", "list") for name in template["names"])
@@ -40,11 +42,10 @@ def test_a_derived_image_shares_its_base_and_has_its_own_defaults(server, regist
         assert facts == "daemon /srv/work /opt/tools:/usr/bin:/bin 2\n"
         server.cli("pause", sandbox_id)
 
-    # A memory image of up to the same size is new too, so it is the base's exact size that must not appear again.
     server.settle()
-    largest = max(before.values())
-    assert largest > 20 * MIB
-    assert [size for path, size in server.blobs().items() if path not in before and abs(size - largest) < MIB] == []
+    described = (server.cli("layer", "info", path, check=False) for path in server.blobs().keys() - before.keys())
+    new = [json.loads(result.stdout) for result in described if result.returncode == 0]
+    assert 0 < sum(layer["dataBytes"] for layer in new if layer["virtualSize"] == DISK_SIZE) < 20 * MIB
 
 
 def test_an_image_without_a_shell_or_libc(server, static):

@@ -182,3 +182,44 @@ impl Events {
         let _ = unless_silent(self.response.bytes()).await;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use aenv_api::agent::process::{Base64, DataEvent};
+    use tokio::{io::AsyncWriteExt, net::TcpListener};
+
+    use super::*;
+
+    /// Runs a program on an agent whose reply is `body`, after which it hangs up.
+    async fn run_against(body: &[u8]) -> Result<Output> {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let agent = Agent::new(&format!("http://{}", listener.local_addr().unwrap()), Some("token")).unwrap();
+        let reply = [b"HTTP/1.1 200 OK\r\n\r\n", body].concat();
+        tokio::spawn(async move {
+            let (mut stream, _) = listener.accept().await.unwrap();
+            stream.readable().await.unwrap();
+            stream.write_all(&reply).await.unwrap();
+            stream.shutdown().await.unwrap();
+            // Closing with the request unread would reset the connection.
+            let _ = tokio::io::copy(&mut stream, &mut tokio::io::sink()).await;
+        });
+        agent.run("program", &[]).await
+    }
+
+    #[tokio::test]
+    async fn only_a_whole_end_event_gives_a_result() {
+        let events = [
+            Event::Start { pid: 7 },
+            Event::Data(DataEvent { stdout: Some(Base64(b"out".into())), ..DataEvent::default() }),
+            Event::End(EndEvent { exit_code: -1, signal: Some(9), ..EndEvent::default() }),
+        ];
+        let body: Vec<_> =
+            events.into_iter().flat_map(|event| connect::encode_message(&EventResponse { event })).collect();
+        let output = run_against(&body).await.unwrap();
+        assert_eq!((output.stdout.as_slice(), output.exit_code), (b"out".as_slice(), 137));
+        for length in 0..body.len() {
+            assert!(matches!(run_against(&body[..length]).await, Err(Error::Interrupted(_))), "{length}");
+        }
+        assert!(matches!(run_against(&connect::encode_end(Ok(()))).await, Err(Error::Interrupted(_))));
+    }
+}
