@@ -61,11 +61,27 @@ pub fn replace(file: &File, path: &Path, metadata: &Metadata) -> io::Result<()> 
 }
 
 fn keys(path: &Path) -> Vec<String> {
-    let size = listxattr(path, &mut [0u8; 0]).unwrap_or(0);
-    let mut names = Vec::with_capacity(size);
-    if size > 0 {
-        let _ = listxattr(path, spare_capacity(&mut names));
-    }
+    let mut names = Vec::with_capacity(MAX_READ_SIZE);
+    let _ = listxattr(path, spare_capacity(&mut names));
     let names = names.split(|&byte| byte == 0).filter_map(|name| str::from_utf8(name).ok());
     names.filter_map(|name| name.strip_prefix(ATTRIBUTE_PREFIX)).map(str::to_owned).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_upload_replaces_the_whole_set() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        if let Err(error) = fsetxattr(&file, "user.other", b"kept", XattrFlags::empty()) {
+            return eprintln!("skipped: the temporary directory has no extended attributes ({error})");
+        }
+        for (key, value) in [("first", "1"), ("second", "")] {
+            let metadata = Metadata::from([(key.to_owned(), value.to_owned())]);
+            replace(file.as_file(), file.path(), &metadata).unwrap();
+            assert_eq!(read(file.path()), metadata);
+        }
+        assert_eq!(getxattr(file.path(), "user.other", &mut [0u8; 8]), Ok(4));
+    }
 }
