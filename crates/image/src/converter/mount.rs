@@ -99,6 +99,8 @@ fn mount(device: &str) -> io::Result<OwnedFd> {
 }
 
 fn attach(file: &File) -> io::Result<(File, String)> {
+    // Older loop drivers take the size that the kernel has cached, which for a FUSE file may be stale until asked for.
+    file.metadata()?;
     let control = open_device("/dev/loop-control", FileType::CharacterDevice, || Ok(rustix::fs::makedev(10, 237)))?;
     let config = LoopConfig {
         file: file.as_raw_fd().cast_unsigned(),
