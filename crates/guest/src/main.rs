@@ -13,6 +13,7 @@ mod paths;
 mod process;
 mod readiness;
 mod server;
+mod thrashing;
 mod users;
 
 use std::io::{self, Write};
@@ -53,6 +54,9 @@ fn main() -> ExitCode {
 fn serve(address: SocketAddr, machine: Option<Machine>, cgroups: Option<Cgroups>) -> io::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     tokio::task::LocalSet::new().block_on(&runtime, async {
+        if machine.is_some() {
+            thrashing::watch().context("watch memory pressure").unwrap_or_else(report);
+        }
         let agent = Rc::new(Agent::new(machine, Processes::start(cgroups)?));
         let listener = server::listen(address).context(format_args!("listen on {address}"))?;
         report("ready");
