@@ -1,11 +1,13 @@
 //! The `aenv` command: the client, and every server role.
 
+mod block;
 mod cli;
 mod convert;
 mod doctor;
 mod host;
 mod layer;
 mod output;
+mod server;
 mod settings;
 mod setup;
 
@@ -25,6 +27,10 @@ struct Cli {
 enum Command {
     #[command(flatten)]
     Client(cli::Command),
+    /// Run the server: the API, and sandboxes on this host
+    Serve(settings::SettingsArgs),
+    /// Pause the running sandboxes, and end everything that belongs to a home
+    Stop(server::StopArgs),
     /// Look into overlaybd layer files
     #[command(subcommand)]
     Layer(layer::Command),
@@ -39,6 +45,8 @@ enum Command {
     },
     #[command(hide = true)]
     ConvertLayer(convert::Arguments),
+    #[command(hide = true)]
+    BlockServer(block::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -51,6 +59,9 @@ fn main() -> ExitCode {
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Client(command) => command.run(),
+        Command::Serve(settings) => server::serve(settings.resolve()?),
+        Command::Stop(arguments) => server::stop(arguments),
+        Command::BlockServer(arguments) => block::run(arguments),
         Command::Layer(command) => layer::run(command),
         Command::ConvertLayer(arguments) => Ok(convert::run(arguments)),
         Command::Setup(settings) => setup::run(&settings.resolve()?),

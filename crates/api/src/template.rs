@@ -43,11 +43,24 @@ pub struct RegistryCredentials {
 #[serde(tag = "event", rename_all = "camelCase")]
 pub enum PullEvent {
     /// A step has begun.
-    Step { message: String },
+    Step {
+        message: String,
+    },
     /// `done` of the layer's `total` bytes are converted. `number` counts from 1 to `count`.
-    Layer { number: usize, count: usize, digest: String, done: u64, total: u64, cached: bool },
-    Done { template: Template },
-    Failed { error: ErrorBody },
+    Layer {
+        number: usize,
+        count: usize,
+        digest: String,
+        done: u64,
+        total: u64,
+        cached: bool,
+    },
+    Done {
+        template: Box<Template>,
+    },
+    Failed {
+        error: ErrorBody,
+    },
     /// An event of a newer server.
     #[serde(other)]
     Unknown,

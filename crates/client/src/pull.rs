@@ -21,7 +21,7 @@ impl PullEvents {
     pub async fn finish(mut self, mut progress: impl FnMut(PullEvent)) -> Result<Template> {
         loop {
             match self.next().await? {
-                PullEvent::Done { template } => return Ok(template),
+                PullEvent::Done { template } => return Ok(*template),
                 PullEvent::Failed { error } => {
                     return Err(Error::Status { status: error.code, message: error.message });
                 }

@@ -1,1 +1,205 @@
 //! The lifecycle of sandboxes on one host.
+//!
+//! - A `Machine` is a hypervisor process with its network slot and files; the `Pool` makes them ahead.
+//! - A `Run` is a guest running on a machine, with the `Chain`s of layers that it captures snapshots onto.
+//! - A `Sandbox` is the task that owns a catalog record and, while it runs, a `Run`. It takes requests from a queue.
+//! - [`Node`] routes requests to those tasks.
+//!
+//! Each of them releases what it holds when it is dropped.
+
+mod agent;
+mod capture;
+mod chain;
+mod collector;
+mod error;
+mod home;
+mod link;
+mod machine;
+mod names;
+mod phases;
+mod pool;
+mod pull;
+mod recovery;
+mod run;
+mod sandbox;
+mod services;
+mod snapshot;
+mod tasks;
+mod trace;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use aenv_api::{
+    node::NodeInfo,
+    template::{NewTemplate, PullEvent},
+};
+use aenv_catalog::{Build, Catalog, OnTimeout, Reference, Sandbox as Record};
+use futures::future::join_all;
+use tokio::sync::mpsc;
+
+pub use crate::{
+    error::{Error, ErrorKind, Result},
+    home::Home,
+    link::Link,
+    phases::Phases,
+    pull::Source,
+    sandbox::Connect,
+    services::Config,
+};
+use crate::{run::Supply, services::Services, tasks::Tasks};
+
+/// A request for a new sandbox.
+pub struct Create {
+    /// A template's name or ID, or a snapshot's ID.
+    pub template: String,
+    pub cpus: Option<u32>,
+    pub memory_mib: Option<u32>,
+    pub timeout: Duration,
+    pub metadata: BTreeMap<String, String>,
+    pub env: BTreeMap<String, String>,
+    pub on_timeout: OnTimeout,
+    pub auto_resume: bool,
+}
+
+/// Every operation, once begun, runs to its end even if its caller goes away.
+#[derive(Clone)]
+pub struct Node {
+    services: Arc<Services>,
+    tasks: Tasks,
+}
+
+impl Node {
+    /// Opens a home, and takes over the sandboxes that an earlier server left running in it.
+    pub async fn open(home: Home, config: Config) -> anyhow::Result<Self> {
+        let services = Services::open(home, config).await?;
+        let tasks = Tasks::new(services.clone());
+        for (record, run) in recovery::recover(&services).await? {
+            tasks.adopt(record, run);
+        }
+        tokio::spawn(pool::expire(services.clone()));
+        Ok(Self { services, tasks })
+    }
+
+    /// Finishes the requests under way. Running sandboxes carry on, for the next server to take over; if there are
+    /// none, nothing is left on the host. Returns how many there are.
+    pub async fn close(self) -> anyhow::Result<usize> {
+        self.services.closing.cancel();
+        let left_running = self.tasks.finished().await;
+        self.services.close(left_running == 0).await?;
+        Ok(left_running)
+    }
+
+    pub fn catalog(&self) -> &Catalog {
+        &self.services.catalog
+    }
+
+    pub fn home(&self) -> &Home {
+        &self.services.home
+    }
+
+    pub fn running(&self) -> Vec<String> {
+        self.tasks.running()
+    }
+
+    pub fn info(&self) -> NodeInfo {
+        NodeInfo {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            hypervisor: self.services.hypervisor.engine().to_string(),
+            running_sandboxes: self.running().len(),
+            pooled_machines: self.services.pool.len(),
+            background_jobs: self.services.jobs.len(),
+        }
+    }
+
+    /// Makes a template of an image, reporting progress to `events`.
+    pub async fn pull(&self, source: Source, template: NewTemplate, events: mpsc::Sender<PullEvent>) -> Result<Build> {
+        let services = self.services.clone();
+        let pull =
+            async move { services.closing.run_until_cancelled(pull::pull(&services, source, template, events)).await };
+        self.services.jobs.spawn(pull).await?.ok_or_else(Error::closing)?
+    }
+
+    /// Deletes a template or a snapshot. Sandboxes that came from it are unaffected.
+    pub async fn delete_template(&self, name: &str) -> Result<()> {
+        let (services, name) = (self.services.clone(), name.to_owned());
+        let delete = async move {
+            let released = services.catalog.delete_builds(Reference::parse(&name)).await?;
+            let found = !released.builds.is_empty();
+            services.release(released);
+            found.then_some(()).ok_or_else(|| Error::no_template(&name))
+        };
+        self.services.jobs.spawn(delete).await?
+    }
+
+    pub async fn create(&self, request: Create, phases: Phases) -> Result<Record> {
+        names::check_environment(&request.env)?;
+        let (build, snapshot) = self.services.find_build(&request.template).await?;
+        let own = snapshot.shape();
+        let shape = names::shape(request.cpus.unwrap_or(own.cpus), request.memory_mib.unwrap_or(own.memory_mib))?;
+        let snapshot = match (shape == own, &build.sandbox_id, &snapshot.manifest.memory) {
+            (true, ..) => snapshot,
+            (false, Some(_), Some(_)) => return Err(Error::resize(own)),
+            // A template's disk was synced, and it has no programs of its user's running.
+            (false, ..) => Arc::new(snapshot.disk_only(shape)),
+        };
+        phases.mark("catalog");
+        let record = sandbox::new_record(&build, &request);
+        self.tasks.start(record, snapshot, Supply::Pooled, request.timeout, phases).await
+    }
+
+    /// Resumes a sandbox if it is paused, and says whether it was.
+    pub async fn connect(&self, id: &str, request: Connect, phases: Phases) -> Result<(Record, bool)> {
+        self.tasks.ask(id, |sandbox| Box::pin(sandbox.connect(request, phases))).await
+    }
+
+    pub async fn set_timeout(&self, id: &str, timeout: Duration) -> Result<()> {
+        self.tasks.ask(id, move |sandbox| Box::pin(sandbox.set_timeout(timeout))).await
+    }
+
+    /// Saves a sandbox and stops it. Success means that its data is safe on this host's disk.
+    pub async fn pause(&self, id: &str, memory: bool, phases: Phases) -> Result<()> {
+        self.tasks.ask(id, move |sandbox| Box::pin(sandbox.pause(memory, phases))).await
+    }
+
+    pub async fn delete(&self, id: &str) -> Result<()> {
+        self.tasks.ask(id, |sandbox| Box::pin(sandbox.end("it was deleted".to_owned()))).await
+    }
+
+    /// Saves a sandbox for others to start from, and leaves it as it is.
+    pub async fn snapshot(&self, id: &str, name: Option<&str>, memory: bool, phases: Phases) -> Result<Build> {
+        let name = name.map(names::template).transpose()?;
+        self.tasks.ask(id, move |sandbox| Box::pin(sandbox.publish(name, memory, phases))).await
+    }
+
+    /// Starts `count` copies of a sandbox as it is now. Each succeeds or fails by itself.
+    pub async fn fork(&self, id: &str, count: u32, timeout: Duration, phases: Phases) -> Result<Vec<Result<Record>>> {
+        let (tasks, shown) = (self.tasks.clone(), phases.clone());
+        let children = self.tasks.ask(id, move |sandbox| {
+            Box::pin(async move {
+                let (parent, snapshot) = (sandbox.record().clone(), sandbox.snapshot(true, &phases).await?);
+                let start = |_| {
+                    let record = sandbox::child_record(&parent);
+                    tasks.start(record, snapshot.clone(), Supply::Fresh, timeout, Phases::start())
+                };
+                Ok((0..count).map(start).collect::<Vec<_>>())
+            })
+        });
+        let children = join_all(children.await?).await;
+        shown.mark("children");
+        Ok(children)
+    }
+
+    /// Puts a sandbox back to a snapshot, under the same ID and token. If that fails, it stays as it was.
+    pub async fn rollback(&self, id: &str, snapshot: &str, phases: Phases) -> Result<Record> {
+        let (_, snapshot) = self.services.find_build(snapshot).await?;
+        self.tasks.ask(id, |sandbox| Box::pin(sandbox.rollback(snapshot, phases))).await
+    }
+
+    /// The way into a sandbox. Waits for a change of state under way, and wakes one that resumes on traffic.
+    pub async fn link(&self, id: &str) -> Result<Link> {
+        match self.tasks.link(id) {
+            Some(link) => Ok(link),
+            None => self.tasks.ask(id, |sandbox| Box::pin(sandbox.wake())).await,
+        }
+    }
+}

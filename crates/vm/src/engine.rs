@@ -15,6 +15,13 @@ pub enum Engine {
     Emulated,
 }
 
+impl Engine {
+    /// Whether the hypervisor itself knows, and writes out, the pages that changed since it last saved.
+    pub fn tracks_changes(self) -> bool {
+        self == Self::Firecracker
+    }
+}
+
 impl fmt::Display for Engine {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(match self {

@@ -1,5 +1,232 @@
 //! Firecracker and QEMU behind one interface.
+//!
+//! A [`Hypervisor`] launches a [`Vm`] in a root of its own, where its files have the same names every time. The VM
+//! either boots or waits to load a snapshot; from then on it can be paused, saved and resumed.
 
+mod console;
 mod engine;
+mod firecracker;
+mod guest;
+mod host;
+mod memory;
+mod process;
+mod qemu;
+mod root;
 
-pub use engine::Engine;
+use std::{
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use aenv_store::manifest::Host;
+use anyhow::{Context, Result, anyhow};
+use serde::{Deserialize, Serialize};
+
+use crate::{console::Console, firecracker::Firecracker, qemu::Qemu};
+pub use crate::{
+    engine::Engine,
+    guest::GuestFiles,
+    memory::{MappedMemory, PAGE_SIZE, Pages},
+    process::Process,
+};
+
+/// Bounds every request to a hypervisor. Saving a large guest onto a slow disk is the longest.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// A machine's size, which its snapshots keep.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Shape {
+    pub cpus: u32,
+    pub memory_mib: u32,
+}
+
+impl Shape {
+    pub fn memory_bytes(self) -> u64 {
+        u64::from(self.memory_mib) << 20
+    }
+}
+
+/// What a VM is made of.
+pub struct Launch {
+    /// A new directory, on a filesystem that allows devices, which becomes the hypervisor's root.
+    pub directory: PathBuf,
+    pub shape: Shape,
+    /// The network namespace that holds its tap.
+    pub network: OwnedFd,
+    pub disk: PathBuf,
+    pub modules: PathBuf,
+    /// Mapped privately as the guest's memory.
+    pub memory: PathBuf,
+    /// Where an engine that [tracks changes](Engine::tracks_changes) writes changed pages when it saves.
+    pub changes: Option<PathBuf>,
+    /// What to boot. Without it, the VM waits for [`Vm::load`].
+    pub boot: Option<Arc<GuestFiles>>,
+}
+
+pub struct Hypervisor {
+    engine: Engine,
+    binary: PathBuf,
+    host: Host,
+}
+
+impl Hypervisor {
+    pub fn new(engine: Engine, binary: &Path) -> Result<Self> {
+        let binary = fs_err::canonicalize(binary)?;
+        Ok(Self { engine, host: host::describe(engine, &binary)?, binary })
+    }
+
+    pub fn engine(&self) -> Engine {
+        self.engine
+    }
+
+    /// What snapshots taken here record of this host.
+    pub fn host(&self) -> &Host {
+        &self.host
+    }
+
+    /// Says why memory saved on `origin` cannot be restored here, if it cannot.
+    pub fn obstacle(&self, origin: &Host) -> Option<String> {
+        host::obstacle(origin, &self.host)
+    }
+
+    /// Starts a hypervisor process. One that boots is running on return.
+    pub async fn launch(&self, launch: Launch) -> Result<Vm> {
+        fs_err::create_dir(&launch.directory)?;
+        let console = Console::open(&launch.directory)?;
+        let command = match self.engine {
+            Engine::Firecracker => Firecracker::command(),
+            engine => Qemu::command(&self.binary, engine, &launch).await?,
+        };
+        let process = root::spawn(self.engine, &self.binary, &launch, command).await?;
+        let mut vm = self.connect(launch.directory, Arc::new(process), console).await?;
+        if let (Driver::Firecracker(firecracker), Some(_)) = (&mut vm.driver, launch.boot) {
+            supervise(&vm.process, &vm.console, firecracker.boot(launch.shape)).await?;
+        }
+        Ok(vm)
+    }
+
+    /// Takes over a hypervisor that an earlier server launched in `directory`.
+    pub async fn adopt(&self, directory: PathBuf, process: Arc<Process>) -> Result<Vm> {
+        let console = Console::open(&directory)?;
+        self.connect(directory, process, console).await
+    }
+
+    async fn connect(&self, directory: PathBuf, process: Arc<Process>, console: Console) -> Result<Vm> {
+        let driver = supervise(&process, &console, async {
+            Ok(match self.engine {
+                Engine::Firecracker => Driver::Firecracker(Firecracker::connect(&directory, &console).await?),
+                _ => Driver::Qemu(Qemu::connect(&directory).await?),
+            })
+        });
+        Ok(Vm { driver: driver.await?, directory, process, console })
+    }
+}
+
+enum Driver {
+    Firecracker(Firecracker),
+    Qemu(Qemu),
+}
+
+/// One hypervisor process. Its directory is the caller's to remove.
+pub struct Vm {
+    driver: Driver,
+    directory: PathBuf,
+    process: Arc<Process>,
+    console: Console,
+}
+
+macro_rules! drive {
+    ($vm:ident.$method:ident($($argument:expr),*)) => {
+        supervise(&$vm.process, &$vm.console, async {
+            match &mut $vm.driver {
+                Driver::Firecracker(driver) => driver.$method($($argument),*).await,
+                Driver::Qemu(driver) => driver.$method($($argument),*).await,
+            }
+        })
+    };
+}
+
+impl Vm {
+    /// Waits until a booting guest's agent listens.
+    pub async fn booted(&self) -> Result<()> {
+        supervise(&self.process, &self.console, self.console.wait_for("aenv-guest: ready")).await
+    }
+
+    /// Loads device state from [`Vm::save`], and leaves the guest paused.
+    pub async fn load(&mut self, devices: &[u8]) -> Result<()> {
+        drive!(self.load(&self.directory, devices)).await.context("cannot load the snapshot")
+    }
+
+    pub async fn resume(&mut self) -> Result<()> {
+        drive!(self.resume()).await.context("cannot resume the guest")
+    }
+
+    /// Stops the guest's CPUs and devices.
+    pub async fn pause(&mut self) -> Result<()> {
+        drive!(self.pause()).await.context("cannot pause the guest")
+    }
+
+    /// Returns a paused guest's device state. An engine that tracks changes also writes the pages changed since its
+    /// last save to [`Launch::changes`]; for the others, read [`Vm::memory`].
+    pub async fn save(&mut self) -> Result<Vec<u8>> {
+        drive!(self.save()).await.context("cannot save the guest")?;
+        let path = self.directory.join(root::DEVICES);
+        let devices = fs_err::read(&path)?;
+        fs_err::remove_file(path)?;
+        Ok(devices)
+    }
+
+    pub fn memory(&self) -> MappedMemory {
+        MappedMemory::of(self.process.id())
+    }
+
+    pub fn process(&self) -> &Arc<Process> {
+        &self.process
+    }
+
+    /// Waits until the process ends, and says why it did.
+    pub async fn ended(&self) -> String {
+        cause(&self.process, &self.console).await
+    }
+}
+
+/// Runs a request, but not past the end of the process, and explains a failure by that end if it came.
+async fn supervise<T>(process: &Process, console: &Console, request: impl Future<Output = Result<T>>) -> Result<T> {
+    let error = tokio::select! {
+        biased;
+        result = tokio::time::timeout(REQUEST_TIMEOUT, request) => match result {
+            Ok(Ok(value)) => return Ok(value),
+            Ok(Err(error)) => error,
+            Err(_) => {
+                // A late reply would be taken for the next request's.
+                process.kill();
+                return Err(anyhow!("the hypervisor did not answer within {REQUEST_TIMEOUT:?}"));
+            }
+        },
+        cause = cause(process, console) => return Err(anyhow!(cause)),
+    };
+    if !error.is::<std::io::Error>() {
+        return Err(error);
+    }
+    // A socket closes a moment before its process has ended.
+    Err(tokio::time::timeout(Duration::from_secs(2), cause(process, console))
+        .await
+        .map_or(error, |cause| anyhow!(cause)))
+}
+
+async fn cause(process: &Process, console: &Console) -> String {
+    let status = process.ended().await;
+    let output = console.tail();
+    if let Some(panic) = output.lines().find_map(|line| line.split_once("Kernel panic - not syncing: ")) {
+        return format!("the guest's kernel panicked: {}", panic.1.trim());
+    }
+    if output.contains("reboot: ") {
+        return "the guest rebooted or powered off".to_owned();
+    }
+    let routine =
+        |line: &&str| line.trim().is_empty() || line.contains("aenv-guest: ready") || line.contains("vmdescription");
+    let last: Vec<&str> = output.lines().rev().filter(|line| !routine(line)).take(3).collect();
+    last.iter().rev().fold(format!("the hypervisor {status}"), |cause, line| format!("{cause}; {}", line.trim()))
+}

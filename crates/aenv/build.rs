@@ -1,0 +1,36 @@
+//! Builds the guest agent as a static program, for `aenv` to embed.
+
+use std::{env, path::PathBuf, process::Command};
+
+const TARGET: &str = "x86_64-unknown-linux-gnu";
+
+fn main() {
+    for input in ["../guest", "../api", "../../Cargo.lock"] {
+        println!("cargo::rerun-if-changed={input}");
+    }
+    let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    // The outer build holds its own directory's lock. One beside it serves every profile.
+    let directory =
+        out.ancestors().find(|directory| directory.join("CACHEDIR.TAG").exists()).unwrap_or(&out).join("agent");
+    let status = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"))
+        .args([
+            "build",
+            "--locked",
+            "--package",
+            "aenv-guest",
+            "--profile",
+            "guest",
+            "--target",
+            TARGET,
+            "--target-dir",
+        ])
+        .arg(&directory)
+        // Inside a build script, plain RUSTFLAGS is ignored.
+        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .env_remove("CARGO_INCREMENTAL")
+        .status()
+        .expect("cargo runs");
+    assert!(status.success(), "the guest agent did not build");
+    std::fs::copy(directory.join(TARGET).join("guest/aenv-guest"), out.join("agent")).expect("the agent was built");
+}

@@ -1,0 +1,159 @@
+//! The node's side of the control socket.
+
+use std::{
+    collections::BTreeSet,
+    fs::File,
+    io,
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::net::UnixListener,
+    },
+    path::PathBuf,
+    process::Stdio,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use parking_lot::Mutex;
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    io::retry_on_intr,
+    process::{Pid, PidfdFlags, pidfd_open},
+};
+use serde::de::DeserializeOwned;
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    net::UnixStream,
+    process::Command,
+};
+use uuid::Uuid;
+
+use crate::{
+    ExportId, Kind, Paths,
+    protocol::{Request, Response, VERSION},
+};
+
+const REPLY_TIMEOUT: Duration = Duration::from_secs(120);
+const IDLE_CONNECTIONS: usize = 8;
+
+type Connection = BufReader<UnixStream>;
+
+pub struct Client {
+    paths: Paths,
+    /// The socket is named through this descriptor, since its real path may be too long for an address.
+    directory: File,
+    keeper: tokio::sync::Mutex<Command>,
+    idle: Mutex<Vec<Connection>>,
+}
+
+impl Client {
+    /// Joins the running block server. Whenever there is none, it runs `keeper`, which calls [`crate::run_keeper`].
+    pub async fn start(paths: Paths, keeper: Command) -> Result<Self> {
+        fs_err::create_dir_all(&paths.run)?;
+        let directory = fs_err::File::open(&paths.run)?.into_file();
+        let client = Self { paths, directory, keeper: keeper.into(), idle: Mutex::default() };
+        let version: u32 = client.call(&Request::Version).await?;
+        ensure!(
+            version <= VERSION,
+            "the running block server is newer than this aenv; run the newer `aenv stop` first"
+        );
+        Ok(client)
+    }
+
+    /// The file that shows an export.
+    pub fn path(&self, export: ExportId) -> PathBuf {
+        self.paths.mount().join(export.to_string())
+    }
+
+    /// Serves `layers`, bottom first, until `owner` is released. Without layers, the file is blank until attached.
+    pub async fn open(&self, owner: &str, kind: Kind, size: u64, layers: Option<Vec<Uuid>>) -> Result<ExportId> {
+        self.call(&Request::Open { owner: owner.to_owned(), kind, size, layers }).await
+    }
+
+    /// Gives blank exports their layers, or replaces a disk's layers with others of the same contents.
+    pub async fn attach(&self, exports: Vec<(ExportId, Vec<Uuid>)>) -> Result<()> {
+        self.call(&Request::Attach { exports }).await
+    }
+
+    /// Turns what was written to an export into the layer `blob`, unsynced. Returns false if nothing was.
+    pub async fn seal(&self, export: ExportId, blob: Uuid) -> Result<bool> {
+        self.call(&Request::Seal { export, blob }).await
+    }
+
+    pub async fn release(&self, owner: &str) -> Result<()> {
+        self.call(&Request::Release { owner: owner.to_owned() }).await
+    }
+
+    pub async fn owners(&self) -> Result<BTreeSet<String>> {
+        self.call(&Request::Owners).await
+    }
+
+    /// Ends the block server and waits until it is gone.
+    pub async fn stop(&self) -> Result<()> {
+        let keeper = fs_err::read_to_string(self.paths.run.join("keeper"))?.parse().ok().and_then(Pid::from_raw);
+        let mut connection = self.connect().await?;
+        let keeper = pidfd_open(keeper.context("the keeper's ID is lost")?, PidfdFlags::empty())?;
+        // The worker may be gone before it has replied.
+        let _ = exchange(&mut connection, &Request::Stop).await;
+        let timeout = Timespec::try_from(REPLY_TIMEOUT)?;
+        let wait = move || retry_on_intr(|| poll(&mut [PollFd::new(&keeper, PollFlags::IN)], Some(&timeout)));
+        ensure!(tokio::task::spawn_blocking(wait).await?? > 0, "the block server does not stop");
+        Ok(())
+    }
+
+    async fn call<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
+        let attempt = async |connection: Option<Connection>| {
+            let mut connection = match connection {
+                Some(connection) => connection,
+                None => self.connect().await?,
+            };
+            let response = exchange(&mut connection, request).await?;
+            let mut idle = self.idle.lock();
+            if idle.len() < IDLE_CONNECTIONS {
+                idle.push(connection);
+            }
+            io::Result::Ok(response)
+        };
+        let idle = self.idle.lock().pop();
+        let mut response = attempt(idle).await;
+        // The worker died, before or during the request. The next one accepts the new connection.
+        for _ in 0..2 {
+            if response.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::TimedOut) {
+                response = attempt(None).await;
+            }
+        }
+        let response = response.map_err(|error| {
+            let log = std::fs::read_to_string(self.paths.log()).unwrap_or_default();
+            anyhow!(
+                "the block server does not answer ({error}); it last said: {}",
+                log.lines().last().unwrap_or("nothing")
+            )
+        })?;
+        Ok(serde_json::from_value(response.map_err(|failure| anyhow!(failure.message))?)?)
+    }
+
+    async fn connect(&self) -> io::Result<Connection> {
+        let socket = format!("/proc/self/fd/{}/control", self.directory.as_raw_fd());
+        let mut keeper = self.keeper.lock().await;
+        match UnixStream::connect(&socket).await {
+            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {}
+            result => return result.map(BufReader::new),
+        }
+        // Listening before the keeper starts leaves nothing to poll for.
+        let _ = std::fs::remove_file(&socket);
+        let listener = OwnedFd::from(UnixListener::bind(&socket)?);
+        let log = File::options().create(true).append(true).open(self.paths.log())?;
+        let child = keeper.stdin(listener).stdout(Stdio::null()).stderr(log).current_dir("/").process_group(0).spawn();
+        keeper.stdin(Stdio::null());
+        fs_err::write(self.paths.run.join("keeper"), child?.id().unwrap_or_default().to_string())?;
+        UnixStream::connect(&socket).await.map(BufReader::new)
+    }
+}
+
+async fn exchange(connection: &mut Connection, request: &Request) -> io::Result<Response> {
+    let mut line = serde_json::to_string(request)? + "\n";
+    connection.write_all(line.as_bytes()).await?;
+    line.clear();
+    tokio::time::timeout(REPLY_TIMEOUT, connection.read_line(&mut line)).await??;
+    Ok(serde_json::from_str(&line)?)
+}

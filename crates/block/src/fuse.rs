@@ -1,0 +1,187 @@
+//! Exports as the files of a flat FUSE filesystem.
+
+use std::{
+    cell::RefCell,
+    ffi::OsStr,
+    io,
+    sync::Arc,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use fuser::{
+    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, KernelConfig,
+    LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite, Request, TimeOrNow,
+    WriteFlags,
+};
+
+use crate::{Kind, exports::Exports};
+
+/// Names and attributes never change, so the kernel may keep them.
+const FOREVER: Duration = Duration::from_secs(u32::MAX as u64);
+
+pub struct Files(pub Arc<Exports>);
+
+impl Files {
+    fn attributes(&self, ino: INodeNo) -> Option<FileAttr> {
+        let (kind, perm, size) = match ino {
+            INodeNo::ROOT => (FileType::Directory, 0o700, 0),
+            _ => (FileType::RegularFile, 0o600, self.0.get(ino.0)?.size),
+        };
+        let (atime, mtime, ctime, crtime) = (UNIX_EPOCH, UNIX_EPOCH, UNIX_EPOCH, UNIX_EPOCH);
+        let (blocks, blksize, nlink, uid, gid, rdev, flags) = (size / 512, 4096, 1, 0, 0, 0, 0);
+        Some(FileAttr {
+            ino,
+            size,
+            blocks,
+            atime,
+            mtime,
+            ctime,
+            crtime,
+            kind,
+            perm,
+            nlink,
+            uid,
+            gid,
+            rdev,
+            blksize,
+            flags,
+        })
+    }
+}
+
+fn errno(ino: INodeNo, error: &io::Error) -> Errno {
+    tracing::warn!("export {}: {error}", ino.0);
+    match error.kind() {
+        io::ErrorKind::StorageFull => Errno::ENOSPC,
+        io::ErrorKind::ReadOnlyFilesystem => Errno::EROFS,
+        _ => Errno::EIO,
+    }
+}
+
+impl Filesystem for Files {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
+        // Each falls back on the kernel's default.
+        let _ = config.set_max_write(1 << 20);
+        let _ = config.set_max_background(64);
+        Ok(())
+    }
+
+    fn lookup(&self, _: &Request, _: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let id = name.to_str().and_then(|name| name.parse().ok()).filter(|id| *id != INodeNo::ROOT.0);
+        match id.and_then(|id| self.attributes(INodeNo(id))) {
+            Some(attributes) => reply.entry(&FOREVER, &attributes, Generation(0)),
+            None => reply.error(Errno::ENOENT),
+        }
+    }
+
+    fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        match self.attributes(ino) {
+            Some(attributes) => reply.attr(&FOREVER, &attributes),
+            None => reply.error(Errno::ENOENT),
+        }
+    }
+
+    /// Firecracker sets a sink to the size that it has already.
+    fn setattr(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        _: Option<u32>,
+        _: Option<u32>,
+        _: Option<u32>,
+        size: Option<u64>,
+        _: Option<TimeOrNow>,
+        _: Option<TimeOrNow>,
+        _: Option<SystemTime>,
+        _: Option<FileHandle>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<SystemTime>,
+        _: Option<BsdFileFlags>,
+        _: bool,
+        reply: ReplyAttr,
+    ) {
+        match self.attributes(ino).filter(|attributes| size.is_none_or(|size| size == attributes.size)) {
+            Some(attributes) => reply.attr(&FOREVER, &attributes),
+            None => reply.error(Errno::EPERM),
+        }
+    }
+
+    fn open(&self, _: &Request, ino: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
+        let caching = match self.0.get(ino.0).map(|export| export.kind) {
+            Some(Kind::Memory) => FopenFlags::FOPEN_KEEP_CACHE,
+            Some(_) => FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES,
+            None => return reply.error(Errno::ENOENT),
+        };
+        reply.opened(FileHandle(0), caching | FopenFlags::FOPEN_NOFLUSH);
+    }
+
+    fn read(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        size: u32,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyData,
+    ) {
+        thread_local!(static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
+        let Some(export) = self.0.get(ino.0) else { return reply.error(Errno::EIO) };
+        let length = u64::from(size).min(export.size.saturating_sub(offset)) as usize;
+        BUFFER.with_borrow_mut(|buffer| {
+            buffer.resize(buffer.len().max(length), 0);
+            match export.read(&mut buffer[..length], offset.min(export.size)) {
+                Ok(()) => reply.data(&buffer[..length]),
+                Err(error) => reply.error(errno(ino, &error)),
+            }
+        });
+    }
+
+    fn write(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        data: &[u8],
+        _: WriteFlags,
+        _: OpenFlags,
+        _: Option<LockOwner>,
+        reply: ReplyWrite,
+    ) {
+        let Some(export) = self.0.get(ino.0) else { return reply.error(Errno::EIO) };
+        let length = data.len() as u32;
+        export.write(data, offset, move |result| match result {
+            Ok(()) => reply.written(length),
+            Err(error) => reply.error(errno(ino, &error)),
+        });
+    }
+
+    fn fallocate(
+        &self,
+        _: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        length: u64,
+        mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        if mode & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE) == 0 {
+            return reply.ok();
+        }
+        match self.0.get(ino.0).map(|export| export.discard(offset..offset.saturating_add(length))) {
+            Some(Ok(())) => reply.ok(),
+            Some(Err(error)) => reply.error(errno(ino, &error)),
+            None => reply.error(Errno::EIO),
+        }
+    }
+
+    /// A running sandbox does not outlive its host, so only sealed layers need to be durable. `ENOSYS` makes the kernel
+    /// report success from now on without asking.
+    fn fsync(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        reply.error(Errno::ENOSYS);
+    }
+}

@@ -1,0 +1,115 @@
+//! The process that answers FUSE and control requests.
+
+use std::{
+    io::{self, BufRead, BufReader, Write},
+    os::{
+        fd::{AsFd, AsRawFd, OwnedFd},
+        unix::net::{UnixDatagram, UnixListener, UnixStream},
+    },
+    sync::{Arc, mpsc},
+    thread,
+};
+
+use anyhow::{Context, Result};
+use fuser::{Config, INodeNo, Notifier, Session, SessionACL};
+use serde_json::{Value, json};
+
+use crate::{
+    Paths,
+    exports::Exports,
+    fuse::Files,
+    protocol::{Failure, Request, Response, VERSION},
+};
+
+/// Serves until told to stop. Standard input is the listening control socket, and standard output is `/dev/fuse`.
+///
+/// With `takeover`, an earlier worker has already used that connection.
+pub fn run(paths: Paths, takeover: bool) -> Result<()> {
+    // Lets this process allocate while the kernel waits for it to finish writes. It needs CAP_SYS_RESOURCE.
+    let _ = rustix::process::configure_io_flusher_behavior(true);
+    let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
+    let device = io::stdout().as_fd().try_clone_to_owned()?;
+    let exports = Arc::new(Exports::recover(paths)?);
+
+    let mut config = Config::default();
+    config.n_threads = Some(thread::available_parallelism().map_or(4, |cores| cores.get() * 2).clamp(4, 32));
+    let files = Files(exports.clone());
+    let session = match takeover {
+        false => Session::from_fd(files, device, SessionACL::All, config)?,
+        true => take_over(files, &device, config)?,
+    };
+
+    let (stop, stopped) = mpsc::channel();
+    let control = Arc::new(Control { exports, notifier: session.notifier(), stop: stop.clone() });
+    thread::spawn(move || stop.send(session.run().context("the FUSE connection failed")));
+    thread::spawn(move || {
+        for stream in listener.incoming().flatten() {
+            let control = control.clone();
+            let _ = thread::Builder::new().spawn(move || control.serve(&stream));
+        }
+    });
+    stopped.recv()?
+}
+
+/// `fuser` insists on a handshake, which the kernel makes only once. So it gets a made-up one over a socket, and then
+/// the real device takes that socket's descriptor.
+fn take_over(files: Files, device: &OwnedFd, config: Config) -> Result<Session<Files>> {
+    const INIT: u32 = 26;
+    const NOTIFY_RESEND: u32 = 7;
+    let bytes = |words: &[u32]| words.iter().flat_map(|word| word.to_ne_bytes()).collect::<Vec<u8>>();
+
+    // A header of ten words (length, opcode, ID, …), then the protocol's version and the read-ahead size.
+    let mut init = [0; 26];
+    (init[0], init[1], init[2], init[10], init[11], init[12]) = (26 * 4, INIT, 2, 7, 40, 128 << 10);
+    let (kernel, ours) = UnixDatagram::pair()?;
+    kernel.send(&bytes(&init))?;
+    let session = Session::from_fd(files, ours.into(), SessionACL::All, config)?;
+    // SAFETY: both descriptors are open, and the session, which goes on owning its number, is not running yet.
+    if unsafe { libc::dup3(device.as_raw_fd(), session.as_fd().as_raw_fd(), libc::O_CLOEXEC) } < 0 {
+        return Err(io::Error::last_os_error().into());
+    }
+    rustix::io::write(device, &bytes(&[16, NOTIFY_RESEND, 0, 0]))
+        .context("the kernel cannot resend the requests that the dead worker held; that needs Linux 6.9")?;
+    Ok(session)
+}
+
+struct Control {
+    exports: Arc<Exports>,
+    notifier: Notifier,
+    stop: mpsc::Sender<Result<()>>,
+}
+
+impl Control {
+    fn serve(&self, mut stream: &UnixStream) -> io::Result<()> {
+        for line in BufReader::new(stream).lines() {
+            let response: Response = serde_json::from_str(&line?)
+                .context("the block server is older than the node; run `aenv stop` and start the server again")
+                .and_then(|request| self.handle(request))
+                .map_err(|error| Failure { message: format!("{error:#}") });
+            stream.write_all(format!("{}\n", json!(response)).as_bytes())?;
+        }
+        Ok(())
+    }
+
+    fn handle(&self, request: Request) -> Result<Value> {
+        match request {
+            Request::Version => return Ok(json!(VERSION)),
+            Request::Owners => return Ok(json!(self.exports.owners())),
+            Request::Seal { export, blob } => return Ok(json!(self.exports.seal(export, blob)?)),
+            Request::Open { owner, kind, size, layers } => {
+                return Ok(json!(self.exports.open(owner, kind, size, layers)?));
+            }
+            Request::Attach { exports } => {
+                exports.into_iter().try_for_each(|(export, layers)| self.exports.attach(export, layers))?;
+            }
+            Request::Release { owner } => {
+                for id in self.exports.release(&owner)? {
+                    // Frees the file's cached pages. It fails if the kernel never looked the file up.
+                    let _ = self.notifier.inval_entry(INodeNo::ROOT, id.to_string().as_ref());
+                }
+            }
+            Request::Stop => drop(self.stop.send(Ok(()))),
+        }
+        Ok(Value::Null)
+    }
+}

@@ -1,0 +1,219 @@
+//! The snapshots that users can start from, and the templates that name them.
+
+use aenv_api::template::DEFAULT_TAG;
+use jiff::Timestamp;
+use sqlx::{AnyConnection, Row, any::AnyRow};
+use uuid::Uuid;
+
+use crate::{
+    Catalog, Cursor, Page, Released, Result, Snapshot,
+    query::{Query, parsed, time},
+};
+
+const SELECT_BUILDS: &str = "SELECT b.*, s.manifest, t.name FROM builds b JOIN snapshots s ON s.id = b.snapshot_id
+    LEFT JOIN templates t ON t.id = b.template_id";
+
+/// What a user's text names.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Reference<'a> {
+    /// A snapshot's ID, alone or in place of a tag.
+    Build(Uuid),
+    /// A template's name or ID, with or without a tag.
+    Template(&'a str, Option<&'a str>),
+}
+
+impl<'a> Reference<'a> {
+    pub fn parse(text: &'a str) -> Self {
+        let (name, tag) = text.split_once(':').map_or((text, None), |(name, tag)| (name, Some(tag)));
+        // Only the form with hyphens, since 32 hexadecimal digits make a good name.
+        let build = Some(tag.unwrap_or(name)).filter(|text| text.len() == 36).and_then(|text| text.parse().ok());
+        build.map_or(Self::Template(name, tag), Self::Build)
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Build {
+    pub snapshot: Snapshot,
+    /// Its template's ID and name.
+    pub template: Option<(String, String)>,
+    /// The sandbox that it was taken of, unless it was made from an image.
+    pub sandbox_id: Option<String>,
+    pub created_at: Timestamp,
+}
+
+pub struct Template {
+    pub id: String,
+    pub name: String,
+    pub created_at: Timestamp,
+    pub tags: Vec<String>,
+    pub build_count: u64,
+    /// The build with the default tag, else the newest.
+    pub build: Build,
+}
+
+impl Build {
+    fn read(row: &AnyRow) -> Result<Self> {
+        Ok(Self {
+            snapshot: Snapshot::read(row)?,
+            template: row.try_get::<Option<String>, _>("template_id")?.zip(row.try_get("name")?),
+            sandbox_id: row.try_get("sandbox_id")?,
+            created_at: time(row, "created_at")?,
+        })
+    }
+}
+
+impl Catalog {
+    pub async fn build(&self, reference: Reference<'_>) -> Result<Option<Build>> {
+        let mut query = Query::default();
+        query.push(SELECT_BUILDS, []);
+        match reference {
+            Reference::Build(id) => query.push("WHERE b.snapshot_id = ?", [id.to_string().as_str().into()]),
+            Reference::Template(name, tag) => query.push(
+                "WHERE b.snapshot_id = (SELECT snapshot_id FROM tags WHERE tag = ? AND template_id =
+                 COALESCE((SELECT id FROM templates WHERE id = ?), (SELECT id FROM templates WHERE name = ?)))",
+                [tag.unwrap_or(DEFAULT_TAG).into(), name.into(), name.into()],
+            ),
+        };
+        Ok(query.fetch(&self.readers, Build::read).await?.pop())
+    }
+
+    /// Lets users start from `snapshot`, under a name and tag if given. A build that so loses its last tag goes, unless
+    /// it was taken of a sandbox: those stay, by their IDs, until they are deleted.
+    pub async fn put_build(
+        &self,
+        snapshot: &Snapshot,
+        name: Option<(&str, &str)>,
+        sandbox_id: Option<&str>,
+    ) -> Result<(Build, Released)> {
+        let (id, created_at) = (snapshot.id.to_string(), Timestamp::now());
+        let mut transaction = self.writer.begin().await?;
+        snapshot.insert(&mut transaction).await?;
+        let mut template = None;
+        if let Some((name, _)) = name {
+            let insert =
+                "INSERT INTO templates VALUES ($1, $2, $3) ON CONFLICT (name) DO UPDATE SET name = $2 RETURNING id";
+            let insert = sqlx::query(insert).bind(aenv_api::id::short()).bind(name).bind(created_at.as_microsecond());
+            template = Some((insert.fetch_one(&mut *transaction).await?.try_get::<String, _>(0)?, name.to_owned()));
+        }
+        let template_id = template.as_ref().map(|(id, _)| id.as_str());
+        let insert = sqlx::query("INSERT INTO builds VALUES ($1, $2, $3, $4)").bind(&id).bind(template_id);
+        insert.bind(sandbox_id).bind(created_at.as_microsecond()).execute(&mut *transaction).await?;
+
+        let mut released = Released::default();
+        if let Some((template_id, (_, tag))) = template_id.zip(name) {
+            let insert =
+                "INSERT INTO tags VALUES ($1, $2, $3) ON CONFLICT (template_id, tag) DO UPDATE SET snapshot_id = $3";
+            sqlx::query(insert).bind(template_id).bind(tag).bind(&id).execute(&mut *transaction).await?;
+            let untagged = "DELETE FROM builds WHERE template_id = $1 AND sandbox_id IS NULL
+                AND NOT EXISTS (SELECT 1 FROM tags WHERE tags.snapshot_id = builds.snapshot_id) RETURNING *";
+            released = delete_builds(&mut transaction, untagged, template_id).await?;
+        }
+        transaction.commit().await?;
+        Ok((
+            Build { snapshot: snapshot.clone(), template, sandbox_id: sandbox_id.map(str::to_owned), created_at },
+            released,
+        ))
+    }
+
+    /// Deletes one build or, given a template without a tag, all of its builds.
+    pub async fn delete_builds(&self, reference: Reference<'_>) -> Result<Released> {
+        let (statement, value) = match reference {
+            Reference::Template(name, None) => (
+                "DELETE FROM builds WHERE template_id = COALESCE(
+                 (SELECT id FROM templates WHERE id = $1), (SELECT id FROM templates WHERE name = $1)) RETURNING *",
+                name.to_owned(),
+            ),
+            _ => match self.build(reference).await? {
+                Some(build) => ("DELETE FROM builds WHERE snapshot_id = $1 RETURNING *", build.snapshot.id.to_string()),
+                None => return Ok(Released::default()),
+            },
+        };
+        let mut transaction = self.writer.begin().await?;
+        let released = delete_builds(&mut transaction, statement, &value).await?;
+        transaction.commit().await?;
+        Ok(released)
+    }
+
+    /// The builds taken of sandboxes, newest first.
+    pub async fn sandbox_builds(
+        &self,
+        sandbox_id: Option<&str>,
+        name: Option<Reference<'_>>,
+        after: Option<Cursor>,
+        limit: u32,
+    ) -> Result<Page<Build>> {
+        let mut query = Query::default();
+        query.push(SELECT_BUILDS, []).push("WHERE b.sandbox_id IS NOT NULL", []);
+        if let Some(sandbox_id) = sandbox_id {
+            query.push("AND b.sandbox_id = ?", [sandbox_id.into()]);
+        }
+        if let Some(Reference::Build(id)) = name {
+            query.push("AND b.snapshot_id = ?", [id.to_string().as_str().into()]);
+        }
+        if let Some(Reference::Template(name, _)) = name {
+            query.push("AND ? IN (t.name, t.id)", [name.into()]);
+        }
+        if let Some(Reference::Template(_, Some(tag))) = name {
+            query.push("AND EXISTS (SELECT 1 FROM tags WHERE snapshot_id = b.snapshot_id AND tag = ?)", [tag.into()]);
+        }
+        if let Some(Cursor(time, id)) = after {
+            query.push("AND (b.created_at, b.snapshot_id) < (?, ?)", [time.into(), id.as_str().into()]);
+        }
+        query.push("ORDER BY b.created_at DESC, b.snapshot_id DESC LIMIT ?", [(i64::from(limit) + 1).into()]);
+        let builds = query.fetch(&self.readers, Build::read).await?;
+        Ok(Page::new(builds, limit, |build| Cursor(build.created_at.as_microsecond(), build.snapshot.id.to_string())))
+    }
+
+    /// The tags that point at a build.
+    pub async fn tags(&self, build: Uuid) -> Result<Vec<String>> {
+        let mut query = Query::default();
+        query.push("SELECT tag FROM tags WHERE snapshot_id = ? ORDER BY tag", [build.to_string().as_str().into()]);
+        query.fetch(&self.readers, |row| Ok(row.try_get(0)?)).await
+    }
+
+    /// Templates in the order of their names.
+    pub async fn templates(&self, name: Option<&str>, after: Option<Cursor>, limit: u32) -> Result<Page<Template>> {
+        let mut query = Query::default();
+        query.push(
+            "SELECT b.*, s.manifest, t.name, t.created_at AS first_created_at,
+               (SELECT string_agg(tag, ' ') FROM tags WHERE template_id = t.id) AS tags,
+               (SELECT COUNT(*) FROM builds WHERE template_id = t.id) AS build_count
+             FROM templates t JOIN builds b ON b.snapshot_id = COALESCE(
+               (SELECT snapshot_id FROM tags WHERE template_id = t.id AND tag = ?),
+               (SELECT snapshot_id FROM builds WHERE template_id = t.id ORDER BY created_at DESC LIMIT 1))
+             JOIN snapshots s ON s.id = b.snapshot_id WHERE t.name > ?",
+            [DEFAULT_TAG.into(), after.as_ref().map_or("", |cursor| &cursor.1).into()],
+        );
+        if let Some(name) = name {
+            query.push("AND (t.name = ? OR t.id = ?)", [name.into(), name.into()]);
+        }
+        query.push("ORDER BY t.name LIMIT ?", [(i64::from(limit) + 1).into()]);
+        let templates = query.fetch(&self.readers, |row| {
+            let tags = row.try_get::<Option<String>, _>("tags")?.unwrap_or_default();
+            let mut tags: Vec<_> = tags.split_whitespace().map(str::to_owned).collect();
+            tags.sort();
+            Ok(Template {
+                id: row.try_get("template_id")?,
+                name: row.try_get("name")?,
+                created_at: time(row, "first_created_at")?,
+                tags,
+                build_count: row.try_get::<i64, _>("build_count")?.unsigned_abs(),
+                build: Build::read(row)?,
+            })
+        });
+        Ok(Page::new(templates.await?, limit, |template| Cursor(0, template.name.clone())))
+    }
+}
+
+/// Runs a statement that deletes builds and returns them, then removes what only they kept.
+async fn delete_builds(connection: &mut AnyConnection, statement: &'static str, value: &str) -> Result<Released> {
+    let mut released = Released::default();
+    for row in sqlx::query(statement).bind(value).fetch_all(&mut *connection).await? {
+        let id: Uuid = parsed(&row, "snapshot_id")?;
+        released.builds.push(id);
+        released.collect(connection, &id.to_string()).await?;
+        let empty = "DELETE FROM templates WHERE id = $1 AND NOT EXISTS (SELECT 1 FROM builds WHERE template_id = $1)";
+        sqlx::query(empty).bind(row.try_get::<Option<String>, _>("template_id")?).execute(&mut *connection).await?;
+    }
+    Ok(released)
+}

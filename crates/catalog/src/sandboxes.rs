@@ -1,0 +1,184 @@
+//! Sandboxes: running, paused, and for a while those that have ended.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use sqlx::{Row, any::AnyRow};
+use uuid::Uuid;
+
+use crate::{
+    Catalog, Cursor, Page, Released, Result, Snapshot,
+    query::{Query, convert, damaged, parsed, time},
+};
+
+#[derive(Clone, PartialEq)]
+pub struct Sandbox {
+    pub id: String,
+    pub state: State,
+    pub template_id: String,
+    pub alias: Option<String>,
+    pub access_token: String,
+    pub cpus: u32,
+    pub memory_mib: u32,
+    pub disk_size: u64,
+    pub metadata: BTreeMap<String, String>,
+    /// Set on top of its snapshot's variables.
+    pub env: BTreeMap<String, String>,
+    pub on_timeout: OnTimeout,
+    pub auto_resume: bool,
+    pub started_at: Timestamp,
+    /// Its deadline while it runs, and afterwards when it stopped.
+    pub end_at: Timestamp,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum State {
+    Running { machine: String, origin: Uuid },
+    Paused { snapshot: Uuid },
+    Ended { cause: String },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum OnTimeout {
+    Kill,
+    Pause { memory: bool },
+}
+
+/// Selects among the sandboxes that have not ended.
+#[derive(Default)]
+pub struct SandboxFilter {
+    pub id_prefix: Option<String>,
+    pub state: Option<aenv_api::sandbox::State>,
+    /// A template's ID or name.
+    pub template: Option<String>,
+    pub metadata: BTreeMap<String, String>,
+    pub started_after: Option<Timestamp>,
+    pub oldest_first: bool,
+}
+
+impl Sandbox {
+    fn read(row: &AnyRow) -> Result<Self> {
+        let text = |column| row.try_get::<String, _>(column);
+        Ok(Self {
+            id: text("id")?,
+            state: match text("state")?.as_str() {
+                "running" => State::Running { machine: text("detail")?, origin: parsed(row, "snapshot_id")? },
+                "paused" => State::Paused { snapshot: parsed(row, "snapshot_id")? },
+                _ => State::Ended { cause: text("detail")? },
+            },
+            template_id: text("template_id")?,
+            alias: row.try_get("alias")?,
+            access_token: text("access_token")?,
+            cpus: convert(row.try_get("cpus")?)?,
+            memory_mib: convert(row.try_get("memory_mib")?)?,
+            disk_size: convert(row.try_get("disk_size")?)?,
+            metadata: form_urlencoded::parse(text("metadata")?.as_bytes()).into_owned().collect(),
+            env: serde_json::from_str(&text("env")?).map_err(damaged)?,
+            on_timeout: match text("on_timeout")?.as_str() {
+                "kill" => OnTimeout::Kill,
+                other => OnTimeout::Pause { memory: other == "pause" },
+            },
+            auto_resume: row.try_get::<i64, _>("auto_resume")? != 0,
+            started_at: time(row, "started_at")?,
+            end_at: time(row, "end_at")?,
+        })
+    }
+}
+
+fn encode_metadata<'a>(pairs: impl IntoIterator<Item = (&'a String, &'a String)>) -> String {
+    format!("&{}&", form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish())
+}
+
+impl Catalog {
+    pub async fn sandbox(&self, id: &str) -> Result<Option<Sandbox>> {
+        let query = sqlx::query("SELECT * FROM sandboxes WHERE id = $1").bind(id);
+        query.fetch_optional(&self.readers).await?.as_ref().map(Sandbox::read).transpose()
+    }
+
+    /// Adds or replaces a sandbox, together with the snapshot that its state names if that may be new.
+    pub async fn put_sandbox(&self, sandbox: &Sandbox, snapshot: Option<&Snapshot>) -> Result<Released> {
+        let (state, detail, snapshot_id) = match &sandbox.state {
+            State::Running { machine, origin } => ("running", machine.as_str(), Some(origin.to_string())),
+            State::Paused { snapshot } => ("paused", "", Some(snapshot.to_string())),
+            State::Ended { cause } => ("ended", cause.as_str(), None),
+        };
+        let mut transaction = self.writer.begin().await?;
+        if let Some(snapshot) = snapshot {
+            snapshot.insert(&mut transaction).await?;
+        }
+        let previous = sqlx::query("DELETE FROM sandboxes WHERE id = $1 RETURNING snapshot_id").bind(&sandbox.id);
+        let previous = previous.fetch_all(&mut *transaction).await?.pop();
+        sqlx::query(
+            "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)",
+        )
+        .bind(&sandbox.id)
+        .bind(state)
+        .bind(detail)
+        .bind(snapshot_id.as_deref())
+        .bind(&sandbox.template_id)
+        .bind(sandbox.alias.as_deref())
+        .bind(&sandbox.access_token)
+        .bind(i64::from(sandbox.cpus))
+        .bind(i64::from(sandbox.memory_mib))
+        .bind(sandbox.disk_size.cast_signed())
+        .bind(encode_metadata(&sandbox.metadata))
+        .bind(serde_json::to_string(&sandbox.env).map_err(damaged)?)
+        .bind(match sandbox.on_timeout {
+            OnTimeout::Kill => "kill",
+            OnTimeout::Pause { memory: true } => "pause",
+            OnTimeout::Pause { memory: false } => "pause-disk",
+        })
+        .bind(i64::from(sandbox.auto_resume))
+        .bind(sandbox.started_at.as_microsecond())
+        .bind(sandbox.end_at.as_microsecond())
+        .execute(&mut *transaction)
+        .await?;
+        let mut released = Released::default();
+        let previous = previous.map(|row| row.try_get::<Option<String>, _>(0)).transpose()?.flatten();
+        if let Some(previous) = previous.filter(|previous| Some(previous) != snapshot_id.as_ref()) {
+            released.collect(&mut transaction, &previous).await?;
+        }
+        transaction.commit().await?;
+        Ok(released)
+    }
+
+    /// Forgets the sandboxes that ended before `time`.
+    pub async fn forget_ended(&self, time: Timestamp) -> Result<()> {
+        let query = sqlx::query("DELETE FROM sandboxes WHERE state = 'ended' AND end_at < $1");
+        query.bind(time.as_microsecond()).execute(&self.writer).await?;
+        Ok(())
+    }
+
+    pub async fn sandboxes(&self, filter: &SandboxFilter, after: Option<Cursor>, limit: u32) -> Result<Page<Sandbox>> {
+        let mut query = Query::default();
+        query.push("SELECT * FROM sandboxes WHERE state <> 'ended'", []);
+        if let Some(prefix) = filter.id_prefix.as_deref() {
+            // No ID goes on with more than twenty of the last letter.
+            query.push("AND id BETWEEN ? AND ?", [prefix.into(), format!("{prefix}{:z<21}", "").as_str().into()]);
+        }
+        match filter.state {
+            Some(aenv_api::sandbox::State::Running) => query.push("AND state = 'running'", []),
+            Some(aenv_api::sandbox::State::Paused) => query.push("AND state = 'paused'", []),
+            None => &mut query,
+        };
+        if let Some(template) = filter.template.as_deref() {
+            query.push("AND ? IN (template_id, alias)", [template.into()]);
+        }
+        for pair in &filter.metadata {
+            query.push("AND REPLACE(metadata, ?, '') <> metadata", [encode_metadata([pair]).as_str().into()]);
+        }
+        if let Some(time) = filter.started_after {
+            query.push("AND started_at >= ?", [time.as_microsecond().into()]);
+        }
+        let (beyond, order) = match filter.oldest_first {
+            true => ("AND (started_at, id) > (?, ?)", "ORDER BY started_at, id LIMIT ?"),
+            false => ("AND (started_at, id) < (?, ?)", "ORDER BY started_at DESC, id DESC LIMIT ?"),
+        };
+        if let Some(Cursor(time, id)) = after {
+            query.push(beyond, [time.into(), id.as_str().into()]);
+        }
+        query.push(order, [(i64::from(limit) + 1).into()]);
+        let sandboxes = query.fetch(&self.readers, Sandbox::read).await?;
+        Ok(Page::new(sandboxes, limit, |sandbox| Cursor(sandbox.started_at.as_microsecond(), sandbox.id.clone())))
+    }
+}

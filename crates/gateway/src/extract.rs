@@ -1,0 +1,79 @@
+//! Reading requests leniently, and refusing them in JSON.
+
+use aenv_api::NEXT_TOKEN_HEADER;
+use aenv_catalog::Cursor;
+use axum::{
+    Json,
+    extract::{FromRequest, FromRequestParts, Request},
+    response::{IntoResponse, Response},
+};
+use http::{StatusCode, request::Parts};
+use percent_encoding::percent_decode_str;
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::error::{Error, Result};
+
+const LONGEST_BODY: usize = 1 << 20;
+const LONGEST_PAGE: u32 = 1000;
+
+/// A JSON body, whatever its content type. None at all, or `null`, reads as `{}`.
+pub struct Body<T>(pub T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        let bytes = axum::body::to_bytes(request.into_body(), LONGEST_BODY).await.map_err(|error| {
+            Error::new(StatusCode::PAYLOAD_TOO_LARGE, format!("cannot read the body ({error}); send at most 1 MiB"))
+        })?;
+        let json = Some(bytes.trim_ascii()).filter(|json| !matches!(*json, b"" | b"null")).unwrap_or(b"{}");
+        let parsed = match json.first() {
+            Some(b'{') => serde_json::from_slice(json).map_err(|error| error.to_string()),
+            _ => Err("it is not an object".to_owned()),
+        };
+        parsed
+            .map(Self)
+            .map_err(|error| Error::invalid(format!("the body is not the JSON that this route takes: {error}")))
+    }
+}
+
+pub struct Query<T>(pub T);
+
+impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let query = axum::extract::Query::try_from_uri(&parts.uri);
+        query.map(|query| Self(query.0)).map_err(|error| Error::invalid(error.body_text()))
+    }
+}
+
+/// The path's segment after `sandboxes` or `templates`.
+pub struct Name(pub String);
+
+impl<S: Sync> FromRequestParts<S> for Name {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        let path = parts.uri.path().strip_prefix("/v2").unwrap_or(parts.uri.path());
+        Ok(Self(decode(path.split('/').nth(2).unwrap_or_default())))
+    }
+}
+
+pub fn decode(text: &str) -> String {
+    percent_decode_str(text).decode_utf8_lossy().into_owned()
+}
+
+/// Where a page starts, and how long it is.
+pub fn paging(next_token: Option<&str>, limit: Option<u32>) -> Result<(Option<Cursor>, u32)> {
+    let bad_token = |()| Error::invalid("nextToken is not one that this server gave; list again from the start");
+    let cursor = next_token.filter(|token| !token.is_empty()).map(str::parse).transpose().map_err(bad_token)?;
+    match limit.unwrap_or(100) {
+        0 => Err(Error::invalid("limit must be at least 1")),
+        limit => Ok((cursor, limit.min(LONGEST_PAGE))),
+    }
+}
+
+pub fn page(items: Vec<impl Serialize>, next: Option<Cursor>) -> Response {
+    (next.map(|next| [(NEXT_TOKEN_HEADER, next.to_string())]), Json(items)).into_response()
+}

@@ -1,0 +1,253 @@
+//! The sandbox routes, of both generations.
+
+use std::time::Duration;
+
+use aenv_api::sandbox::{self as wire, DEFAULT_TIMEOUT, ENVD_VERSION, ListQuery, MAX_FORK_COUNT};
+use aenv_catalog::{OnTimeout, Sandbox as Record, SandboxFilter};
+use aenv_node::{Connect, Create, Node, Phases};
+use axum::{Extension, Json, extract::State, response::Response};
+use http::StatusCode;
+use serde_json::Value;
+
+use crate::{
+    error::{Error, Result},
+    extract::{Body, Name, Query, decode, page, paging},
+};
+
+/// Ten years.
+const LONGEST_TIMEOUT: u64 = 10 * 365 * 24 * 3600;
+
+type Reply<T> = Result<(StatusCode, Json<T>)>;
+
+fn timeout(seconds: Option<u64>) -> Result<Duration> {
+    match seconds.unwrap_or(DEFAULT_TIMEOUT) {
+        seconds @ ..=LONGEST_TIMEOUT => Ok(Duration::from_secs(seconds)),
+        _ => Err(Error::invalid(format!("timeout is in seconds, and at most {LONGEST_TIMEOUT}"))),
+    }
+}
+
+fn describe(record: &Record) -> wire::Sandbox {
+    wire::Sandbox {
+        sandbox_id: record.id.clone(),
+        template_id: record.template_id.clone(),
+        client_id: "aenv".to_owned(),
+        envd_version: ENVD_VERSION.to_owned(),
+        alias: record.alias.clone(),
+        envd_access_token: Some(record.access_token.clone()),
+        cpu_count: record.cpus,
+        memory_mb: record.memory_mib,
+    }
+}
+
+fn describe_fully(record: Record) -> Result<wire::SandboxInfo> {
+    let state = match &record.state {
+        aenv_catalog::State::Running { .. } => wire::State::Running,
+        aenv_catalog::State::Paused { .. } => wire::State::Paused,
+        aenv_catalog::State::Ended { cause } => {
+            return Err(aenv_node::Error::no_sandbox(&record.id, Some(cause)).into());
+        }
+    };
+    let on_timeout = if record.on_timeout == OnTimeout::Kill { wire::OnTimeout::Kill } else { wire::OnTimeout::Pause };
+    Ok(wire::SandboxInfo {
+        sandbox: describe(&record),
+        state,
+        started_at: record.started_at,
+        end_at: record.end_at,
+        disk_size_mb: record.disk_size >> 20,
+        metadata: record.metadata,
+        lifecycle: wire::Lifecycle { auto_resume: record.auto_resume, on_timeout },
+        paused_retention_seconds: None,
+        expires_at: None,
+    })
+}
+
+/// Running a sandbox without something that it asked for could open a network, or lose data, unnoticed.
+fn refuse_unsupported(request: &wire::NewSandbox) -> Result<()> {
+    fn is_empty(value: &Value) -> bool {
+        match value {
+            Value::Array(items) => items.is_empty(),
+            Value::Object(fields) => fields.values().all(is_empty),
+            _ => value.is_null(),
+        }
+    }
+    let asked = |(name, value): &(&String, &Value)| match name.as_str() {
+        "allow_internet_access" | "allowInternetAccess" => **value == false,
+        "mcp" => !value.is_null(),
+        "network" | "volumeMounts" | "iam" | "pausedRetentionSeconds" => !is_empty(value),
+        _ => false,
+    };
+    match request.other.iter().find(asked) {
+        Some((name, _)) => Err(Error::invalid(format!("this server does not support `{name}`; leave it out"))),
+        None => Ok(()),
+    }
+}
+
+pub async fn create(
+    State(node): State<Node>,
+    Extension(phases): Extension<Phases>,
+    Body(request): Body<wire::NewSandbox>,
+) -> Reply<wire::Sandbox> {
+    refuse_unsupported(&request)?;
+    let on_timeout = match request.auto_pause {
+        Some(true) => OnTimeout::Pause { memory: request.auto_pause_memory.unwrap_or(true) },
+        _ => OnTimeout::Kill,
+    };
+    let auto_resume = request.auto_resume.is_some_and(|resume| resume.enabled);
+    if auto_resume && on_timeout == (OnTimeout::Pause { memory: false }) {
+        return Err(Error::invalid("autoResume needs the sandbox's memory; leave out `autoPauseMemory: false`"));
+    }
+    let create = Create {
+        template: request.template_id.unwrap_or_else(|| "base".to_owned()),
+        cpus: request.cpu_count,
+        memory_mib: request.memory_mb,
+        timeout: timeout(request.timeout)?,
+        metadata: request.metadata.unwrap_or_default(),
+        env: request.env_vars.unwrap_or_default(),
+        on_timeout,
+        auto_resume,
+    };
+    Ok((StatusCode::CREATED, Json(describe(&node.create(create, phases).await?))))
+}
+
+pub async fn connect(
+    node: State<Node>,
+    id: Name,
+    phases: Extension<Phases>,
+    body: Body<wire::Connect>,
+) -> Reply<wire::Sandbox> {
+    have_running(&node, &id.0, body.0, true, phases.0).await
+}
+
+pub async fn resume(
+    node: State<Node>,
+    id: Name,
+    phases: Extension<Phases>,
+    body: Body<wire::Connect>,
+) -> Reply<wire::Sandbox> {
+    have_running(&node, &id.0, body.0, false, phases.0).await
+}
+
+async fn have_running(
+    node: &Node,
+    id: &str,
+    request: wire::Connect,
+    accept_running: bool,
+    phases: Phases,
+) -> Reply<wire::Sandbox> {
+    let connect = Connect {
+        timeout: timeout(request.timeout)?,
+        memory: request.memory.unwrap_or(true),
+        cpus: request.cpu_count,
+        memory_mib: request.memory_mb,
+        on_timeout: request
+            .auto_pause
+            .map(|pause| if pause { OnTimeout::Pause { memory: true } } else { OnTimeout::Kill }),
+        accept_running,
+    };
+    let (record, resumed) = node.connect(id, connect, phases).await?;
+    Ok((if resumed { StatusCode::CREATED } else { StatusCode::OK }, Json(describe(&record))))
+}
+
+pub async fn get(State(node): State<Node>, Name(id): Name) -> Result<Json<wire::SandboxInfo>> {
+    let record = node.catalog().sandbox(&id).await?.ok_or_else(|| aenv_node::Error::no_sandbox(&id, None))?;
+    describe_fully(record).map(Json)
+}
+
+pub async fn delete(State(node): State<Node>, Name(id): Name) -> Result<StatusCode> {
+    node.delete(&id).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub async fn set_timeout(
+    State(node): State<Node>,
+    Name(id): Name,
+    Body(request): Body<wire::SetTimeout>,
+) -> Result<StatusCode> {
+    node.set_timeout(&id, timeout(Some(request.timeout))?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub async fn pause(
+    State(node): State<Node>,
+    Name(id): Name,
+    Extension(phases): Extension<Phases>,
+    Body(request): Body<wire::Pause>,
+) -> Result<StatusCode> {
+    node.pause(&id, request.memory.unwrap_or(true), phases).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub async fn fork(
+    State(node): State<Node>,
+    Name(id): Name,
+    Extension(phases): Extension<Phases>,
+    Body(request): Body<wire::Fork>,
+) -> Reply<Vec<wire::ForkResult>> {
+    let count = request.count.unwrap_or(1);
+    if !(1..=MAX_FORK_COUNT).contains(&count) {
+        return Err(Error::invalid(format!("a fork cannot have {count} children; choose from 1 to {MAX_FORK_COUNT}")));
+    }
+    let children =
+        node.fork(&id, count, timeout(request.timeout)?, phases).await?.into_iter().map(|child| match child {
+            Ok(record) => wire::ForkResult { sandbox: Some(describe(&record)), error: None },
+            Err(error) => wire::ForkResult { sandbox: None, error: Some(Error::from(error).into_body()) },
+        });
+    Ok((StatusCode::CREATED, Json(children.collect())))
+}
+
+pub async fn rollback(
+    State(node): State<Node>,
+    Name(id): Name,
+    Extension(phases): Extension<Phases>,
+    Body(request): Body<wire::Rollback>,
+) -> Result<Json<wire::Sandbox>> {
+    Ok(Json(describe(&node.rollback(&id, &request.snapshot_id, phases).await?)))
+}
+
+pub async fn list(State(node): State<Node>, Query(query): Query<ListQuery>) -> Result<Response> {
+    let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
+    respond(&node, filter(query)?, after, limit).await
+}
+
+/// The first generation's list, which has no pages.
+pub async fn list_running(State(node): State<Node>, Query(query): Query<ListQuery>) -> Result<Response> {
+    respond(&node, SandboxFilter { state: Some(wire::State::Running), ..filter(query)? }, None, u32::MAX).await
+}
+
+async fn respond(
+    node: &Node,
+    filter: SandboxFilter,
+    after: Option<aenv_catalog::Cursor>,
+    limit: u32,
+) -> Result<Response> {
+    let found = node.catalog().sandboxes(&filter, after, limit).await?;
+    let mut items = found.items.into_iter().map(describe_fully).collect::<Result<Vec<_>>>()?;
+    items.iter_mut().for_each(|item| item.sandbox.envd_access_token = None);
+    Ok(page(items, found.next))
+}
+
+fn filter(query: ListQuery) -> Result<SandboxFilter> {
+    let states: Vec<_> =
+        query.state.iter().flat_map(|states| states.split(',')).filter(|state| !state.is_empty()).collect();
+    if let Some(state) = states.iter().find(|state| !matches!(**state, "running" | "paused")) {
+        return Err(Error::invalid(format!("'{state}' is not a state; use running or paused")));
+    }
+    let pairs = query.metadata.iter().flat_map(|pairs| form_urlencoded::parse(pairs.as_bytes()));
+    Ok(SandboxFilter {
+        // The SDKs encode each side once more than a form needs.
+        metadata: pairs.map(|(key, value)| (decode(&key), decode(&value))).collect(),
+        state: match (states.contains(&"running"), states.contains(&"paused")) {
+            (true, false) => Some(wire::State::Running),
+            (false, true) => Some(wire::State::Paused),
+            _ => None,
+        },
+        oldest_first: match query.order.as_deref() {
+            None | Some("desc") => false,
+            Some("asc") => true,
+            Some(order) => return Err(Error::invalid(format!("'{order}' is not an order; use asc or desc"))),
+        },
+        id_prefix: query.prefix,
+        template: query.template,
+        started_after: query.started_after,
+    })
+}

@@ -1,0 +1,139 @@
+//! The template and snapshot routes.
+
+use std::convert::Infallible;
+
+use aenv_api::{
+    sandbox::ENVD_VERSION,
+    template::{self as wire, NewTemplate, PullEvent, TemplateQuery},
+};
+use aenv_catalog::{Build, Reference, Template};
+use aenv_node::{Node, Phases, Source};
+use axum::{
+    Extension, Json,
+    extract::State,
+    response::{IntoResponse, Response},
+};
+use futures::TryStreamExt;
+use http::{StatusCode, header::CONTENT_TYPE};
+use tokio::{io::AsyncWriteExt, sync::mpsc};
+
+use crate::{
+    error::{Error, Result},
+    extract::{Body, Name, Query, page, paging},
+};
+
+fn describe(Template { id, name, created_at, tags, build_count, build }: Template) -> wire::Template {
+    let manifest = build.snapshot.manifest;
+    wire::Template {
+        template_id: id,
+        build_id: build.snapshot.id,
+        names: vec![name.clone()],
+        aliases: vec![name],
+        tags,
+        image_ref: manifest.image,
+        cpu_count: manifest.cpus,
+        memory_mb: manifest.memory_mib,
+        disk_size_mb: manifest.disk_size >> 20,
+        public: false,
+        created_at,
+        updated_at: build.created_at,
+        created_by: None,
+        last_spawned_at: None,
+        spawn_count: 0,
+        build_count,
+        envd_version: ENVD_VERSION.to_owned(),
+        build_status: "ready".to_owned(),
+    }
+}
+
+async fn describe_snapshot(node: &Node, build: Build) -> Result<wire::Snapshot> {
+    let mut names = Vec::new();
+    if let Some((_, name)) = &build.template {
+        names.extend(node.catalog().tags(build.snapshot.id).await?.iter().map(|tag| format!("{name}:{tag}")));
+    }
+    let manifest = build.snapshot.manifest;
+    Ok(wire::Snapshot {
+        snapshot_id: build.snapshot.id.to_string(),
+        names,
+        sandbox_id: build.sandbox_id.unwrap_or_default(),
+        memory: manifest.memory.is_some(),
+        cpu_count: manifest.cpus,
+        memory_mb: manifest.memory_mib,
+        disk_size_mb: manifest.disk_size >> 20,
+        created_at: build.created_at,
+    })
+}
+
+pub async fn list(State(node): State<Node>, Query(query): Query<TemplateQuery>) -> Result<Response> {
+    let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
+    let found = node.catalog().templates(query.name.as_deref(), after, limit).await?;
+    Ok(page(found.items.into_iter().map(describe).collect(), found.next))
+}
+
+pub async fn delete(State(node): State<Node>, Name(name): Name) -> Result<StatusCode> {
+    node.delete_template(&name).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub async fn create_snapshot(
+    State(node): State<Node>,
+    Name(id): Name,
+    Extension(phases): Extension<Phases>,
+    Body(request): Body<wire::NewSnapshot>,
+) -> Result<(StatusCode, Json<wire::Snapshot>)> {
+    let build = node.snapshot(&id, request.name.as_deref(), request.memory.unwrap_or(true), phases).await?;
+    Ok((StatusCode::CREATED, Json(describe_snapshot(&node, build).await?)))
+}
+
+pub async fn list_snapshots(State(node): State<Node>, Query(query): Query<TemplateQuery>) -> Result<Response> {
+    let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
+    let name = query.name.as_deref().map(Reference::parse);
+    let found = node.catalog().sandbox_builds(query.sandbox_id.as_deref(), name, after, limit).await?;
+    let mut items = Vec::new();
+    for build in found.items {
+        items.push(describe_snapshot(&node, build).await?);
+    }
+    Ok(page(items, found.next))
+}
+
+pub async fn pull(State(node): State<Node>, Body(request): Body<wire::Pull>) -> Response {
+    make(node, Source::Registry { image: request.image, credentials: request.credentials }, request.template)
+}
+
+pub async fn import(
+    State(node): State<Node>,
+    Query(template): Query<NewTemplate>,
+    body: axum::body::Body,
+) -> Result<Response> {
+    // A file without a name leaves nothing behind, however this ends.
+    let mut file = tokio::fs::File::from_std(tempfile::tempfile_in(node.home().local())?);
+    let mut pieces = body.into_data_stream().map_err(|error| Error::invalid(format!("the upload broke off: {error}")));
+    while let Some(piece) = pieces.try_next().await? {
+        file.write_all(&piece).await?;
+    }
+    file.flush().await?;
+    Ok(make(node, Source::Archive(file.into_std().await), template))
+}
+
+fn make(node: Node, source: Source, template: NewTemplate) -> Response {
+    let (events, mut received) = mpsc::channel(256);
+    tokio::spawn(async move {
+        let made = async {
+            let build = node.pull(source, template, events.clone()).await?;
+            let found = node.catalog().templates(build.template.as_ref().map(|(id, _)| id.as_str()), None, 1).await?;
+            let template = found.items.into_iter().next();
+            let template =
+                template.ok_or_else(|| Error::new(StatusCode::CONFLICT, "the template was deleted meanwhile"))?;
+            Result::Ok(describe(Template { build, ..template }))
+        };
+        let _ = events
+            .send(match made.await {
+                Ok(template) => PullEvent::Done { template: Box::new(template) },
+                Err(error) => PullEvent::Failed { error: error.into_body() },
+            })
+            .await;
+    });
+    let line = |event| Ok::<_, Infallible>(format!("{}\n", serde_json::json!(event)));
+    let lines = futures::stream::poll_fn(move |context| received.poll_recv(context).map(|event| event.map(line)));
+    ([(CONTENT_TYPE, "application/x-ndjson")], axum::body::Body::from_stream(lines)).into_response()
+}

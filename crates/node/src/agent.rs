@@ -1,0 +1,62 @@
+//! The node's own calls to a guest's agent. Its replies are bounded and timed, since a guest is not trusted.
+
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use aenv_api::{
+    agent::{connect, process},
+    control::{self, Clock, Init},
+    link::AGENT_PORT,
+};
+use anyhow::{Context, Result, anyhow, ensure};
+use axum::body::Body;
+use http::{Request, header::CONTENT_TYPE, request::Builder};
+use http_body_util::{BodyExt, Limited};
+use serde::Serialize;
+
+use crate::Link;
+
+/// Long enough to sync a large page cache, or to wake on an overloaded host.
+const TIMEOUT: Duration = Duration::from_secs(120);
+const LONGEST_REPLY: usize = 64 << 10;
+/// The most by which a guest's clock may start out late.
+const CLOCK_TOLERANCE: Duration = Duration::from_millis(500);
+
+pub fn clock() -> Clock {
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    Clock { unix_nanos: now.as_nanos() as u64 }
+}
+
+pub async fn init(link: &Link, init: &Init) -> Result<()> {
+    let started = Instant::now();
+    call(link, control::INIT_PATH, init).await?;
+    if started.elapsed() > CLOCK_TOLERANCE {
+        call(link, control::CLOCK_PATH, &clock()).await?;
+    }
+    Ok(())
+}
+
+pub async fn call(link: &Link, path: &str, body: &(impl Serialize + Sync)) -> Result<()> {
+    send(link, Request::post(path).header(control::HEADER, control::VERSION), serde_json::to_vec(body)?).await
+}
+
+/// Runs a command the way the SDKs do, so that all it needs is in the guest's memory. Only for a guest without a token.
+pub async fn rehearse(link: &Link) -> Result<()> {
+    let arguments = ["-l", "-c", "true"].map(str::to_owned).into();
+    let process = process::ProcessConfig { cmd: "/bin/bash".to_owned(), args: arguments, ..Default::default() };
+    let start = process::StartRequest { process, stdin: Some(false), ..Default::default() };
+    let request = Request::post(process::START).header(CONTENT_TYPE, connect::STREAM_CONTENT_TYPE);
+    send(link, request.header(connect::TIMEOUT_HEADER, 20_000), connect::encode_message(&start)).await
+}
+
+async fn send(link: &Link, request: Builder, body: Vec<u8>) -> Result<()> {
+    let exchange = async {
+        let response = link.send(AGENT_PORT, request.body(Body::from(body))?).await?;
+        let status = response.status();
+        let body = Limited::new(response, LONGEST_REPLY).collect().await.map_err(|error| anyhow!(error))?.to_bytes();
+        ensure!(status.is_success(), "it answered {status}: {}", String::from_utf8_lossy(&body).escape_debug());
+        Ok(())
+    };
+    let result =
+        tokio::time::timeout(TIMEOUT, exchange).await.unwrap_or_else(|_| Err(anyhow!("no answer in {TIMEOUT:?}")));
+    result.context("the guest's agent failed")
+}

@@ -1,0 +1,225 @@
+//! Taking a snapshot of a run: freeze, seal what changed, and let the guest go on before anything is synced.
+
+use std::{
+    collections::HashMap,
+    io::{self, Write},
+    os::fd::AsRawFd,
+};
+
+use aenv_api::control;
+use aenv_block::ExportId;
+use aenv_overlaybd::LayerWriter;
+use aenv_store::{
+    LocalBlobs, Manifest, Pin,
+    manifest::{Memory, VERSION},
+};
+use aenv_vm::{MappedMemory, PAGE_SIZE};
+use anyhow::{Context, Result, bail};
+use twox_hash::XxHash3_128;
+use uuid::Uuid;
+
+use crate::{
+    Phases,
+    run::Run,
+    services::{self, Services},
+    snapshot::{Pinned, reference},
+};
+
+/// What becomes of the guest once it is captured.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Then {
+    Continue,
+    /// It stays frozen, for the caller to drop or to [thaw](Run::thaw).
+    Stop,
+}
+
+impl Run {
+    /// Returns a snapshot that is safe on disk. After a failure the guest may be frozen, and nothing is lost: whatever
+    /// was sealed is part of the next snapshot.
+    pub async fn capture(&mut self, with_memory: bool, then: Then, phases: &Phases) -> Result<Pinned> {
+        if let Some(reason) = &self.spoiled {
+            bail!("{reason}");
+        }
+        self.shorten().await?;
+        let [disk, memory, devices] = [(); 3].map(|()| self.services.pins.reserve());
+        self.write_record([Some(disk.id()), Some(memory.id())])?;
+        phases.mark("prepare");
+
+        let state = match with_memory {
+            true => Some(self.save_machine(disk, memory, then, phases).await?),
+            false => {
+                // Without the memory, whatever the guest has only cached would be missing.
+                self.tell(control::FREEZE_PATH).await?;
+                phases.mark("freeze");
+                let sealed = seal(&self.services, self.machine.parts.disk, disk).await?;
+                self.extend(sealed, None);
+                None
+            }
+        };
+        phases.mark("save");
+        if then == Then::Continue {
+            self.thaw(with_memory).await?;
+            phases.mark("thaw");
+        }
+
+        if let Some(state) = &state {
+            self.services.pins.blobs().create(devices.id(), |mut file| file.write_all(state))?;
+            self.unsynced.push(devices.clone());
+        }
+        self.sync().await?;
+        phases.mark("sync");
+        if then == Then::Continue {
+            self.tidy();
+        }
+        let origin = &self.origin.manifest;
+        let memory = state.map(|_| Memory {
+            layers: self.memory.references(),
+            devices: reference(&devices),
+            modules: reference(&self.modules),
+            wake_trace: origin.memory.as_ref().and_then(|memory| memory.wake_trace),
+            guest: self.guest.clone(),
+            host: self.services.hypervisor.host().clone(),
+        });
+        let (disk, defaults) = (self.disk.references(), self.defaults.clone());
+        Ok(Pinned::create(
+            &self.services.pins,
+            Manifest { version: VERSION, disk, memory, defaults, ..origin.clone() },
+        )?)
+    }
+
+    /// Lets the guest go on after a capture. It does no harm if the guest was not frozen.
+    pub async fn thaw(&mut self, with_memory: bool) -> Result<()> {
+        if with_memory { self.machine.vm.resume().await } else { self.tell(control::THAW_PATH).await }
+    }
+
+    /// Starts any merges that are due.
+    pub fn tidy(&mut self) {
+        self.disk.tidy(&self.services);
+        self.memory.tidy(&self.services);
+    }
+
+    /// Saves devices, memory and disk as of one moment, and returns the devices' state.
+    async fn save_machine(&mut self, disk: Pin, memory: Pin, then: Then, phases: &Phases) -> Result<Vec<u8>> {
+        let (services, parts, vm) = (&self.services, self.machine.parts, &mut self.machine.vm);
+        vm.pause().await?;
+        phases.mark("freeze");
+        let (state, disk, memory) = match parts.sink {
+            Some(sink) => {
+                // The hypervisor forgets what it wrote, but the sink keeps it until a seal succeeds.
+                let state = vm.save().await?;
+                phases.mark("dump");
+                let (disk, memory) = tokio::join!(seal(services, parts.disk, disk), seal(services, sink, memory));
+                (Ok(state), disk, memory)
+            }
+            None => {
+                // Left empty by a failure, which only makes the next layer larger.
+                let mut saved = std::mem::take(&mut self.saved_pages);
+                let (mapped, blobs, size) =
+                    (vm.memory(), services.pins.blobs().clone(), self.origin.shape().memory_bytes());
+                let copy = tokio::task::spawn_blocking(move || {
+                    saved.save(mapped, &blobs, memory.id(), size, then).map(|()| (saved, memory))
+                });
+                let (state, disk, copy) = tokio::join!(vm.save(), seal(services, parts.disk, disk), copy);
+                let memory = copy.unwrap_or_else(|error| Err(error.into())).context("cannot save the guest's memory");
+                let memory = memory.map(|(saved, layer)| {
+                    self.saved_pages = saved;
+                    Some(layer)
+                });
+                (state, disk, memory)
+            }
+        };
+        // What was sealed belongs to the chains, whatever else failed.
+        let sealed = |layer: &Result<Option<Pin>>| layer.as_ref().ok().cloned().flatten();
+        self.extend(sealed(&disk), sealed(&memory));
+        disk.and(memory).and(state)
+    }
+
+    fn extend(&mut self, disk: Option<Pin>, memory: Option<Pin>) {
+        for (chain, layer) in [(&mut self.disk, disk), (&mut self.memory, memory)] {
+            self.unsynced.extend(layer.clone());
+            layer.into_iter().for_each(|layer| chain.push(layer));
+        }
+    }
+
+    async fn sync(&mut self) -> Result<()> {
+        if let Err(error) = services::sync(self.services.pins.blobs(), self.unsynced.iter().map(Pin::id)).await {
+            // The kernel reports lost writes only once, so a second attempt would succeed and mean nothing.
+            if error.kind() != io::ErrorKind::NotFound
+                && !matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+            {
+                self.spoiled =
+                    Some(format!("the host's disk lost its data ({error}); copy its files out and delete it"));
+            }
+            return Err(error.into());
+        }
+        self.unsynced.clear();
+        Ok(())
+    }
+
+    /// Puts finished merges to use.
+    async fn shorten(&mut self) -> Result<()> {
+        let parts = self.machine.parts;
+        if let Some(disk) = self.disk.shortened(&self.services).await {
+            self.services.block.attach(vec![(parts.disk, disk.ids())]).await?;
+            let _replaced = std::mem::replace(&mut self.disk, disk);
+            self.write_record([None; 2])?;
+        }
+        if let Some(memory) = self.memory.shortened(&self.services).await {
+            // Nobody reads the sink, so this only closes the layers that it sealed.
+            self.services.block.attach(parts.sink.map(|sink| (sink, Vec::new())).into_iter().collect()).await?;
+            let _replaced = std::mem::replace(&mut self.memory, memory);
+            self.write_record([None; 2])?;
+        }
+        Ok(())
+    }
+}
+
+/// Returns the layer, unless nothing was written.
+pub async fn seal(services: &Services, export: ExportId, layer: Pin) -> Result<Option<Pin>> {
+    match services.block.seal(export, layer.id()).await {
+        // Only the reply was lost.
+        Err(_) if services.pins.blobs().path(layer.id()).exists() => Ok(Some(layer)),
+        sealed => Ok(sealed.context("cannot seal the sandbox's changes")?.then_some(layer)),
+    }
+}
+
+/// For an engine that does not track changes. The host's kernel knows only which pages were written since the restore,
+/// so this holds a 128-bit hash of each page as the run last saved it.
+#[derive(Default)]
+pub struct SavedPages(HashMap<u64, [u64; 2]>);
+
+impl SavedPages {
+    fn save(&mut self, memory: MappedMemory, blobs: &LocalBlobs, layer: Uuid, size: u64, then: Then) -> io::Result<()> {
+        let written = memory.written()?;
+        let compare = then == Then::Continue || !self.0.is_empty();
+        blobs.create(layer, |file| {
+            let descriptor = file.as_raw_fd();
+            let mut writer = LayerWriter::create(file, layer, size)?;
+            written.read(|ranges, mut bytes| {
+                for range in ranges {
+                    let pages = bytes.split_off(..(range.end - range.start) as usize).unwrap_or_default();
+                    let mut unwritten = 0;
+                    for start in (0..pages.len()).step_by(PAGE_SIZE as usize).filter(|_| compare) {
+                        let end = start + PAGE_SIZE as usize;
+                        if !self.has_changed(range.start + start as u64, &pages[start..end]) {
+                            writer.write_sparse(range.start + unwritten as u64, &pages[unwritten..start])?;
+                            unwritten = end;
+                        }
+                    }
+                    writer.write_sparse(range.start + unwritten as u64, &pages[unwritten..])?;
+                }
+                // SAFETY: the writer keeps the descriptor open, and the call touches no memory. It only starts writing
+                // back, so that the disk works while the copying goes on.
+                unsafe { libc::sync_file_range(descriptor, 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+                Ok(())
+            })?;
+            writer.finish().map(drop)
+        })
+    }
+
+    fn has_changed(&mut self, offset: u64, page: &[u8]) -> bool {
+        let hash = XxHash3_128::oneshot(page);
+        let hash = [(hash >> 64) as u64, hash as u64];
+        self.0.insert(offset, hash) != Some(hash)
+    }
+}

@@ -1,0 +1,142 @@
+//! The layers of a running guest's disk or memory, and the merging that keeps them few.
+//!
+//! Merging changes no snapshot. It makes a new layer, which the chain's later snapshots use in place of several.
+
+use std::{io, ops::Range, sync::Arc};
+
+use aenv_overlaybd::{Layer, LayerWriter};
+use aenv_store::{Pin, manifest::BlobRef};
+use tokio::sync::oneshot;
+use uuid::Uuid;
+
+use crate::{services::Services, snapshot::reference};
+
+/// The fewest layers worth merging.
+const MERGE_FROM: usize = 8;
+/// The number of a chain's own layers at which a snapshot waits for a merge.
+const DEPTH_LIMIT: usize = 32;
+
+pub struct Chain {
+    layers: Vec<Pin>,
+    /// How many of the bottom layers are shared widely, and so are left as they are.
+    floor: usize,
+    size: u64,
+    merge: Option<(Range<usize>, oneshot::Receiver<io::Result<Pin>>)>,
+}
+
+impl Chain {
+    pub fn new(layers: Vec<Pin>, floor: usize, size: u64) -> Self {
+        Self { layers, floor, size, merge: None }
+    }
+
+    pub fn push(&mut self, layer: Pin) {
+        self.layers.push(layer);
+    }
+
+    pub fn ids(&self) -> Vec<Uuid> {
+        self.layers.iter().map(Pin::id).collect()
+    }
+
+    pub fn references(&self) -> Vec<BlobRef> {
+        self.layers.iter().map(reference).collect()
+    }
+
+    /// Starts a merge in the background, if one is due and none is under way.
+    pub fn tidy(&mut self, services: &Arc<Services>) {
+        let own = self.layers.get(self.floor..).unwrap_or_default();
+        if self.merge.is_some() || own.len() < MERGE_FROM {
+            return;
+        }
+        let size = |layer: &Pin| std::fs::metadata(services.pins.blobs().path(layer.id())).map_or(0, |file| file.len());
+        let Some(count) = top_layers_to_merge(&own.iter().map(size).collect::<Vec<_>>()) else { return };
+        let range = self.layers.len() - count..self.layers.len();
+        let (sender, receiver) = oneshot::channel();
+        let (shared, layers, size) = (services.clone(), self.layers[range.clone()].to_vec(), self.size);
+        services.jobs.spawn(async move {
+            let _turn = shared.merging.acquire().await;
+            if !sender.is_closed() && !shared.closing.is_cancelled() {
+                let services = shared.clone();
+                let _ = tokio::task::spawn_blocking(move || drop(sender.send(merge(&services, &layers, size)))).await;
+            }
+        });
+        self.merge = Some((range, receiver));
+    }
+
+    /// The same contents in fewer layers, if a merge has finished. Waits for one if the chain is at its limit.
+    pub async fn shortened(&mut self, services: &Arc<Services>) -> Option<Self> {
+        let must_wait = self.layers.len() >= self.floor + DEPTH_LIMIT;
+        if must_wait {
+            self.tidy(services);
+        }
+        let (range, merged) = self.merge.take_if(|(_, merged)| must_wait || !merged.is_empty())?;
+        let merged = merged.await.ok()?.inspect_err(|error| tracing::warn!("cannot merge layers: {error}")).ok()?;
+        let mut layers = self.layers.clone();
+        layers.splice(range, [merged]);
+        Some(Self::new(layers, self.floor, self.size))
+    }
+}
+
+/// A layer joins a merge only if those above it are at least half its size. So a byte is rewritten a logarithmic number
+/// of times, and a large layer is left alone by small changes.
+fn top_layers_to_merge(sizes: &[u64]) -> Option<usize> {
+    const NEGLIGIBLE: u64 = 1 << 20;
+    let (mut count, mut total) = (0, 0);
+    for size in sizes.iter().rev().map(|size| NEGLIGIBLE.max(*size)) {
+        // At the limit, as many as it takes to get well below it.
+        let needed = sizes.len() >= DEPTH_LIMIT && sizes.len() - count > DEPTH_LIMIT - MERGE_FROM;
+        if count > 0 && size > 2 * total && !needed {
+            break;
+        }
+        (count, total) = (count + 1, total + size);
+    }
+    (count >= MERGE_FROM).then_some(count)
+}
+
+fn merge(services: &Services, layers: &[Pin], size: u64) -> io::Result<Pin> {
+    let (blobs, merged) = (services.pins.blobs(), services.pins.reserve());
+    let open = |layer: &Pin| Ok(Arc::new(Layer::open_file(&blobs.path(layer.id()))?));
+    let layers = layers.iter().map(open).collect::<io::Result<Vec<_>>>()?;
+    let write = |file| aenv_overlaybd::merge(&layers, LayerWriter::create(file, merged.id(), size)?)?.sync_data();
+    blobs.create(merged.id(), write)?;
+    Ok(merged)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    /// Returns the greatest depth, and the bytes that merges wrote.
+    fn grow(changes: impl IntoIterator<Item = u64>, mut sizes: Vec<u64>) -> (usize, u64) {
+        let (mut deepest, mut rewritten) = (0, 0);
+        for change in changes {
+            sizes.push(change);
+            deepest = deepest.max(sizes.len());
+            if let Some(count) = top_layers_to_merge(&sizes) {
+                let merged = sizes.drain(sizes.len() - count..).sum();
+                sizes.push(merged);
+                rewritten += merged;
+            }
+        }
+        (deepest, rewritten)
+    }
+
+    #[test]
+    fn small_changes_leave_a_large_layer_alone() {
+        let (deepest, rewritten) = grow([1 << 20; 500], vec![10 << 30]);
+        assert!(deepest <= 16 && rewritten < 8 * (500 << 20), "{deepest} {rewritten}");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn depth_is_bounded_and_rewriting_follows_the_changes(powers in prop::collection::vec(20_u32..36, 1..600)) {
+            let changes = powers.iter().map(|power| 1 << power);
+            let (deepest, rewritten) = grow(changes.clone(), Vec::new());
+            prop_assert!(deepest <= DEPTH_LIMIT);
+            prop_assert!(rewritten <= 16 * changes.sum::<u64>());
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Failures, sorted by the reply that they deserve.
+
+use aenv_vm::Shape;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// The request cannot be met as it stands.
+    Invalid,
+    NotFound,
+    /// The sandbox is in the wrong state for it.
+    Conflict,
+    /// Trying again may help.
+    Unavailable,
+    Internal,
+}
+
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub kind: ErrorKind,
+    pub message: String,
+}
+
+impl Error {
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    /// `cause` is why it ended, if that is still known.
+    pub fn no_sandbox(id: &str, cause: Option<&str>) -> Self {
+        let reason = cause.map_or("; see `aenv list`".to_owned(), |cause| format!(": {cause}"));
+        Self::new(ErrorKind::NotFound, format!("sandbox {id} was not found{reason}"))
+    }
+
+    pub(crate) fn no_template(name: &str) -> Self {
+        let advice = match name {
+            "base" => "make it with `scripts/quickstart` or `aenv pull IMAGE --name base`",
+            _ => "see `aenv template list` and `aenv snapshot list`, or make it with `aenv pull IMAGE --name NAME`",
+        };
+        Self::new(ErrorKind::NotFound, format!("template or snapshot '{name}' was not found; {advice}"))
+    }
+
+    pub(crate) fn resize(shape: Shape) -> Self {
+        Self::invalid(format!(
+            "saved memory fits only its own size, {} CPUs and {} MiB; leave the size out, or use the disk alone",
+            shape.cpus, shape.memory_mib
+        ))
+    }
+
+    pub(crate) fn closing() -> Self {
+        Self::new(ErrorKind::Unavailable, "the server is stopping; try again when it is back")
+    }
+}
+
+impl From<anyhow::Error> for Error {
+    fn from(error: anyhow::Error) -> Self {
+        error.downcast().unwrap_or_else(|error| Self::new(ErrorKind::Internal, format!("{error:#}")))
+    }
+}
+
+macro_rules! internal {
+    ($($source:ty),*) => {$(
+        impl From<$source> for Error {
+            fn from(error: $source) -> Self {
+                Self::new(ErrorKind::Internal, error.to_string())
+            }
+        }
+    )*};
+}
+internal!(aenv_catalog::Error, std::io::Error, tokio::task::JoinError);
+
+impl From<aenv_image::Error> for Error {
+    fn from(error: aenv_image::Error) -> Self {
+        let kind = match error.kind() {
+            aenv_image::ErrorKind::InvalidInput | aenv_image::ErrorKind::Unauthorized => ErrorKind::Invalid,
+            aenv_image::ErrorKind::NotFound => ErrorKind::NotFound,
+            aenv_image::ErrorKind::Unreachable => ErrorKind::Unavailable,
+            aenv_image::ErrorKind::Internal => ErrorKind::Internal,
+        };
+        Self::new(kind, error.to_string())
+    }
+}

@@ -1,0 +1,100 @@
+//! The directory that holds all of a server's state.
+
+use std::{
+    fs::{DirBuilder, File, TryLockError},
+    io::Write,
+    os::unix::fs::{DirBuilderExt, MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
+
+/// A home, locked against other servers.
+pub struct Home {
+    root: PathBuf,
+    _lock: File,
+}
+
+impl Home {
+    pub fn lock(root: &Path) -> Result<Self> {
+        fs_err::create_dir_all(root)?;
+        let root = fs_err::canonicalize(root)?;
+        let mut lock = fs_err::OpenOptions::new().create(true).append(true).open(root.join("lock"))?.into_file();
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => {
+                bail!("another server is using {}; run `aenv stop`, or give this one its own AENV_HOME", root.display())
+            }
+            result => result?,
+        }
+        lock.set_len(0)?;
+        write!(lock, "{}", std::process::id())?;
+        let home = Self { root, _lock: lock };
+        for directory in [home.local(), home.secrets(), home.run(), home.root.join("catalog")] {
+            let made = DirBuilder::new().recursive(true).mode(0o700).create(&directory);
+            made.with_context(|| format!("cannot make {}", directory.display()))?;
+        }
+        Ok(home)
+    }
+
+    /// The ID of the process that has locked the home at `root`, if any.
+    pub fn server(root: &Path) -> Option<u32> {
+        let path = root.join("lock");
+        let locked = matches!(File::open(&path).ok()?.try_lock_shared(), Err(TryLockError::WouldBlock));
+        std::fs::read_to_string(path).ok()?.parse().ok().filter(|_| locked)
+    }
+
+    pub fn catalog_file(root: &Path) -> PathBuf {
+        root.join("catalog/catalog.sqlite")
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Data that exists nowhere else: layers, device state, and files being received.
+    pub fn local(&self) -> PathBuf {
+        self.root.join("local")
+    }
+
+    pub fn secrets(&self) -> PathBuf {
+        self.root.join("secrets")
+    }
+
+    /// What describes running processes. It is a tmpfs, so that it ends when they do and never waits for a disk.
+    pub fn run(&self) -> PathBuf {
+        self.root.join("run")
+    }
+
+    pub(crate) fn machines(&self) -> PathBuf {
+        self.run().join("machines")
+    }
+
+    pub(crate) fn run_records(&self) -> PathBuf {
+        self.run().join("records")
+    }
+
+    pub(crate) fn network(&self) -> PathBuf {
+        self.run().join("network")
+    }
+
+    /// Whether a server has left anything on the host.
+    pub(crate) fn is_active(&self) -> Result<bool> {
+        Ok(fs_err::metadata(self.run())?.dev() != fs_err::metadata(&self.root)?.dev())
+    }
+
+    pub(crate) fn activate(&self) -> Result<()> {
+        if !self.is_active()? {
+            let mounted = mount("aenv", self.run(), "tmpfs", MountFlags::NOSUID, c"mode=700");
+            mounted.context("cannot mount a tmpfs; the server needs root, and in a container, privileges")?;
+        }
+        Ok([self.machines(), self.run_records(), self.network()].iter().try_for_each(fs_err::create_dir_all)?)
+    }
+
+    pub fn deactivate(&self) -> Result<()> {
+        if !self.is_active()? {
+            return Ok(());
+        }
+        unmount(self.run(), UnmountFlags::DETACH).with_context(|| format!("cannot unmount {}", self.run().display()))
+    }
+}

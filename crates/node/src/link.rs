@@ -1,0 +1,79 @@
+//! HTTP into one run of one sandbox.
+
+use std::{
+    io,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use aenv_net::Namespace;
+use axum::body::Body;
+use futures::future::BoxFuture;
+use http::{Request, Response, Uri, uri::PathAndQuery};
+use hyper::{body::Incoming, rt::Executor};
+use hyper_util::{
+    client::legacy::Client,
+    rt::{TokioIo, TokioTimer},
+};
+use tokio::net::TcpStream;
+use tokio_util::sync::CancellationToken;
+
+/// Its connections belong to the run's own namespace, so they can never reach another sandbox.
+#[derive(Clone)]
+pub struct Link {
+    client: Client<Connector, Body>,
+    cut: CancellationToken,
+}
+
+impl Link {
+    /// When `cut` is cancelled every connection is aborted, since a guest that has stopped cannot close them.
+    pub(crate) fn new(network: Namespace, cut: CancellationToken) -> Self {
+        let mut builder = Client::builder(UntilCut(cut.clone()));
+        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(Duration::from_secs(60)).pool_max_idle_per_host(8);
+        Self { client: builder.build(Connector(network)), cut }
+    }
+
+    /// Sends a request to a port of the guest. Only the path and query of its URI count.
+    pub async fn send(&self, port: u16, mut request: Request<Body>) -> io::Result<Response<Incoming>> {
+        let path = request.uri().path_and_query().map_or("/", PathAndQuery::as_str);
+        *request.uri_mut() = format!("http://localhost:{port}{path}").parse().map_err(io::Error::other)?;
+        match self.cut.run_until_cancelled(self.client.request(request)).await {
+            Some(Ok(response)) => Ok(response),
+            Some(Err(error)) if error.is_connect() => Err(io::ErrorKind::ConnectionRefused.into()),
+            Some(Err(error)) => Err(io::Error::other(format!("{:#}", anyhow::Error::from(error)))),
+            None => Err(io::ErrorKind::ConnectionAborted.into()),
+        }
+    }
+
+    /// Cancelled when the run is over.
+    pub fn cut(&self) -> CancellationToken {
+        self.cut.child_token()
+    }
+}
+
+#[derive(Clone)]
+struct Connector(Namespace);
+
+impl tower_service::Service<Uri> for Connector {
+    type Response = TokioIo<TcpStream>;
+    type Error = io::Error;
+    type Future = BoxFuture<'static, io::Result<Self::Response>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, uri: Uri) -> Self::Future {
+        let network = self.0.clone();
+        Box::pin(async move { network.connect(uri.port_u16().unwrap_or(80)).await.map(TokioIo::new) })
+    }
+}
+
+#[derive(Clone)]
+struct UntilCut(CancellationToken);
+
+impl<F: Future<Output: Send> + Send + 'static> Executor<F> for UntilCut {
+    fn execute(&self, task: F) {
+        tokio::spawn(self.0.clone().run_until_cancelled_owned(task));
+    }
+}

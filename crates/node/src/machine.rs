@@ -1,0 +1,156 @@
+//! A hypervisor process, with its network slot and its files.
+
+use std::{os::fd::AsFd, sync::Arc};
+
+use aenv_block::{ExportId, Kind};
+use aenv_net::{Namespace, Slot};
+use aenv_vm::{Launch, Process, Shape, Vm};
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Phases,
+    services::{MODULES_SIZE, Services},
+    snapshot::{Pinned, ids},
+    trace,
+};
+
+pub struct Machine {
+    pub vm: Vm,
+    pub network: Namespace,
+    pub parts: Parts,
+    /// The snapshot that its files show. A blank machine has none yet.
+    pub origin: Option<Arc<Pinned>>,
+    pub lease: Lease,
+}
+
+/// How another server finds a machine's resources.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Parts {
+    pub slot: u32,
+    pub disk: ExportId,
+    pub modules: ExportId,
+    pub memory: ExportId,
+    /// Present for an engine that tracks changes.
+    pub sink: Option<ExportId>,
+}
+
+impl Machine {
+    /// A machine that any snapshot of its size can be [attached](Self::attach) to. Its memory file is its own.
+    pub async fn blank(services: &Arc<Services>, shape: Shape) -> Result<Self> {
+        Self::launch(services, shape, None).await
+    }
+
+    /// A machine that has loaded `snapshot` and is paused or, for a disk alone, is booting. It maps the same memory
+    /// file as all others of that snapshot.
+    pub async fn of(services: &Arc<Services>, snapshot: &Arc<Pinned>, phases: &Phases) -> Result<Self> {
+        let mut machine = Self::launch(services, snapshot.shape(), Some(snapshot)).await?;
+        phases.mark("launch");
+        machine.load(services, snapshot).await?;
+        Ok(machine)
+    }
+
+    /// Makes a blank machine load a snapshot that has memory.
+    pub async fn attach(&mut self, services: &Arc<Services>, snapshot: &Arc<Pinned>, phases: &Phases) -> Result<()> {
+        let memory = snapshot.manifest.memory.as_ref().context("the snapshot has no memory")?;
+        let Parts { disk, modules, memory: mapped, .. } = self.parts;
+        let layers =
+            [(mapped, ids(&memory.layers)), (disk, ids(&snapshot.manifest.disk)), (modules, vec![memory.modules.id])];
+        services.block.attach(layers.into()).await?;
+        self.origin = Some(snapshot.clone());
+        trace::prefetch(services, snapshot, mapped);
+        phases.mark("attach");
+        self.load(services, snapshot).await
+    }
+
+    async fn load(&mut self, services: &Services, snapshot: &Pinned) -> Result<()> {
+        let Some(memory) = &snapshot.manifest.memory else { return Ok(()) };
+        self.vm.load(&fs_err::read(services.pins.blobs().path(memory.devices.id))?).await
+    }
+
+    async fn launch(services: &Arc<Services>, shape: Shape, snapshot: Option<&Arc<Pinned>>) -> Result<Self> {
+        let mut lease = Lease::new(services, aenv_api::id::short());
+        let manifest = snapshot.map(|snapshot| &snapshot.manifest);
+        let saved = manifest.map(|manifest| manifest.memory.as_ref());
+        let open = |kind, size, layers| services.block.open(&lease.name, kind, size, layers);
+        let exports = async {
+            let layers = saved.map(|memory| memory.map_or(Vec::new(), |memory| ids(&memory.layers)));
+            let memory = open(Kind::Memory, shape.memory_bytes(), layers).await?;
+            if let Some(snapshot) = snapshot {
+                trace::prefetch(services, snapshot, memory);
+            }
+            let size = manifest.map_or(aenv_image::DISK_SIZE, |manifest| manifest.disk_size);
+            let disk = open(Kind::Disk, size, manifest.map(|manifest| ids(&manifest.disk))).await?;
+            let layers = saved.map(|memory| vec![memory.map_or(services.modules.id(), |memory| memory.modules.id)]);
+            let modules = open(Kind::ReadOnlyDisk, MODULES_SIZE, layers).await?;
+            let sink = match services.hypervisor.engine().tracks_changes() {
+                true => Some(open(Kind::Sink, shape.memory_bytes(), Some(Vec::new())).await?),
+                false => None,
+            };
+            anyhow::Ok((disk, modules, memory, sink))
+        };
+        let (exports, slot) = tokio::join!(exports, services.network.create_slot());
+        let slot = lease.slot.insert(slot?);
+        let (disk, modules, memory, sink) = exports?;
+        let (network, parts) = (slot.namespace().clone(), Parts { slot: slot.index(), disk, modules, memory, sink });
+        let vm = services.hypervisor.launch(Launch {
+            directory: services.home.machines().join(&lease.name),
+            shape,
+            network: network.as_fd().try_clone_to_owned()?,
+            disk: services.block.path(disk),
+            modules: services.block.path(modules),
+            memory: services.block.path(memory),
+            changes: sink.map(|sink| services.block.path(sink)),
+            boot: matches!(saved, Some(None)).then(|| services.guest.clone()),
+        });
+        let vm = vm.await?;
+        lease.process = Some(vm.process().clone());
+        Ok(Self { vm, network, parts, origin: snapshot.cloned(), lease })
+    }
+
+    /// Takes over a machine of an earlier server, whose process is in `lease`.
+    pub async fn adopt(services: &Services, mut lease: Lease, parts: Parts, origin: Arc<Pinned>) -> Result<Self> {
+        let process = lease.process.clone().context("its hypervisor ended while no server was running")?;
+        let slot = lease.slot.insert(services.network.adopt_slot(parts.slot, process.network()?).await?);
+        let network = slot.namespace().clone();
+        let vm = services.hypervisor.adopt(services.home.machines().join(&lease.name), process).await?;
+        Ok(Self { vm, network, parts, origin: Some(origin), lease })
+    }
+}
+
+/// Everything on the host that goes by one name: exports, a directory and a record, and perhaps a process and a slot.
+/// Dropping it kills the process at once, and releases the rest in the background.
+pub struct Lease {
+    pub name: String,
+    pub process: Option<Arc<Process>>,
+    slot: Option<Slot>,
+    services: Arc<Services>,
+}
+
+impl Lease {
+    pub fn new(services: &Arc<Services>, name: String) -> Self {
+        Self { name, process: None, slot: None, services: services.clone() }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let (name, process, slot) = (std::mem::take(&mut self.name), self.process.take(), self.slot.take());
+        process.iter().for_each(|process| process.kill());
+        let services = self.services.clone();
+        self.services.jobs.spawn(async move {
+            if let Some(process) = process {
+                process.ended().await;
+            }
+            // Either may never have been made.
+            let _ = std::fs::remove_file(services.home.run_records().join(&name));
+            let _ = std::fs::remove_dir_all(services.home.machines().join(&name));
+            if let Err(error) = services.block.release(&name).await {
+                tracing::warn!("cannot close the files of machine {name}: {error:#}");
+            }
+            if let Some(slot) = slot {
+                slot.release().await;
+            }
+        });
+    }
+}

@@ -1,0 +1,71 @@
+//! Checks on the names and sizes that users choose.
+
+use std::collections::BTreeMap;
+
+use aenv_api::template::DEFAULT_TAG;
+use aenv_catalog::Reference;
+use aenv_vm::Shape;
+
+use crate::{Error, Result};
+
+/// Splits `name[:tag]` into both.
+pub fn template(text: &str) -> Result<(String, String)> {
+    let fits = |part: &str, allowed: fn(char) -> bool| (1..=128).contains(&part.len()) && part.chars().all(allowed);
+    match Reference::parse(text) {
+        Reference::Template(name, tag)
+            if fits(name, |letter| matches!(letter, 'a'..='z' | '0'..='9' | '.' | '_' | '-' | '/'))
+                && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+                && Reference::parse(name) == Reference::Template(name, None)
+                && tag
+                    .is_none_or(|tag| fits(tag, |letter| letter.is_ascii_alphanumeric() || "._-".contains(letter))) =>
+        {
+            Ok((name.to_owned(), tag.unwrap_or(DEFAULT_TAG).to_owned()))
+        }
+        _ => Err(Error::invalid(format!(
+            "'{text}' cannot be a name; use NAME or NAME:TAG, each up to 128 lower-case letters, digits, dots, \
+             hyphens and underscores, and not a UUID"
+        ))),
+    }
+}
+
+pub fn shape(cpus: u32, memory_mib: u32) -> Result<Shape> {
+    if !(1..=32).contains(&cpus) {
+        return Err(Error::invalid(format!("a sandbox cannot have {cpus} CPUs; choose from 1 to 32")));
+    }
+    // The kernel alone does not boot in much less. More than the host has could never be used.
+    let host = rustix::system::sysinfo();
+    let most = (host.totalram * u64::from(host.mem_unit)) >> 20;
+    if !(128..=most).contains(&memory_mib.into()) {
+        return Err(Error::invalid(format!(
+            "a sandbox cannot have {memory_mib} MiB of memory; choose from 128 to {most}"
+        )));
+    }
+    Ok(Shape { cpus, memory_mib })
+}
+
+pub fn check_environment(variables: &BTreeMap<String, String>) -> Result<()> {
+    match variables.iter().find(|(name, value)| name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')) {
+        Some((name, _)) => Err(Error::invalid(format!(
+            "the variable {name:?} cannot be set; give it a name without '=', and leave out NUL characters"
+        ))),
+        None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_never_reads_as_a_snapshot_id() {
+        assert_eq!(template("team/task-1").unwrap(), ("team/task-1".to_owned(), "default".to_owned()));
+        assert_eq!(template("ubuntu:22.04").unwrap(), ("ubuntu".to_owned(), "22.04".to_owned()));
+        let id = uuid::Uuid::new_v4();
+        assert!(template(&id.simple().to_string()).is_ok());
+        for bad in
+            ["", ":x", "x:", "a b", "Upper", "-x", "a:b:c", &format!("{id}"), &format!("x:{id}"), &format!("{id}:x")]
+        {
+            assert!(template(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! A guest on a machine, from a boot or a restore until it is paused or ends.
+
+use std::sync::Arc;
+
+use aenv_api::control::{self, Init, ProcessDefaults};
+use aenv_catalog::{Sandbox as Record, Snapshot};
+use aenv_store::{Manifest, Pin, manifest::Guest};
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::{CancellationToken, DropGuard};
+use uuid::Uuid;
+
+use crate::{
+    Error, Link, Phases, agent,
+    capture::SavedPages,
+    chain::Chain,
+    machine::{Lease, Machine, Parts},
+    pool::Stock,
+    services::Services,
+    snapshot::{Pinned, ids},
+};
+
+const RECORD_VERSION: u32 = 1;
+
+/// Where a run's machine comes from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Supply {
+    /// The snapshot's own shelf of the pool.
+    Pooled,
+    /// The shelf of blank machines: for a snapshot that no other guest shares.
+    Blank,
+    Fresh,
+}
+
+pub struct Run {
+    pub services: Arc<Services>,
+    pub machine: Machine,
+    pub link: Link,
+    _cut: DropGuard,
+    pub origin: Arc<Pinned>,
+    pub guest: Guest,
+    pub modules: Pin,
+    /// The origin's, with the sandbox's variables on top.
+    pub defaults: ProcessDefaults,
+    pub disk: Chain,
+    pub memory: Chain,
+    pub saved_pages: SavedPages,
+    /// The blobs made since the last sync.
+    pub unsynced: Vec<Pin>,
+    /// Why no further snapshot could be trusted.
+    pub spoiled: Option<String>,
+}
+
+/// What the next server needs to take a run over. It lives as long as the processes do, so across upgrades.
+#[derive(Serialize, Deserialize)]
+struct RunRecord {
+    version: u32,
+    parts: Parts,
+    origin_id: Uuid,
+    origin: Manifest,
+    guest: Guest,
+    modules: Uuid,
+    disk: Vec<Uuid>,
+    memory: Vec<Uuid>,
+    /// The layers that the disk and the memory were about to gain. Each counts if its file exists.
+    coming: [Option<Uuid>; 2],
+}
+
+impl Run {
+    /// Returns once the guest's CPUs run, or, if it boots, once its agent listens. [`Self::greet`] must follow.
+    pub async fn start(services: &Arc<Services>, origin: Arc<Pinned>, supply: Supply, phases: &Phases) -> Result<Self> {
+        let (machine, guest, modules, memory) = match &origin.manifest.memory {
+            Some(memory) => {
+                if let Some(obstacle) = services.hypervisor.obstacle(&memory.host) {
+                    return Err(anyhow!(Error::invalid(format!(
+                        "the snapshot's memory cannot be restored here: {obstacle}. Pull a template again; a paused \
+                         sandbox can boot from its disk, by connecting with `memory: false`"
+                    ))));
+                }
+                ensure!(memory.guest.protocol <= control::VERSION, "the snapshot has a newer agent; upgrade aenv");
+                let machine = restore(services, &origin, supply, phases).await?;
+                (machine, memory.guest.clone(), memory.modules.id, ids(&memory.layers))
+            }
+            None => {
+                let machine = Machine::of(services, &origin, phases).await?;
+                machine.vm.booted().await.context("the guest did not boot")?;
+                phases.mark("boot");
+                let (kernel, agent) = (services.guest.kernel_release.clone(), env!("CARGO_PKG_VERSION").to_owned());
+                (machine, Guest { kernel, agent, protocol: control::VERSION }, services.modules.id(), Vec::new())
+            }
+        };
+        let disk = ids(&origin.manifest.disk);
+        let run = Self::new(services, machine, origin, guest, modules, [disk, memory])?;
+        run.write_record([None; 2])?;
+        Ok(run)
+    }
+
+    /// Takes over the run that an earlier server left under the lease's name. [`Self::greet`] must follow.
+    pub async fn adopt(services: &Arc<Services>, lease: Lease) -> Result<Self> {
+        ensure!(lease.process.is_some(), "its hypervisor ended, or the host restarted, while no server was running");
+        let record: RunRecord = serde_json::from_slice(&fs_err::read(services.home.run_records().join(&lease.name))?)?;
+        let origin = Arc::new(Pinned::new(&services.pins, Snapshot { id: record.origin_id, manifest: record.origin })?);
+        let mut machine = Machine::adopt(services, lease, record.parts, origin.clone()).await?;
+        let mut chains = [record.disk, record.memory];
+        for (chain, coming) in chains.iter_mut().zip(record.coming) {
+            chain.extend(coming.filter(|layer| services.pins.blobs().path(*layer).exists()));
+        }
+        // The earlier server may have died while it had the guest paused, or while it was swapping layers.
+        services.block.attach(vec![(record.parts.disk, chains[0].clone())]).await?;
+        machine.vm.resume().await?;
+        let unsynced = chains.iter().flatten().map(|layer| services.pins.pin(*layer)).collect::<Result<_, _>>()?;
+        Ok(Self { unsynced, ..Self::new(services, machine, origin, record.guest, record.modules, chains)? })
+    }
+
+    /// Whether a newer release wrote the record of the run named `name`.
+    pub fn is_newer(services: &Services, name: &str) -> bool {
+        let record = std::fs::read(services.home.run_records().join(name)).unwrap_or_default();
+        let record: serde_json::Value = serde_json::from_slice(&record).unwrap_or_default();
+        record["version"].as_u64() > Some(RECORD_VERSION.into())
+    }
+
+    fn new(
+        services: &Arc<Services>,
+        machine: Machine,
+        origin: Arc<Pinned>,
+        guest: Guest,
+        modules: Uuid,
+        [disk, memory]: [Vec<Uuid>; 2],
+    ) -> Result<Self> {
+        let pin =
+            |layers: Vec<Uuid>| layers.into_iter().map(|layer| services.pins.pin(layer)).collect::<Result<_, _>>();
+        let cut = CancellationToken::new();
+        Ok(Self {
+            services: services.clone(),
+            link: Link::new(machine.network.clone(), cut.clone()),
+            _cut: cut.drop_guard(),
+            modules: services.pins.pin(modules)?,
+            defaults: origin.manifest.defaults.clone(),
+            disk: Chain::new(pin(disk)?, origin.manifest.image_layers, origin.manifest.disk_size),
+            // The bottom layer is the memory as it was after booting.
+            memory: Chain::new(pin(memory)?, 1, origin.shape().memory_bytes()),
+            saved_pages: SavedPages::default(),
+            unsynced: Vec::new(),
+            spoiled: None,
+            machine,
+            origin,
+            guest,
+        })
+    }
+
+    pub fn write_record(&self, coming: [Option<Uuid>; 2]) -> Result<()> {
+        let record = RunRecord {
+            version: RECORD_VERSION,
+            parts: self.machine.parts,
+            origin_id: self.origin.id,
+            origin: self.origin.manifest.clone(),
+            guest: self.guest.clone(),
+            modules: self.modules.id(),
+            disk: self.disk.ids(),
+            memory: self.memory.ids(),
+            coming,
+        };
+        let path = self.services.home.run_records().join(&self.machine.lease.name);
+        let partial = path.with_extension("partial");
+        fs_err::write(&partial, serde_json::to_vec(&record)?)?;
+        Ok(fs_err::rename(partial, path)?)
+    }
+
+    /// Gives the guest the time, fresh randomness and the identity of `sandbox`, or none while a template is made.
+    pub async fn greet(&mut self, sandbox: Option<&Record>) -> Result<()> {
+        self.defaults.env.extend(sandbox.iter().flat_map(|sandbox| sandbox.env.clone()));
+        let init = Init {
+            clock: agent::clock(),
+            entropy: aenv_api::id::random(),
+            sandbox_id: sandbox.map(|sandbox| sandbox.id.clone()).unwrap_or_default(),
+            template_id: sandbox.map(|sandbox| sandbox.template_id.clone()).unwrap_or_default(),
+            access_token: sandbox.map(|sandbox| sandbox.access_token.clone()),
+            defaults: self.defaults.clone(),
+            mtu: self.services.network.mtu(),
+        };
+        self.while_alive(agent::init(&self.link, &init)).await
+    }
+
+    /// Makes a control call that has no arguments.
+    pub async fn tell(&self, path: &str) -> Result<()> {
+        self.while_alive(agent::call(&self.link, path, &serde_json::Map::new())).await
+    }
+
+    pub async fn while_alive(&self, call: impl Future<Output = Result<()>>) -> Result<()> {
+        tokio::select! {
+            result = call => result,
+            cause = self.machine.vm.ended() => Err(anyhow!(cause)),
+        }
+    }
+}
+
+async fn restore(services: &Arc<Services>, snapshot: &Arc<Pinned>, supply: Supply, phases: &Phases) -> Result<Machine> {
+    let stock = match supply {
+        Supply::Pooled => Some(Stock::Loaded(snapshot.clone())),
+        Supply::Blank if snapshot.manifest.disk_size == aenv_image::DISK_SIZE => Some(Stock::Blank(snapshot.shape())),
+        _ => None,
+    };
+    let resume = async |mut machine: Machine| {
+        if machine.origin.is_none() {
+            machine.attach(services, snapshot, phases).await?;
+        }
+        phases.mark("load");
+        machine.vm.resume().await?;
+        phases.mark("resume");
+        Ok(machine)
+    };
+    if let Some(machine) = stock.and_then(|stock| services.pool.take(&stock)) {
+        match resume(machine).await {
+            // It may have died while it waited.
+            Err(error) => tracing::warn!("a machine from the pool failed: {error:#}"),
+            resumed => return resumed,
+        }
+    }
+    resume(Machine::of(services, snapshot, phases).await?).await
+}

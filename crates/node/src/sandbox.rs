@@ -1,0 +1,353 @@
+//! The states of one sandbox, and the moves between them. Only its own task calls these, one at a time.
+
+use std::{sync::Arc, time::Duration};
+
+use aenv_api::sandbox::DEFAULT_TIMEOUT;
+use aenv_catalog::{Build, OnTimeout, Sandbox as Record, State};
+use jiff::Timestamp;
+use tokio::sync::watch;
+
+use crate::{
+    Create, Error, ErrorKind, Link, Phases, Result,
+    capture::Then,
+    names,
+    pool::{Pool, Stock},
+    run::{Run, Supply},
+    services::Services,
+    snapshot::Pinned,
+};
+
+const DEFAULT: Duration = Duration::from_secs(DEFAULT_TIMEOUT);
+/// How long a sandbox runs on after it could not be stopped at its deadline.
+const RETRY: Duration = Duration::from_secs(30);
+
+/// A request to have a sandbox running.
+pub struct Connect {
+    pub timeout: Duration,
+    /// False boots a paused sandbox from its disk.
+    pub memory: bool,
+    pub cpus: Option<u32>,
+    pub memory_mib: Option<u32>,
+    /// Replaces the sandbox's own, if it is resumed.
+    pub on_timeout: Option<OnTimeout>,
+    /// False refuses a sandbox that is running already.
+    pub accept_running: bool,
+}
+
+pub struct Sandbox {
+    services: Arc<Services>,
+    /// As the catalog has it.
+    record: Record,
+    /// Present exactly while the record says that it runs.
+    run: Option<Run>,
+    /// Lets traffic bypass the queue. Empty while the guest may be about to stop.
+    open_link: watch::Sender<Option<Link>>,
+}
+
+pub fn new_record(build: &Build, request: &Create) -> Record {
+    let now = Timestamp::now();
+    Record {
+        id: aenv_api::id::short(),
+        state: State::Ended { cause: "it did not start".to_owned() },
+        template_id: build.template.as_ref().map_or(build.snapshot.id.to_string(), |(id, _)| id.clone()),
+        alias: build.template.as_ref().map(|(_, name)| name.clone()),
+        access_token: aenv_api::id::access_token(),
+        cpus: 0,
+        memory_mib: 0,
+        disk_size: 0,
+        metadata: request.metadata.clone(),
+        env: request.env.clone(),
+        on_timeout: request.on_timeout,
+        auto_resume: request.auto_resume,
+        started_at: now,
+        end_at: now,
+    }
+}
+
+pub fn child_record(parent: &Record) -> Record {
+    let state = State::Ended { cause: "it did not start".to_owned() };
+    Record { id: aenv_api::id::short(), access_token: aenv_api::id::access_token(), state, ..parent.clone() }
+}
+
+impl Sandbox {
+    pub fn new(
+        services: Arc<Services>,
+        record: Record,
+        run: Option<Run>,
+        open_link: watch::Sender<Option<Link>>,
+    ) -> Self {
+        Self { services, record, run, open_link }
+    }
+
+    pub fn record(&self) -> &Record {
+        &self.record
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.run.is_some()
+    }
+
+    /// Waits until a running guest ends or reaches its deadline. Returns the cause of an end.
+    pub async fn next_event(&self) -> Option<String> {
+        let Some(run) = &self.run else { return std::future::pending().await };
+        let left = self.record.end_at.duration_since(Timestamp::now()).try_into().unwrap_or_default();
+        tokio::time::timeout(left, run.machine.vm.ended()).await.ok()
+    }
+
+    /// Acts on what [`Self::next_event`] returned.
+    pub async fn handle(&mut self, event: Option<String>) {
+        let result = match (event, self.record.on_timeout) {
+            (Some(cause), _) => return self.fail(cause).await,
+            (None, OnTimeout::Kill) => self.end("it reached its timeout".to_owned()).await,
+            (None, OnTimeout::Pause { memory }) => self.pause(memory, Phases::start()).await,
+        };
+        if let Err(error) = result {
+            tracing::error!(sandbox = self.record.id, "cannot stop at the deadline: {error}");
+            self.record.end_at = Timestamp::now() + RETRY;
+        }
+    }
+
+    /// Leaves the guest running, for the next server.
+    pub fn abandon(self) {
+        std::mem::forget(self.run);
+    }
+
+    /// Greets a guest that was taken over from an earlier server. One that is too busy to answer still has all it needs.
+    pub async fn rejoin(&mut self) {
+        let Some(run) = &mut self.run else { return };
+        if let Err(error) = run.greet(Some(&self.record)).await {
+            tracing::warn!(sandbox = self.record.id, "{error:#}");
+        }
+        self.open_link.send_replace(Some(run.link.clone()));
+    }
+
+    /// Runs from `snapshot` as `record`, in place of any present run. If that fails, nothing has changed.
+    pub async fn enter(
+        &mut self,
+        mut record: Record,
+        snapshot: Arc<Pinned>,
+        supply: Supply,
+        timeout: Option<Duration>,
+        phases: &Phases,
+    ) -> Result<Record> {
+        let mut run = Run::start(&self.services, snapshot.clone(), supply, phases).await?;
+        record.state = State::Running { machine: run.machine.lease.name.clone(), origin: snapshot.id };
+        let manifest = &snapshot.manifest;
+        (record.cpus, record.memory_mib, record.disk_size) = (manifest.cpus, manifest.memory_mib, manifest.disk_size);
+        if let Some(timeout) = timeout {
+            record.started_at = Timestamp::now();
+            record.end_at = record.started_at + timeout;
+        }
+        // Kept so that the record can be put back.
+        let previous = match (&self.record.state, &self.run) {
+            (_, Some(run)) => Some(run.origin.clone()),
+            (State::Paused { snapshot: id }, _) if *id == snapshot.id => Some(snapshot.clone()),
+            (State::Paused { snapshot: id }, _) => self.services.find_snapshot(*id).await.ok(),
+            _ => None,
+        };
+        // The catalog's sync takes no time of its own while the guest wakes.
+        let (stored, greeted) = tokio::join!(self.store(&record, Some(&snapshot)), run.greet(Some(&record)));
+        stored?;
+        if let Err(error) = greeted {
+            self.store(&self.record, previous.as_deref()).await?;
+            return Err(error.into());
+        }
+        phases.mark("agent");
+        match supply {
+            Supply::Pooled if manifest.memory.is_some() => Pool::started(&self.services, &snapshot),
+            Supply::Blank => {
+                run.tidy();
+                Pool::stock(&self.services, Stock::Blank(snapshot.shape()));
+            }
+            _ => {}
+        }
+        self.open_link.send_replace(Some(run.link.clone()));
+        self.run = Some(run);
+        self.record = record.clone();
+        Ok(record)
+    }
+
+    pub async fn connect(&mut self, request: Connect, phases: Phases) -> Result<(Record, bool)> {
+        let (cpus, memory_mib) =
+            (request.cpus.unwrap_or(self.record.cpus), request.memory_mib.unwrap_or(self.record.memory_mib));
+        let resized = (cpus, memory_mib) != (self.record.cpus, self.record.memory_mib);
+        let Some(mut snapshot) = self.paused_as().await? else {
+            if !request.accept_running {
+                return Err(Error::new(ErrorKind::Conflict, format!("sandbox {} is already running", self.record.id)));
+            }
+            if resized {
+                return Err(Error::invalid("a running sandbox cannot be resized; pause it with `memory: false` first"));
+            }
+            if Timestamp::now() + request.timeout > self.record.end_at {
+                self.set_timeout(request.timeout).await?;
+            }
+            return Ok((self.record.clone(), false));
+        };
+        phases.mark("catalog");
+        if resized && request.memory && snapshot.manifest.memory.is_some() {
+            return Err(Error::resize(snapshot.shape()));
+        }
+        if resized || !request.memory {
+            let shape = names::shape(cpus, memory_mib)?;
+            snapshot = Arc::new(self.flushed(snapshot).await?.disk_only(shape));
+        }
+        let record = Record { on_timeout: request.on_timeout.unwrap_or(self.record.on_timeout), ..self.record.clone() };
+        Ok((self.enter(record, snapshot, Supply::Blank, Some(request.timeout), &phases).await?, true))
+    }
+
+    /// The link for traffic that found none open.
+    pub async fn wake(&mut self) -> Result<Link> {
+        if self.run.is_none() && self.record.auto_resume {
+            let (cpus, memory_mib, on_timeout) = (None, None, None);
+            let request =
+                Connect { timeout: DEFAULT, memory: true, cpus, memory_mib, on_timeout, accept_running: true };
+            self.connect(request, Phases::start()).await?;
+        }
+        let paused = || Error::no_sandbox(&self.record.id, Some("it is paused; resume it first"));
+        self.run.as_ref().map(|run| run.link.clone()).ok_or_else(paused)
+    }
+
+    pub async fn set_timeout(&mut self, timeout: Duration) -> Result<()> {
+        if self.run.is_none() {
+            let message = format!("sandbox {} is paused, and has no timeout until it is resumed", self.record.id);
+            return Err(Error::new(ErrorKind::Conflict, message));
+        }
+        self.change(Record { end_at: Timestamp::now() + timeout, ..self.record.clone() }, None).await
+    }
+
+    pub async fn pause(&mut self, memory: bool, phases: Phases) -> Result<()> {
+        let Some(run) = &mut self.run else {
+            return Err(Error::new(ErrorKind::Conflict, format!("sandbox {} is already paused", self.record.id)));
+        };
+        self.open_link.send_replace(None);
+        let shape = run.origin.shape();
+        let paused = match run.capture(memory, Then::Stop, &phases).await {
+            Ok(snapshot) => {
+                let (state, end_at) = (State::Paused { snapshot: snapshot.id }, Timestamp::now());
+                self.change(Record { state, end_at, ..self.record.clone() }, Some(&snapshot)).await
+            }
+            Err(error) => Err(error.into()),
+        };
+        if let Err(error) = paused {
+            return Err(self.carry_on(memory, "pause", error).await);
+        }
+        phases.mark("catalog");
+        self.run = None;
+        if memory {
+            Pool::stock(&self.services, Stock::Blank(shape));
+        }
+        Ok(())
+    }
+
+    /// The sandbox as it is now, which it stays.
+    pub async fn snapshot(&mut self, memory: bool, phases: &Phases) -> Result<Arc<Pinned>> {
+        match (self.paused_as().await?, &mut self.run) {
+            (Some(snapshot), _) if memory => Ok(snapshot),
+            (Some(snapshot), _) => self.flushed(snapshot).await.map(|disk| Arc::new(disk.disk_only(disk.shape()))),
+            (None, Some(run)) => match run.capture(memory, Then::Continue, phases).await {
+                Ok(snapshot) => Ok(Arc::new(snapshot)),
+                Err(error) => Err(self.carry_on(memory, "snapshot", error.into()).await),
+            },
+            (None, None) => Err(Error::no_sandbox(&self.record.id, None)),
+        }
+    }
+
+    pub async fn publish(&mut self, name: Option<(String, String)>, memory: bool, phases: Phases) -> Result<Build> {
+        let mut snapshot = self.snapshot(memory, &phases).await?;
+        if self.run.is_none() {
+            // Each snapshot of a paused sandbox is named and deleted by itself.
+            snapshot = Arc::new(Pinned::create(&self.services.pins, snapshot.manifest.clone())?);
+        }
+        let name = name.as_ref().map(|(name, tag)| (name.as_str(), tag.as_str()));
+        let (build, released) = self.services.catalog.put_build(&snapshot, name, Some(&self.record.id)).await?;
+        self.services.release(released);
+        phases.mark("catalog");
+        Ok(build)
+    }
+
+    pub async fn rollback(&mut self, snapshot: Arc<Pinned>, phases: Phases) -> Result<Record> {
+        // The two guests never run together, so nothing outside hears from both.
+        self.open_link.send_replace(None);
+        let stopped = match &mut self.run {
+            Some(run) => run.machine.vm.pause().await.map(|()| None),
+            None => Ok(Some(DEFAULT)),
+        };
+        let entered = match stopped {
+            Ok(timeout) => self.enter(self.record.clone(), snapshot, Supply::Pooled, timeout, &phases).await,
+            Err(error) => Err(error.into()),
+        };
+        match entered {
+            Err(error) if self.run.is_some() => Err(self.carry_on(true, "rollback", error).await),
+            entered => entered,
+        }
+    }
+
+    /// Ends the sandbox for good, in whatever state it is. Nothing of its snapshot is read.
+    pub async fn end(&mut self, cause: String) -> Result<()> {
+        self.change(Record { state: State::Ended { cause }, end_at: Timestamp::now(), ..self.record.clone() }, None)
+            .await?;
+        self.open_link.send_replace(None);
+        self.run = None;
+        Ok(())
+    }
+
+    /// Ends a sandbox whose guest is gone, even if that cannot be recorded.
+    pub async fn fail(&mut self, cause: String) {
+        tracing::warn!(sandbox = self.record.id, "ended: {cause}");
+        if let Err(error) = self.end(cause.clone()).await {
+            tracing::error!(sandbox = self.record.id, "cannot record its end: {error}");
+            self.open_link.send_replace(None);
+            (self.run, self.record.state) = (None, State::Ended { cause });
+        }
+    }
+
+    /// After a failed operation, the guest runs again or the sandbox has ended. It is never left frozen.
+    async fn carry_on(&mut self, memory: bool, operation: &str, error: Error) -> Error {
+        let Some(run) = &mut self.run else { return error };
+        let outcome = match run.thaw(memory).await {
+            Ok(()) => {
+                self.open_link.send_replace(Some(run.link.clone()));
+                "is still running"
+            }
+            Err(cause) => {
+                self.fail(format!("it could not go on after a failed {operation}: {cause:#}")).await;
+                "has ended"
+            }
+        };
+        Error::new(error.kind, format!("the {operation} failed, and sandbox {} {outcome}: {error}", self.record.id))
+    }
+
+    /// A snapshot whose disk holds all of the sandbox's files. Some may be only in the saved guest's cache, so that guest
+    /// is woken to write them, where it can be.
+    async fn flushed(&self, snapshot: Arc<Pinned>) -> Result<Arc<Pinned>> {
+        if snapshot
+            .manifest
+            .memory
+            .as_ref()
+            .is_none_or(|memory| self.services.hypervisor.obstacle(&memory.host).is_some())
+        {
+            return Ok(snapshot);
+        }
+        let phases = Phases::start();
+        let mut run = Run::start(&self.services, snapshot, Supply::Blank, &phases).await?;
+        run.greet(Some(&self.record)).await?;
+        Ok(Arc::new(run.capture(false, Then::Stop, &phases).await?))
+    }
+
+    async fn paused_as(&self) -> Result<Option<Arc<Pinned>>> {
+        let State::Paused { snapshot } = self.record.state else { return Ok(None) };
+        Ok(Some(self.services.find_snapshot(snapshot).await?))
+    }
+
+    async fn change(&mut self, record: Record, snapshot: Option<&Pinned>) -> Result<()> {
+        self.store(&record, snapshot).await?;
+        self.record = record;
+        Ok(())
+    }
+
+    async fn store(&self, record: &Record, snapshot: Option<&Pinned>) -> Result<()> {
+        let released = self.services.catalog.put_sandbox(record, snapshot.map(|pinned| &**pinned)).await?;
+        self.services.release(released);
+        Ok(())
+    }
+}

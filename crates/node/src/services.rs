@@ -1,0 +1,194 @@
+//! What all of a node's tasks share.
+
+use std::{
+    collections::HashMap,
+    io::{self, Read},
+    path::{Path, PathBuf},
+    sync::{Arc, Weak},
+};
+
+use aenv_catalog::{Build, Catalog, Reference, Released};
+use aenv_net::Network;
+use aenv_overlaybd::LayerWriter;
+use aenv_store::{LocalBlobs, Pin, Pins};
+use aenv_vm::{Engine, GuestFiles, Hypervisor};
+use anyhow::{Context, ensure};
+use futures::future::try_join_all;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::{process::Command, sync::Semaphore, task::spawn_blocking};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use uuid::Uuid;
+
+use crate::{Error, Home, Result, collector, pool::Pool, snapshot::Pinned};
+
+/// The size of every modules drive, so that a machine can be made before it is known which one it gets.
+pub const MODULES_SIZE: u64 = 1 << 30;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Config {
+    pub engine: Engine,
+    /// The hypervisor's binary.
+    pub hypervisor: PathBuf,
+    /// Replaces the kernel from `aenv setup`.
+    pub kernel: Option<PathBuf>,
+    pub pool_size: usize,
+    /// The `aenv` binary, for the roles that are processes of their own.
+    #[serde(skip)]
+    pub program: PathBuf,
+    /// The guest agent's binary.
+    #[serde(skip)]
+    pub agent: &'static [u8],
+}
+
+impl Config {
+    /// What the server that last used an active home ran with.
+    pub fn last_used(home: &Home) -> Option<Self> {
+        serde_json::from_slice(&std::fs::read(home.run().join("config.json")).ok()?).ok()
+    }
+}
+
+pub struct Services {
+    pub home: Home,
+    pub catalog: Catalog,
+    pub pins: Pins,
+    pub block: aenv_block::Client,
+    pub network: Network,
+    pub hypervisor: Hypervisor,
+    pub guest: Arc<GuestFiles>,
+    /// The modules of the kernel that guests boot now.
+    pub modules: Pin,
+    pub pool: Pool,
+    pub program: PathBuf,
+    /// Work that no request waits for, but closing does.
+    pub jobs: TaskTracker,
+    /// Lets one merge run at a time.
+    pub merging: Semaphore,
+    /// A lock for each conversion under way, by its input.
+    pub converting: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    pub closing: CancellationToken,
+    collector: collector::Collector,
+}
+
+impl Services {
+    pub async fn open(home: Home, config: Config) -> anyhow::Result<Arc<Self>> {
+        let hypervisor = Hypervisor::new(config.engine, &config.hypervisor)?;
+        let initramfs = home.local().join("initramfs");
+        let guest = GuestFiles::prepare(&home.root().join("guest"), config.kernel.as_deref(), config.agent, initramfs)?;
+        let catalog = Catalog::open(&Home::catalog_file(home.root())).await?;
+        let (pins, candidates) = Pins::new(LocalBlobs::open(&home.local())?);
+        let modules = import_modules(&catalog, &pins, &guest.modules).await?;
+
+        let was_active = home.is_active()?;
+        let engine = Config::last_used(&home).map_or(config.engine, |last| last.engine);
+        ensure!(engine == config.engine, "sandboxes may be running here on the {engine} engine; run `aenv stop` first");
+        home.activate()?;
+        let host = async {
+            fs_err::write(home.run().join("config.json"), serde_json::to_vec(&config)?)?;
+            let network = Network::open(&home.network()).await?;
+            let paths = aenv_block::Paths { run: home.run().join("block"), local: home.local() };
+            let mut keeper = Command::new(&config.program);
+            keeper.arg0("aenv").arg("block-server").arg(&paths.run).arg(&paths.local).env_clear();
+            anyhow::Ok((network, aenv_block::Client::start(paths, keeper).await?))
+        };
+        let (network, block) = match host.await {
+            Err(error) if !was_active => {
+                let _ = (Network::remove(&home.network()).await, home.deactivate());
+                return Err(error);
+            }
+            result => result?,
+        };
+        let jobs = TaskTracker::new();
+        Ok(Arc::new(Self {
+            collector: collector::Collector::start(catalog.clone(), pins.clone(), candidates, jobs.clone()),
+            pool: Pool::new(config.pool_size),
+            program: config.program,
+            guest: Arc::new(guest),
+            merging: Semaphore::new(1),
+            converting: Mutex::default(),
+            closing: CancellationToken::new(),
+            home,
+            catalog,
+            pins,
+            block,
+            network,
+            hypervisor,
+            modules,
+            jobs,
+        }))
+    }
+
+    /// Waits for background work. With `everything`, also ends what would outlive the server.
+    pub async fn close(&self, everything: bool) -> anyhow::Result<()> {
+        self.pool.close();
+        self.jobs.close();
+        self.jobs.wait().await;
+        self.collector.finish().await;
+        self.catalog.close().await;
+        if everything {
+            self.block.stop().await?;
+            Network::remove(&self.home.network()).await?;
+            self.home.deactivate()?;
+        }
+        Ok(())
+    }
+
+    pub async fn find_build(&self, name: &str) -> Result<(Build, Arc<Pinned>)> {
+        let mut previous = None;
+        loop {
+            let build = self.catalog.build(Reference::parse(name)).await?.ok_or_else(|| Error::no_template(name))?;
+            match Pinned::new(&self.pins, build.snapshot.clone()) {
+                Ok(snapshot) => return Ok((build, Arc::new(snapshot))),
+                // It may have been replaced or deleted just now.
+                Err(_) if previous.replace(build.snapshot.id) != Some(build.snapshot.id) => {}
+                Err(error) => {
+                    Err(error).with_context(|| format!("'{name}' is damaged; delete it and make it again"))?
+                }
+            }
+        }
+    }
+
+    pub async fn find_snapshot(&self, id: Uuid) -> anyhow::Result<Arc<Pinned>> {
+        let snapshot = self.catalog.snapshot(id).await?.with_context(|| format!("the catalog lacks snapshot {id}"))?;
+        Ok(Arc::new(Pinned::new(&self.pins, snapshot).context("its snapshot is damaged, so it can only be deleted")?))
+    }
+
+    /// Frees what the catalog let go of.
+    pub fn release(&self, released: Released) {
+        released.builds.iter().for_each(|build| self.pool.discard(*build));
+        released.blobs.iter().for_each(|blob| self.pins.suspect(*blob));
+    }
+}
+
+/// Makes blobs durable. Syncing all at once lets the filesystem commit them together.
+pub async fn sync(blobs: &LocalBlobs, ids: impl IntoIterator<Item = Uuid>) -> io::Result<()> {
+    let syncs = ids.into_iter().map(Some).chain([None]).map(|id| {
+        let blobs = blobs.clone();
+        async move { spawn_blocking(move || id.map_or_else(|| blobs.sync_names(), |id| blobs.sync(id))).await? }
+    });
+    try_join_all(syncs).await.map(drop)
+}
+
+/// The modules drive as a layer, which snapshots can keep after `aenv setup` has replaced the file.
+async fn import_modules(catalog: &Catalog, pins: &Pins, image: &Path) -> anyhow::Result<Pin> {
+    let mut file = fs_err::File::open(image).context("the guest's modules are missing; run `aenv setup`")?;
+    let metadata = file.metadata()?;
+    let input = format!("modules {} {}", metadata.len(), jiff::Timestamp::try_from(metadata.modified()?)?);
+    if let Some(pin) = catalog.conversion(&input).await?.and_then(|blob| pins.pin(blob).ok()) {
+        return Ok(pin);
+    }
+    let pin = pins.reserve();
+    pins.blobs().create(pin.id(), |layer| {
+        let mut writer = LayerWriter::create(layer, pin.id(), MODULES_SIZE)?;
+        let mut buffer = vec![0; 1 << 20];
+        for offset in (0..metadata.len()).step_by(buffer.len()) {
+            let piece = &mut buffer[..(metadata.len() - offset).min(1 << 20) as usize];
+            file.read_exact(piece)?;
+            writer.write_sparse(offset, piece)?;
+        }
+        writer.finish()
+    })?;
+    sync(pins.blobs(), [pin.id()]).await?;
+    catalog.put_conversion(&input, pin.id()).await?;
+    Ok(pin)
+}

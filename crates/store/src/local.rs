@@ -1,0 +1,61 @@
+//! The blobs on this host's disk.
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
+
+use uuid::Uuid;
+
+/// The directory `local/blobs`. A blob's file is complete from the moment that it has its name.
+#[derive(Debug, Clone)]
+pub struct LocalBlobs {
+    directory: PathBuf,
+}
+
+impl LocalBlobs {
+    pub fn open(local: &Path) -> io::Result<Self> {
+        let directory = local.join("blobs");
+        fs_err::create_dir_all(&directory)?;
+        Ok(Self { directory })
+    }
+
+    pub fn path(&self, id: Uuid) -> PathBuf {
+        self.directory.join(id.to_string())
+    }
+
+    /// Makes a blob of what `write` puts in the file. Nothing is synced, and nothing is left on failure.
+    pub fn create<T>(&self, id: Uuid, write: impl FnOnce(std::fs::File) -> io::Result<T>) -> io::Result<T> {
+        let partial = self.path(id).with_extension("partial");
+        let result = write(fs_err::File::create(&partial)?.into_file())
+            .and_then(|value| fs_err::rename(&partial, self.path(id)).map(|()| value));
+        if result.is_err() {
+            let _ = std::fs::remove_file(&partial);
+        }
+        result
+    }
+
+    /// Makes a blob's contents durable.
+    pub fn sync(&self, id: Uuid) -> io::Result<()> {
+        fs_err::File::open(self.path(id))?.sync_data()
+    }
+
+    /// Makes the names of all blobs durable.
+    pub fn sync_names(&self) -> io::Result<()> {
+        fs_err::File::open(&self.directory)?.sync_all()
+    }
+
+    /// Lists the blobs, and removes the unfinished ones. Only for start-up, when none is being written.
+    pub fn sweep(&self) -> io::Result<Vec<Uuid>> {
+        let mut blobs = Vec::new();
+        for entry in fs_err::read_dir(&self.directory)? {
+            let path = entry?.path();
+            if path.extension().is_some_and(|extension| extension == "partial") {
+                fs_err::remove_file(&path)?;
+            } else if let Some(id) = path.file_name().and_then(|name| name.to_str()?.parse().ok()) {
+                blobs.push(id);
+            }
+        }
+        Ok(blobs)
+    }
+}

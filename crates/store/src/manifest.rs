@@ -1,0 +1,114 @@
+//! What a snapshot consists of. This is a stored format: fields are only ever added, with defaults.
+
+use aenv_api::control::ProcessDefaults;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+/// The newest format that this release reads, and the one it writes.
+pub const VERSION: u32 = 1;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    pub version: u32,
+    pub cpus: u32,
+    pub memory_mib: u32,
+    pub disk_size: u64,
+    /// The root disk's layers, bottom first.
+    pub disk: Vec<BlobRef>,
+    /// How many of the bottom layers came from the image. Other images share them, so they are never merged.
+    pub image_layers: usize,
+    /// Absent if the snapshot holds the disk only, and so starts by booting.
+    pub memory: Option<Memory>,
+    pub defaults: ProcessDefaults,
+    /// The image that it descends from, pinned by digest.
+    pub image: Option<String>,
+}
+
+/// The state of a running machine.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Memory {
+    /// Bottom first.
+    pub layers: Vec<BlobRef>,
+    /// The hypervisor's own record of CPUs and devices.
+    pub devices: BlobRef,
+    /// The drive of kernel modules that the guest has mounted.
+    pub modules: BlobRef,
+    /// The ranges of memory that the guest touches on waking: pairs of little-endian `u64`, start and end.
+    pub wake_trace: Option<BlobRef>,
+    pub guest: Guest,
+    pub host: Host,
+}
+
+/// The software inside a snapshot's memory.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Guest {
+    pub kernel: String,
+    /// The release of aenv that the agent came from.
+    pub agent: String,
+    /// The version of the control protocol that the agent speaks.
+    pub protocol: u32,
+}
+
+/// Where a snapshot's memory was saved, which limits where it can be restored.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Host {
+    pub engine: String,
+    pub engine_version: String,
+    pub kernel: String,
+    pub cpu_vendor: String,
+    /// The instruction set extensions that the guest may be using.
+    pub cpu_features: Vec<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BlobRef {
+    pub id: Uuid,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the snapshot has format {0}, and this aenv reads up to {VERSION}; upgrade aenv to use it")]
+    Newer(u32),
+    #[error("the snapshot's manifest is damaged ({0}); delete it, or restore the catalog from a backup")]
+    Damaged(#[from] serde_json::Error),
+}
+
+impl Manifest {
+    pub fn parse(text: &str) -> Result<Self, Error> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        match serde_json::from_str::<Versioned>(text)?.version {
+            ..=VERSION => Ok(serde_json::from_str(text)?),
+            newer => Err(Error::Newer(newer)),
+        }
+    }
+
+    /// Every blob that the snapshot needs.
+    pub fn blobs(&self) -> impl Iterator<Item = Uuid> {
+        let memory = self.memory.iter().flat_map(|memory| {
+            memory.layers.iter().chain([&memory.devices, &memory.modules]).chain(&memory.wake_trace)
+        });
+        self.disk.iter().chain(memory).map(|blob| blob.id)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FIRST: &str = include_str!("../fixtures/manifest-1.json");
+
+    #[test]
+    fn the_first_format_opens_whole() {
+        let manifest = Manifest::parse(FIRST).unwrap();
+        assert_eq!(manifest.blobs().map(|id| id.as_u128()).collect::<Vec<_>>(), [1, 2, 3, 4, 5, 6]);
+        assert_eq!(serde_json::to_value(&manifest).unwrap(), FIRST.parse::<serde_json::Value>().unwrap());
+    }
+
+    #[test]
+    fn a_newer_format_is_refused_whatever_its_shape() {
+        assert!(matches!(Manifest::parse(r#"{"version": 99, "disk": 3}"#), Err(Error::Newer(99))));
+    }
+}

@@ -1,0 +1,118 @@
+//! Stock Firecracker, through its HTTP API.
+
+use std::{
+    io,
+    path::Path,
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use aenv_api::link;
+use anyhow::{Result, bail, ensure};
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
+    net::UnixStream,
+};
+
+use crate::{
+    Shape,
+    console::Console,
+    guest::KERNEL_ARGUMENTS,
+    root::{self, SocketPath},
+};
+
+const LONGEST_REPLY: u64 = 64 << 10;
+
+pub struct Firecracker {
+    socket: BufReader<UnixStream>,
+}
+
+impl Firecracker {
+    pub fn command() -> Command {
+        let mut command = Command::new(Path::new("/").join(root::FIRECRACKER));
+        command.args(["--api-sock", root::SOCKET, "--level", "Warning"]).stdin(Stdio::null());
+        command
+    }
+
+    pub async fn connect(directory: &Path, console: &Console) -> Result<Self> {
+        let socket = SocketPath::new(directory, root::SOCKET)?;
+        let mut output = console.watch();
+        loop {
+            match UnixStream::connect(&socket.path).await {
+                Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {}
+                result => return Ok(Self { socket: BufReader::new(result?) }),
+            }
+            // It prints a line once it listens. The timer is for a release that does not.
+            let _ = tokio::time::timeout(Duration::from_millis(20), output.changed()).await;
+        }
+    }
+
+    pub async fn boot(&mut self, shape: Shape) -> Result<()> {
+        let drive = |name, read_only| json!({"drive_id": name, "path_on_host": name, "is_root_device": false, "is_read_only": read_only});
+        let mac = link::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
+        let arguments = format!("{KERNEL_ARGUMENTS} reboot=k");
+        let requests = [
+            (
+                "/machine-config",
+                json!({"vcpu_count": shape.cpus, "mem_size_mib": shape.memory_mib, "track_dirty_pages": true}),
+            ),
+            (
+                "/boot-source",
+                json!({"kernel_image_path": root::KERNEL, "initrd_path": root::INITRAMFS, "boot_args": arguments}),
+            ),
+            ("/drives/disk", drive(root::DISK, false)),
+            ("/drives/modules", drive(root::MODULES, true)),
+            ("/network-interfaces/net", json!({"iface_id": "net", "host_dev_name": link::TAP_NAME, "guest_mac": mac})),
+            (
+                "/balloon",
+                json!({"amount_mib": 0, "deflate_on_oom": true, "stats_polling_interval_s": 30, "free_page_reporting": true}),
+            ),
+            ("/actions", json!({"action_type": "InstanceStart"})),
+        ];
+        for (path, body) in requests {
+            self.request("PUT", path, body).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn load(&mut self, directory: &Path, devices: &[u8]) -> Result<()> {
+        fs_err::write(directory.join(root::DEVICES), devices)?;
+        let memory = json!({"backend_type": "File", "backend_path": root::MEMORY});
+        let body = json!({"snapshot_path": root::DEVICES, "mem_backend": memory, "track_dirty_pages": true});
+        self.request("PUT", "/snapshot/load", body).await
+    }
+
+    pub async fn resume(&mut self) -> Result<()> {
+        self.request("PATCH", "/vm", json!({"state": "Resumed"})).await
+    }
+
+    pub async fn pause(&mut self) -> Result<()> {
+        self.request("PATCH", "/vm", json!({"state": "Paused"})).await
+    }
+
+    pub async fn save(&mut self) -> Result<()> {
+        let body = json!({"snapshot_type": "Diff", "snapshot_path": root::DEVICES, "mem_file_path": root::CHANGES});
+        self.request("PUT", "/snapshot/create", body).await
+    }
+
+    async fn request(&mut self, method: &str, path: &str, body: Value) -> Result<()> {
+        let body = body.to_string();
+        let request = format!("{method} {path} HTTP/1.1\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+        self.socket.write_all(request.as_bytes()).await?;
+
+        let mut reply = (&mut self.socket).take(LONGEST_REPLY);
+        let mut head = String::new();
+        while !head.ends_with("\r\n\r\n") {
+            if reply.read_line(&mut head).await? == 0 {
+                bail!(io::Error::from(io::ErrorKind::UnexpectedEof));
+            }
+        }
+        let length = head.lines().find_map(|line| line.strip_prefix("Content-Length: ")?.parse().ok());
+        let mut body = String::new();
+        reply.take(length.unwrap_or(0)).read_to_string(&mut body).await?;
+        let fault = body.parse::<Value>().ok().and_then(|body| Some(body["fault_message"].as_str()?.to_owned()));
+        ensure!(head.starts_with("HTTP/1.1 2"), "Firecracker refused {path}: {}", fault.unwrap_or(body));
+        Ok(())
+    }
+}

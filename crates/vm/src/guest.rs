@@ -1,0 +1,62 @@
+//! What a guest boots.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+/// Arguments for every engine. Zeroing pages on allocation would only make snapshots larger.
+pub const KERNEL_ARGUMENTS: &str = "console=ttyS0 loglevel=1 panic=-1 cryptomgr.notests init_on_alloc=0 audit=0 \
+     i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd";
+
+pub struct GuestFiles {
+    pub kernel: PathBuf,
+    pub initramfs: PathBuf,
+    /// An ext4 image of the kernel's modules.
+    pub modules: PathBuf,
+    pub kernel_release: String,
+}
+
+impl GuestFiles {
+    /// Uses what `aenv setup` put in `directory`, and writes an initramfs that runs `agent` to `initramfs`.
+    pub fn prepare(directory: &Path, kernel: Option<&Path>, agent: &[u8], initramfs: PathBuf) -> Result<Self> {
+        let release = fs_err::read_to_string(directory.join("release"));
+        let release = release.context("there is no guest kernel yet; run `aenv setup`")?;
+        let kernel_release = kernel.map_or(release.trim().to_owned(), |kernel| kernel.display().to_string());
+        let kernel = kernel.map_or(directory.join("vmlinux"), Path::to_owned);
+        fs_err::metadata(&kernel).context("the guest kernel is missing; correct AENV_KERNEL or run `aenv setup`")?;
+
+        let mut archive = Cpio::default();
+        archive.add("dev", libc::S_IFDIR | 0o755, (0, 0), &[]);
+        archive.add("dev/console", libc::S_IFCHR | 0o600, (5, 1), &[]);
+        archive.add("init", libc::S_IFREG | 0o755, (0, 0), agent);
+        archive.add("modules", libc::S_IFDIR | 0o755, (0, 0), &[]);
+        for entry in fs_err::read_dir(directory.join("boot-modules"))? {
+            let entry = entry?;
+            let name = format!("modules/{}", entry.file_name().to_string_lossy());
+            archive.add(&name, libc::S_IFREG | 0o644, (0, 0), &fs_err::read(entry.path())?);
+        }
+        archive.add("TRAILER!!!", 0, (0, 0), &[]);
+        fs_err::write(&initramfs, archive.bytes)?;
+        Ok(Self { kernel, initramfs, modules: directory.join("modules.img"), kernel_release })
+    }
+}
+
+/// An archive in the "newc" format, the one that the kernel unpacks.
+#[derive(Default)]
+struct Cpio {
+    bytes: Vec<u8>,
+    entries: u32,
+}
+
+impl Cpio {
+    fn add(&mut self, name: &str, mode: u32, (major, minor): (u32, u32), data: &[u8]) {
+        self.entries += 1;
+        let (size, name_size) = (data.len() as u32, name.len() as u32 + 1);
+        let fields = [self.entries, mode, 0, 0, 1, 0, size, 0, 0, major, minor, name_size, 0];
+        let header = format!("070701{}{name}\0", fields.map(|field| format!("{field:08x}")).concat());
+        for part in [header.as_bytes(), data] {
+            self.bytes.extend(part);
+            self.bytes.resize(self.bytes.len().next_multiple_of(4), 0);
+        }
+    }
+}

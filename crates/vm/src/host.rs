@@ -1,0 +1,117 @@
+//! What a snapshot's memory depends on in the host that saved it.
+
+use std::{
+    arch::x86_64::{__cpuid, _rdtsc},
+    path::Path,
+    process::Command,
+    time::{Duration, Instant},
+};
+
+use aenv_store::manifest::Host;
+use anyhow::{Context, Result};
+
+use crate::Engine;
+
+pub fn describe(engine: Engine, binary: &Path) -> Result<Host> {
+    let output = Command::new(binary).arg("--version").output();
+    let output = output.with_context(|| format!("cannot run {}; see `aenv doctor`", binary.display()))?;
+    let output = String::from_utf8_lossy(&output.stdout);
+    let mut words = output.split_whitespace().map(|word| word.trim_start_matches('v'));
+    let version = words.find(|word| word.starts_with(|first: char| first.is_ascii_digit()));
+
+    // An emulated CPU owes nothing to the real one.
+    let native = engine != Engine::Emulated;
+    let vendor = __cpuid(0);
+    let vendor = [vendor.ebx, vendor.edx, vendor.ecx].map(u32::to_le_bytes).concat();
+    Ok(Host {
+        engine: engine.to_string(),
+        engine_version: version.with_context(|| format!("{} reports no version", binary.display()))?.to_owned(),
+        kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
+        cpu_vendor: if native { String::from_utf8_lossy(&vendor).into_owned() } else { String::new() },
+        cpu_features: if native { instruction_sets(&fs_err::read_to_string("/proc/cpuinfo")?) } else { Vec::new() },
+    })
+}
+
+/// The flags that name instructions. The others come and go with microcode and kernel updates, and would strand
+/// snapshots for nothing.
+fn instruction_sets(cpuinfo: &str) -> Vec<String> {
+    const FAMILIES: [&str; 22] = [
+        "sse",
+        "ssse",
+        "avx",
+        "amx",
+        "fma",
+        "f16c",
+        "bmi",
+        "adx",
+        "aes",
+        "vaes",
+        "pclmul",
+        "vpclmul",
+        "gfni",
+        "sha",
+        "xsave",
+        "rdrand",
+        "rdseed",
+        "rdpid",
+        "movbe",
+        "movdir",
+        "clwb",
+        "clflushopt",
+    ];
+    let flags = cpuinfo.lines().find(|line| line.starts_with("flags")).unwrap_or_default().split_whitespace();
+    flags.filter(|flag| FAMILIES.iter().any(|family| flag.starts_with(family))).map(str::to_owned).collect()
+}
+
+/// Whether one version of a hypervisor loads another's state is left for it to say.
+pub fn obstacle(origin: &Host, here: &Host) -> Option<String> {
+    if origin.engine != here.engine {
+        return Some(format!("it was saved by the {} engine, and this server uses {}", origin.engine, here.engine));
+    }
+    if origin.cpu_vendor != here.cpu_vendor {
+        return Some(format!(
+            "it was saved on a CPU from {}, and this one is from {}",
+            origin.cpu_vendor, here.cpu_vendor
+        ));
+    }
+    let missing = origin.cpu_features.iter().filter(|feature| !here.cpu_features.contains(feature));
+    let missing = missing.map(String::as_str).collect::<Vec<_>>().join(", ");
+    (!missing.is_empty()).then(|| format!("it was saved on a CPU with {missing}, which this one lacks"))
+}
+
+/// The rate of the time stamp counter. An emulated guest sees the host's, and has no steady timer to measure it by.
+pub async fn timestamp_counter_khz() -> u64 {
+    // Of several readings, the one least disturbed between its two looks at the clock.
+    let reading = || {
+        let attempt = |_| {
+            let before = Instant::now();
+            // SAFETY: every x86-64 CPU has the instruction, which touches no memory.
+            let ticks = unsafe { _rdtsc() };
+            (before.elapsed(), before, ticks)
+        };
+        (0..8).map(attempt).fold(attempt(0), std::cmp::min)
+    };
+    let (_, start, first) = reading();
+    tokio::time::sleep(Duration::from_millis(30)).await;
+    let (_, end, last) = reading();
+    (u128::from(last.wrapping_sub(first)) * 1_000_000 / (end - start).as_nanos()) as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn host(engine: &str, flags: &str) -> Host {
+        let [engine_version, kernel, cpu_vendor] = ["1", "6", "AuthenticAMD"].map(str::to_owned);
+        let cpu_features = instruction_sets(&format!("processor : 0\nflags : {flags}\n"));
+        Host { engine: engine.to_owned(), engine_version, kernel, cpu_vendor, cpu_features }
+    }
+
+    #[test]
+    fn only_missing_instructions_and_another_engine_stand_in_the_way() {
+        let origin = host("firecracker", "avx2 avx512f ibpb");
+        assert_eq!(obstacle(&origin, &host("firecracker", "avx2 avx512f amx_tile")), None);
+        assert!(obstacle(&origin, &host("firecracker", "avx2 ibpb")).unwrap().contains("with avx512f,"));
+        assert!(obstacle(&origin, &host("qemu", "avx2 avx512f")).unwrap().contains("firecracker engine"));
+    }
+}

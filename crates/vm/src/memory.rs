@@ -1,0 +1,226 @@
+//! A guest's memory, seen from outside its hypervisor through the private mapping of its memory file.
+
+use std::{
+    fs::File,
+    io,
+    ops::Range,
+    os::{fd::AsRawFd, unix::fs::FileExt},
+};
+
+use rustix::process::Pid;
+
+use crate::root;
+
+pub const PAGE_SIZE: u64 = 4096;
+
+/// Names the memory of one hypervisor. Its methods block.
+#[derive(Clone, Copy)]
+pub struct MappedMemory {
+    process: Pid,
+}
+
+/// Some of a guest's pages.
+pub struct Pages {
+    process: Pid,
+    mappings: Vec<Mapping>,
+    /// Offsets in the memory file, ascending. None spans two mappings.
+    pub ranges: Vec<Range<u64>>,
+}
+
+struct Mapping {
+    addresses: Range<u64>,
+    offset: u64,
+}
+
+impl MappedMemory {
+    pub(crate) fn of(process: Pid) -> Self {
+        Self { process }
+    }
+
+    /// The pages that the guest has written since the file was mapped, swapped out ones included.
+    pub fn written(self) -> io::Result<Pages> {
+        self.find(true)
+    }
+
+    /// The pages that the guest has read or written, and neighbours that the kernel mapped with them.
+    pub fn touched(self) -> io::Result<Pages> {
+        self.find(false)
+    }
+
+    fn find(self, private_only: bool) -> io::Result<Pages> {
+        let directory = format!("/proc/{}", self.process.as_raw_nonzero());
+        let mut mappings: Vec<_> =
+            fs_err::read_to_string(format!("{directory}/maps"))?.lines().filter_map(mapping).collect();
+        if mappings.is_empty() {
+            return Err(io::Error::other("the hypervisor does not map the guest's memory"));
+        }
+        mappings.sort_by_key(|mapping| mapping.offset);
+        let pagemap = fs_err::File::open(format!("{directory}/pagemap"))?.into_file();
+        let mut ranges = Vec::new();
+        for Mapping { addresses, offset } in &mappings {
+            let found = match scan(&pagemap, addresses.clone(), private_only) {
+                Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => {
+                    walk(&pagemap, addresses.clone(), private_only)
+                }
+                result => result,
+            };
+            let to_offset = |address| address - addresses.start + offset;
+            ranges.extend(found?.into_iter().map(|range| to_offset(range.start)..to_offset(range.end)));
+        }
+        Ok(Pages { process: self.process, mappings, ranges })
+    }
+}
+
+fn mapping(line: &str) -> Option<Mapping> {
+    let [addresses, _, offset, _, _, path] = line.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+    let (start, end) = addresses.split_once('-')?;
+    let number = |text| u64::from_str_radix(text, 16).ok();
+    (path.strip_prefix('/')? == root::MEMORY)
+        .then_some(Mapping { addresses: number(start)?..number(end)?, offset: number(offset)? })
+}
+
+impl Pages {
+    /// Passes the pages to `consume` in ascending order, a few MiB at a time: some ranges, and their bytes end to end.
+    pub fn read(&self, mut consume: impl FnMut(&[Range<u64>], &[u8]) -> io::Result<()>) -> io::Result<()> {
+        const BATCH: u64 = 256 * PAGE_SIZE;
+        let mut buffer = vec![0; BATCH as usize];
+        let mut flush = |batch: &mut Vec<Range<u64>>, length: u64| {
+            let bytes = &mut buffer[..length as usize];
+            self.copy(batch, bytes)?;
+            consume(&std::mem::take(batch), bytes)
+        };
+        let (mut batch, mut length) = (Vec::new(), 0);
+        for mut range in self.ranges.iter().cloned() {
+            while !range.is_empty() {
+                let taken = (range.end - range.start).min(BATCH - length);
+                batch.push(range.start..range.start + taken);
+                (range.start, length) = (range.start + taken, length + taken);
+                if length == BATCH {
+                    flush(&mut batch, std::mem::take(&mut length))?;
+                }
+            }
+        }
+        flush(&mut batch, length)
+    }
+
+    fn copy(&self, ranges: &[Range<u64>], buffer: &mut [u8]) -> io::Result<()> {
+        let vector = |range: &Range<u64>| {
+            let mapping = &self.mappings[self.mappings.partition_point(|mapping| mapping.offset <= range.start) - 1];
+            let address = mapping.addresses.start + range.start - mapping.offset;
+            libc::iovec { iov_base: address as *mut _, iov_len: (range.end - range.start) as usize }
+        };
+        let remote: Vec<_> = ranges.iter().map(vector).collect();
+        let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+        let process = self.process.as_raw_nonzero().get();
+        // SAFETY: the kernel writes only to `buffer`, which is borrowed exclusively. The other addresses are in another
+        // process, and it checks them.
+        match unsafe { libc::process_vm_readv(process, &local, 1, remote.as_ptr(), remote.len() as _, 0) } {
+            ..0 => Err(io::Error::last_os_error()),
+            length if length as usize == buffer.len() => Ok(()),
+            _ => Err(io::Error::other("part of the guest's memory cannot be read")),
+        }
+    }
+}
+
+/// Asks with `PAGEMAP_SCAN` (Linux 6.7), whose cost follows the pages in use and not the size of the guest.
+fn scan(pagemap: &File, addresses: Range<u64>, private_only: bool) -> io::Result<Vec<Range<u64>>> {
+    const PAGEMAP_SCAN: libc::Ioctl = 0xc060_6610;
+    const FILE: u64 = 1 << 2;
+    const PRESENT_OR_SWAPPED: u64 = 1 << 3 | 1 << 4;
+    #[repr(C)]
+    #[derive(Default)]
+    struct Arguments {
+        size: u64,
+        flags: u64,
+        start: u64,
+        end: u64,
+        walk_end: u64,
+        regions: u64,
+        region_count: u64,
+        max_pages: u64,
+        inverted: u64,
+        required: u64,
+        any_of: u64,
+        returned: u64,
+    }
+    // Each is a start, an end and categories.
+    let mut regions = vec![[0_u64; 3]; 4096];
+    let not_file = if private_only { FILE } else { 0 };
+    let mut arguments = Arguments {
+        size: size_of::<Arguments>() as u64,
+        start: addresses.start,
+        end: addresses.end,
+        regions: regions.as_mut_ptr() as u64,
+        region_count: regions.len() as u64,
+        inverted: not_file,
+        required: not_file,
+        any_of: PRESENT_OR_SWAPPED,
+        ..Arguments::default()
+    };
+    let mut found: Vec<Range<u64>> = Vec::new();
+    while arguments.start < arguments.end {
+        // SAFETY: `arguments` has the layout of `pm_scan_arg`, and points to `region_count` values of `page_region`'s
+        // layout that outlive the call.
+        let count = unsafe { libc::ioctl(pagemap.as_raw_fd(), PAGEMAP_SCAN, &raw mut arguments) };
+        let count = usize::try_from(count).map_err(|_| io::Error::last_os_error())?;
+        found.extend(regions[..count].iter().map(|&[start, end, _]| start..end));
+        // Some kernels report a `walk_end` from before the last regions that they returned.
+        arguments.start = arguments.walk_end.max(found.last().map_or(0, |range| range.end));
+    }
+    Ok(found)
+}
+
+/// Reads an entry for every page, which all kernels can.
+fn walk(pagemap: &File, addresses: Range<u64>, private_only: bool) -> io::Result<Vec<Range<u64>>> {
+    const FILE: u64 = 1 << 61;
+    const PRESENT_OR_SWAPPED: u64 = 1 << 63 | 1 << 62;
+    const BATCH: u64 = 8192;
+    let mut found: Vec<Range<u64>> = Vec::new();
+    let mut entries = vec![0; BATCH as usize * 8];
+    for start in addresses.clone().step_by((BATCH * PAGE_SIZE) as usize) {
+        let entries = &mut entries[..((addresses.end - start) / PAGE_SIZE).min(BATCH) as usize * 8];
+        pagemap.read_exact_at(entries, start / PAGE_SIZE * 8)?;
+        for (address, entry) in (start..).step_by(PAGE_SIZE as usize).zip(entries.as_chunks().0) {
+            let entry = u64::from_ne_bytes(*entry);
+            match found.last_mut() {
+                _ if entry & PRESENT_OR_SWAPPED == 0 || private_only && entry & FILE != 0 => {}
+                Some(last) if last.end == address => last.end += PAGE_SIZE,
+                _ => found.push(address..address + PAGE_SIZE),
+            }
+        }
+    }
+    Ok(found)
+}
+
+#[cfg(test)]
+mod tests {
+    use rustix::mm::{MapFlags, ProtFlags, mmap};
+
+    use super::*;
+
+    #[test]
+    fn both_ways_find_exactly_the_written_pages() {
+        const PAGES: u64 = 30_000;
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(PAGES * PAGE_SIZE).unwrap();
+        let (length, protection) = ((PAGES * PAGE_SIZE) as usize, ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: a new mapping at an address of the kernel's choice, which nothing else refers to and which stays.
+        let bytes = unsafe {
+            let start = mmap(std::ptr::null_mut(), length, protection, MapFlags::PRIVATE, &file, 0).unwrap();
+            std::slice::from_raw_parts_mut(start.cast::<u8>(), length)
+        };
+        let start = bytes.as_ptr() as u64;
+        let mut written = Vec::new();
+        // More runs than one scan returns, with pages that were only read between them.
+        for page in (0..PAGES).step_by(3) {
+            bytes[(page * PAGE_SIZE) as usize] = 1 + std::hint::black_box(bytes[((page + 1) * PAGE_SIZE) as usize]);
+            written.push(start + page * PAGE_SIZE..start + (page + 1) * PAGE_SIZE);
+        }
+        let (pagemap, addresses) = (File::open("/proc/self/pagemap").unwrap(), start..start + length as u64);
+        assert_eq!(walk(&pagemap, addresses.clone(), true).unwrap(), written);
+        match scan(&pagemap, addresses, true) {
+            Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => eprintln!("skipped: no PAGEMAP_SCAN here"),
+            result => assert_eq!(result.unwrap(), written),
+        }
+    }
+}

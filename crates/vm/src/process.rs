@@ -1,0 +1,101 @@
+//! A hypervisor's process, held by a descriptor so that its ID can never come to mean another.
+
+use std::{
+    collections::HashMap,
+    io,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
+    path::{Path, PathBuf},
+    sync::OnceLock,
+};
+
+use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid};
+use tokio::io::unix::AsyncFd;
+
+pub(crate) fn register(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: an `OwnedFd` stays open, as the same descriptor, for as long as the `AsyncFd` owns it.
+    Ok(unsafe { AsyncFd::register(descriptor) }?)
+}
+
+/// Dropping it kills a process that this server started.
+pub struct Process {
+    id: Pid,
+    handle: AsyncFd<OwnedFd>,
+    status: OnceLock<String>,
+    is_child: bool,
+}
+
+impl Process {
+    pub(crate) fn open(id: Pid, is_child: bool) -> io::Result<Self> {
+        let handle = register(pidfd_open(id, PidfdFlags::empty())?)?;
+        Ok(Self { id, handle, status: OnceLock::new(), is_child })
+    }
+
+    /// Finds the processes whose root is a directory in `parent`. Nothing has to be recorded for this, so a server that
+    /// dies while launching one cannot lose it.
+    pub fn find_rooted_in(parent: &Path) -> io::Result<HashMap<PathBuf, Self>> {
+        let identity = |path: &Path| std::fs::metadata(path).map(|metadata| (metadata.dev(), metadata.ino()));
+        let mut roots = HashMap::new();
+        for entry in fs_err::read_dir(parent)? {
+            let path = entry?.path();
+            roots.insert(identity(&path)?, path);
+        }
+        let mut found = HashMap::new();
+        for entry in fs_err::read_dir("/proc")?.flatten() {
+            let Some(id) = entry.file_name().to_str().and_then(|name| Pid::from_raw(name.parse().ok()?)) else {
+                continue;
+            };
+            let root = || roots.get(&identity(&entry.path().join("root")).ok()?);
+            if root().is_some()
+                && let Ok(process) = Self::open(id, false)
+            {
+                // Asked again, as the ID may have passed to another process before it was opened.
+                found.extend(root().map(|root| (root.clone(), process)));
+            }
+        }
+        Ok(found)
+    }
+
+    pub fn id(&self) -> Pid {
+        self.id
+    }
+
+    /// The network namespace that it runs in.
+    pub fn network(&self) -> io::Result<OwnedFd> {
+        Ok(fs_err::File::open(format!("/proc/{}/ns/net", self.id.as_raw_nonzero()))?.into_file().into())
+    }
+
+    pub fn kill(&self) {
+        // It fails only if the process has ended.
+        let _ = pidfd_send_signal(&self.handle, Signal::KILL);
+    }
+
+    /// Waits for the end, and describes it.
+    pub async fn ended(&self) -> &str {
+        let _ = self.handle.readable().await;
+        self.status.get_or_init(|| {
+            // Only the server that started the process can learn its status.
+            let status = waitid(WaitId::PidFd(self.handle.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG);
+            match status.ok().flatten().map(|status| (status.exit_status(), status.terminating_signal())) {
+                Some((Some(code), _)) => format!("exited with status {code}"),
+                Some((_, Some(signal))) => format!("was killed by signal {signal}"),
+                _ => "ended".to_owned(),
+            }
+        })
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if self.status.get().is_some() || !self.is_child {
+            return;
+        }
+        self.kill();
+        if let Ok(handle) = self.handle.get_ref().try_clone() {
+            let reap = move || waitid(WaitId::PidFd(handle.as_fd()), WaitIdOptions::EXITED).map(drop);
+            let _ = std::thread::Builder::new().spawn(reap);
+        }
+    }
+}
