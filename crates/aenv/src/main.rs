@@ -1,5 +1,6 @@
 //! The `aenv` command: the client, and every server role.
 
+mod bench;
 mod block;
 mod cli;
 mod convert;
@@ -31,6 +32,8 @@ enum Command {
     Serve(settings::SettingsArgs),
     /// Pause the running sandboxes, and end everything that belongs to a home
     Stop(server::StopArgs),
+    /// Measure speed against the targets
+    Bench(bench::Arguments),
     /// Look into overlaybd layer files
     #[command(subcommand)]
     Layer(layer::Command),
@@ -62,6 +65,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Serve(settings) => server::serve(settings.resolve()?),
         Command::Stop(arguments) => server::stop(arguments),
         Command::BlockServer(arguments) => block::run(arguments),
+        Command::Bench(arguments) => bench::run(arguments),
         Command::Layer(command) => layer::run(command),
         Command::ConvertLayer(arguments) => Ok(convert::run(arguments)),
         Command::Setup(settings) => setup::run(&settings.resolve()?),

@@ -95,6 +95,7 @@ impl Machine {
         let (network, parts) = (slot.namespace().clone(), Parts { slot: slot.index(), disk, modules, memory, sink });
         let vm = services.hypervisor.launch(Launch {
             directory: services.home.machines().join(&lease.name),
+            own_root: true,
             shape,
             network: network.as_fd().try_clone_to_owned()?,
             disk: services.block.path(disk),

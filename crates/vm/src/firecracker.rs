@@ -30,7 +30,7 @@ pub struct Firecracker {
 
 impl Firecracker {
     pub fn command() -> Command {
-        let mut command = Command::new(Path::new("/").join(root::FIRECRACKER));
+        let mut command = Command::new(Path::new(".").join(root::FIRECRACKER));
         command.args(["--api-sock", root::SOCKET, "--level", "Warning"]).stdin(Stdio::null());
         command
     }

@@ -52,6 +52,8 @@ impl Shape {
 pub struct Launch {
     /// A new directory, on a filesystem that allows devices, which becomes the hypervisor's root.
     pub directory: PathBuf,
+    /// False makes the directory a working directory with links in it, which is the least that any launcher could do.
+    pub own_root: bool,
     pub shape: Shape,
     /// The network namespace that holds its tap.
     pub network: OwnedFd,

@@ -75,7 +75,7 @@ fn mapping(line: &str) -> Option<Mapping> {
     let [addresses, _, offset, _, _, path] = line.split_whitespace().collect::<Vec<_>>()[..] else { return None };
     let (start, end) = addresses.split_once('-')?;
     let number = |text| u64::from_str_radix(text, 16).ok();
-    (path.strip_prefix('/')? == root::MEMORY)
+    (path.rsplit('/').next()? == root::MEMORY)
         .then_some(Mapping { addresses: number(start)?..number(end)?, offset: number(offset)? })
 }
 

@@ -8,7 +8,10 @@ use std::{
     io,
     os::{
         fd::{AsFd, AsRawFd},
-        unix::{fs::MetadataExt, process::CommandExt},
+        unix::{
+            fs::{MetadataExt, symlink},
+            process::CommandExt,
+        },
     },
     path::{Path, PathBuf},
     process::Command,
@@ -74,10 +77,10 @@ pub async fn spawn(engine: Engine, binary: &Path, launch: &Launch, mut command: 
         _ if binary.starts_with("/usr") => {}
         _ => system.extend(binary.ancestors().nth(2).filter(|prefix| prefix.parent().is_some())),
     }
-    let system = system.into_iter().filter(|path| path.exists());
+    let system = system.into_iter().filter(|path| launch.own_root && path.exists());
     binds.extend(system.map(|path| bind(path, path.to_string_lossy().trim_start_matches('/'), false)));
 
-    let (root, network) = (launch.directory.clone(), launch.network.try_clone()?);
+    let (root, own_root, network) = (launch.directory.clone(), launch.own_root, launch.network.try_clone()?);
     command.env_clear().process_group(0).stdout(Console::pipe(&root)?).stderr(Console::pipe(&root)?);
     let (sender, receiver) = tokio::sync::oneshot::channel();
     let runtime = tokio::runtime::Handle::current();
@@ -87,7 +90,12 @@ pub async fn spawn(engine: Engine, binary: &Path, launch: &Launch, mut command: 
         let _runtime = runtime.enter();
         let _ = sender.send((|| {
             move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?;
-            enter(&root, &binds, engine).context("cannot make the hypervisor's root")?;
+            if own_root {
+                enter(&root, &binds, engine).context("cannot make the hypervisor's root")?;
+            } else {
+                binds.iter().try_for_each(|bind| symlink(&bind.source, root.join(&bind.target)))?;
+                command.current_dir(&root);
+            }
             let mut child = command.spawn().context("cannot start the hypervisor; see `aenv doctor`")?;
             Ok(Process::open(Pid::from_child(&child), true).inspect_err(|_| drop((child.kill(), child.wait())))?)
         })());

@@ -1,0 +1,198 @@
+//! A real server for a benchmark, in a home and in namespaces of its own, with no route out.
+
+use std::{
+    os::{fd::AsRawFd, unix::process::CommandExt},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+    time::Duration,
+};
+
+use aenv_api::{API_KEY_HEADER, sandbox::Sandbox};
+use aenv_client::{Agent, Client};
+use aenv_vm::Hypervisor;
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::Args;
+use rustix::{
+    mount::{MountPropagationFlags, mount_change},
+    thread::{UnshareFlags, unshare_unsafe},
+};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::{report::Report, timing::Timing};
+use crate::{
+    host,
+    server::{own_program, stop_on_signal},
+    settings::{Settings, SettingsArgs},
+};
+
+const URL: &str = "http://127.0.0.1:8000";
+/// The template of 1 CPU and 512 MiB.
+pub const TEMPLATE: &str = "bench";
+
+#[derive(Args)]
+pub struct Options {
+    #[command(flatten)]
+    settings: SettingsArgs,
+    /// An image with bash and coreutils, from `docker save` [default: images/base.tar in the home]
+    #[arg(long, value_name = "FILE")]
+    image: Option<PathBuf>,
+    /// How many times to measure each thing
+    #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u16).range(1..))]
+    samples: u16,
+}
+
+pub struct Testbed {
+    pub client: Client,
+    pub hypervisor: Hypervisor,
+    /// The user's, with the benchmark's own home.
+    pub settings: Settings,
+    pub samples: usize,
+    image: PathBuf,
+    key: String,
+    http: reqwest::Client,
+}
+
+/// Runs `benchmark` on a single thread, and removes everything afterwards, also on Ctrl-C.
+pub fn run(options: Options, benchmark: impl AsyncFnOnce(&Testbed) -> Result<Report>) -> Result<Report> {
+    host::require_root("this benchmark")?;
+    let mut settings = options.settings.resolve()?;
+    let choice = host::choose(&settings)?;
+    let image = options.image.unwrap_or_else(|| settings.home.join("images/base.tar"));
+    fs_err::metadata(&image).context("there is no image; run scripts/quickstart first, or name one with --image")?;
+    let guest = fs_err::canonicalize(settings.home.join("guest")).context("run `aenv setup` first")?;
+    isolate().context("cannot make namespaces for the benchmark")?;
+
+    // On the disk that the real home is on.
+    let home = tempfile::Builder::new().prefix("bench-").tempdir_in(&settings.home)?;
+    std::os::unix::fs::symlink(guest, home.path().join("guest"))?;
+    settings.home = home.path().to_owned();
+    let key = aenv_api::id::api_key();
+    let aenv = |command: &str| {
+        let mut aenv = Command::new(own_program());
+        aenv.arg0("aenv").arg(command).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        aenv.env("AENV_HOME", home.path()).env("AENV_API_KEY", &key).stdin(Stdio::null()).process_group(0);
+        aenv.env("AENV_HYPERVISOR", choice.engine.to_string()).env("AENV_POOL_SIZE", settings.pool_size.to_string());
+        aenv.env("AENV_FIRECRACKER", &choice.binary).envs(settings.kernel.iter().map(|kernel| ("AENV_KERNEL", kernel)));
+        aenv
+    };
+    let log = home.path().join("log");
+    let bed = Testbed {
+        client: Client::new(URL, &key)?,
+        hypervisor: Hypervisor::new(choice.engine, &choice.binary)?,
+        settings: settings.clone(),
+        samples: options.samples.into(),
+        image,
+        key: key.clone(),
+        http: reqwest::Client::builder().no_proxy().build()?,
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let mut server = aenv("serve").stderr(fs_err::File::create(&log)?.into_file()).spawn()?;
+    let report = runtime.block_on(async {
+        let measure = async {
+            while bed.client.health().await.is_err() {
+                ensure!(server.try_wait()?.is_none(), "the server did not start: {}", fs_err::read_to_string(&log)?);
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+            bed.pull(TEMPLATE, 512).await?;
+            benchmark(&bed).await
+        };
+        stop_on_signal()?.run_until_cancelled(measure).await.unwrap_or_else(|| Err(anyhow!("interrupted")))
+    });
+    drop(runtime);
+    let stopped = aenv("stop").arg("--force").output()?;
+    ensure!(stopped.status.success(), "cannot stop the server: {}", String::from_utf8_lossy(&stopped.stderr));
+    server.wait()?;
+    report
+}
+
+/// Moves this process, which has one thread so far, to where loopback is the only network.
+pub fn isolate() -> Result<()> {
+    // SAFETY: the hazard of `unshare` is a descriptor table that differs between threads, and that stays shared.
+    unsafe { unshare_unsafe(UnshareFlags::NEWNET | UnshareFlags::NEWNS) }?;
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    let socket = std::net::UdpSocket::bind("0.0.0.0:0")?;
+    // An `ifreq`: the name in 16 bytes, then the flags.
+    let mut request = [0_u8; size_of::<libc::ifreq>()];
+    (request[0], request[1], request[16]) = (b'l', b'o', libc::IFF_UP as u8);
+    // SAFETY: the kernel reads one `ifreq` from a buffer of that size.
+    let status = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, request.as_ptr()) };
+    ensure!(status == 0, std::io::Error::last_os_error());
+    Ok(())
+}
+
+/// Runs a command as the SDKs do, and checks its result.
+pub async fn shell(agent: &Agent, command: &str) -> Result<()> {
+    let output = agent.run("/bin/bash", &["-l", "-c", &format!("{command} && echo done")]).await?;
+    let succeeded = output.exit_code == 0 && output.stdout == b"done\n";
+    ensure!(succeeded, "`{command}` failed in the guest: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(())
+}
+
+impl Testbed {
+    pub fn home(&self) -> &Path {
+        &self.settings.home
+    }
+
+    pub fn report(&self, benchmark: &'static str) -> Report {
+        let host = self.hypervisor.host();
+        Report::new(benchmark, format!("{} {}, 1 CPU, 512 MiB", host.engine, host.engine_version))
+    }
+
+    pub async fn pull(&self, name: &str, memory_mib: u32) -> Result<()> {
+        eprintln!("Making a template of {memory_mib} MiB");
+        let mut pull = tokio::process::Command::new(own_program());
+        pull.arg("pull").arg(format!("docker-archive:{}", self.image.display())).kill_on_drop(true);
+        pull.args(["--name", name, "--cpu", "1", "--memory", &memory_mib.to_string(), "--url", URL]);
+        let output = pull.env("AENV_API_KEY", &self.key).output().await?;
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        eprintln!("Measuring");
+        Ok(())
+    }
+
+    /// Waits until the server is idle and the disk clean, so that no sample pays for the one before.
+    pub async fn settle(&self) -> Result<()> {
+        let mut idle = 0;
+        while idle < 2 {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            idle = if self.client.nodes().await?.iter().all(|node| node.background_jobs == 0) { idle + 1 } else { 0 };
+        }
+        Ok(rustix::fs::syncfs(fs_err::File::open(self.home())?)?)
+    }
+
+    /// Makes a request, and adds its phases to `timing`.
+    pub async fn post<T: DeserializeOwned>(&self, path: &str, body: Value, timing: &mut Timing) -> Result<T> {
+        let response =
+            self.http.post(format!("{URL}{path}")).header(API_KEY_HEADER, &self.key).json(&body).send().await?;
+        let (status, phases) = (response.status(), response.headers().get("server-timing").cloned());
+        let body = response.text().await?;
+        timing.mark_request(phases.as_ref().and_then(|phases| phases.to_str().ok()).unwrap_or_default());
+        ensure!(status.is_success(), "{path} failed: {body}");
+        Ok(serde_json::from_str(if body.is_empty() { "null" } else { &body })?)
+    }
+
+    /// Posts to one of a sandbox's routes.
+    pub async fn act<T: DeserializeOwned>(&self, sandbox: &Sandbox, action: &str, timing: &mut Timing) -> Result<T> {
+        self.post(&format!("/sandboxes/{}/{action}", sandbox.sandbox_id), json!({"timeout": 3600}), timing).await
+    }
+
+    /// Starts a sandbox and runs its first command.
+    pub async fn start(&self, template: &str) -> Result<(Sandbox, Timing)> {
+        let mut timing = Timing::start();
+        let sandbox = self.post("/v2/sandboxes", json!({"templateID": template, "timeout": 3600}), &mut timing).await?;
+        self.shell(&sandbox, "true").await?;
+        timing.mark("command");
+        Ok((sandbox, timing))
+    }
+
+    pub async fn shell(&self, sandbox: &Sandbox, command: &str) -> Result<()> {
+        shell(&self.client.agent(sandbox)?, command).await
+    }
+
+    pub async fn delete(&self, sandboxes: impl IntoIterator<Item = Sandbox>) -> Result<()> {
+        for sandbox in sandboxes {
+            self.client.kill(&sandbox.sandbox_id).await?;
+        }
+        self.settle().await
+    }
+}
