@@ -1,7 +1,9 @@
 //! Identifiers and wire types shared by the server, its clients and the guest agent.
 
 pub mod agent;
+pub mod build;
 pub mod control;
+mod expand;
 pub mod id;
 pub mod link;
 pub mod node;

@@ -30,6 +30,13 @@ pub struct NewTemplate {
     pub cpu_count: Option<u32>,
     #[serde(rename = "memoryMB")]
     pub memory_mb: Option<u32>,
+    /// A shell command that is left running, so that every sandbox starts with it under way.
+    pub start_cmd: Option<String>,
+    /// A shell command that is tried until it succeeds, before the snapshot is taken.
+    pub ready_cmd: Option<String>,
+    /// What must also answer before then: a TCP port of the guest, such as `8080`, or a URL there, such as
+    /// `http://localhost:8080/health`, with a status below 400.
+    pub probe: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

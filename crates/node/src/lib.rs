@@ -11,6 +11,7 @@ mod agent;
 mod capture;
 mod chain;
 mod collector;
+mod convert;
 mod error;
 mod home;
 mod link;

@@ -1,0 +1,261 @@
+//! Template builds: E2B's protocol, and extensions that give steps Docker's meaning.
+//!
+//! A client announces a build with [`NewBuild`], sends the files that it copies as [`Upload`] says, starts it with a
+//! [`Plan`], and polls for its [`Progress`].
+
+use jiff::Timestamp;
+use serde::{Deserialize, Deserializer, Serialize};
+use uuid::Uuid;
+
+pub use crate::expand::{expand, expand_document, quote};
+use crate::template::RegistryCredentials;
+
+/// The name of the image that holds nothing.
+pub const SCRATCH: &str = "scratch";
+/// Where a `RUN` step finds its [`Document`]s.
+pub const DOCUMENTS_DIRECTORY: &str = "/dev/pipes";
+
+/// `POST /v3/templates`, answered with 202 and a [`BuildCreated`].
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NewBuild {
+    /// `name` or `name:tag`.
+    pub name: Option<String>,
+    /// What older clients send in place of `name`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub alias: Option<String>,
+    #[serde(deserialize_with = "nullable")]
+    pub tags: Vec<String>,
+    pub cpu_count: Option<u32>,
+    #[serde(rename = "memoryMB")]
+    pub memory_mb: Option<u32>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct BuildCreated {
+    #[serde(rename = "templateID")]
+    pub template_id: String,
+    #[serde(rename = "buildID")]
+    pub build_id: Uuid,
+    pub public: bool,
+    pub names: Vec<String>,
+    pub aliases: Vec<String>,
+    pub tags: Vec<String>,
+}
+
+/// The reply, with 201, to `GET /templates/{id}/files/{hash}`. The hash is up to 128 letters and digits of the client's
+/// choice, which must change whenever the files do.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Upload {
+    pub present: bool,
+    /// Takes a `PUT` of a tar, gzipped or not, whose names are relative to the build context. It needs no API key.
+    pub url: String,
+}
+
+/// `POST /v2/templates/{id}/builds/{buildID}`, answered with 202.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Plan {
+    /// The stage that becomes the template.
+    #[serde(flatten)]
+    pub last: Stage,
+    /// Extension: earlier stages, which later ones name by index. One that nothing needs is not built.
+    pub stages: Vec<Stage>,
+    /// Extension: steps have Docker's meaning (see [`StepKind`]). No account is added, and the image's own user and
+    /// working directory stay the defaults.
+    pub docker: bool,
+    /// Runs every step again, whatever is cached.
+    #[serde(deserialize_with = "nullable")]
+    pub force: bool,
+    /// As in [`crate::template::NewTemplate`].
+    pub start_cmd: Option<String>,
+    pub ready_cmd: Option<String>,
+    pub probe: Option<String>,
+}
+
+/// A base, named by exactly one of the `from` fields, and the steps on top of it.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Stage {
+    /// An image's name, or [`SCRATCH`].
+    pub from_image: Option<String>,
+    pub from_image_registry: Option<RegistryLogin>,
+    pub from_template: Option<String>,
+    /// Extension: the index of an earlier stage.
+    pub from_stage: Option<usize>,
+    #[serde(deserialize_with = "nullable")]
+    pub steps: Vec<Step>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "lowercase")]
+pub enum RegistryLogin {
+    Registry(RegistryCredentials),
+    /// Refused: a client can exchange a cloud's keys for a name and a password itself.
+    Aws,
+    /// Refused likewise.
+    Gcp,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Step {
+    #[serde(rename = "type")]
+    pub kind: StepKind,
+    #[serde(default, deserialize_with = "nullable")]
+    pub args: Vec<String>,
+    /// Runs this step and those after it again, whatever is cached.
+    #[serde(default, deserialize_with = "nullable")]
+    pub force: bool,
+    /// The [`Upload`] in which the sources of a `COPY` or an `ADD` are looked for.
+    pub files_hash: Option<String>,
+    /// Extension: the index of an earlier stage to look for them in instead. To copy from an image, make a stage of it.
+    pub from_stage: Option<usize>,
+    /// Extension: the word after `--chown=`.
+    pub chown: Option<String>,
+    /// Extension: the word after `--chmod=`, in octal.
+    pub chmod: Option<String>,
+    /// Extension: here-documents. They are further sources of a `COPY` or an `ADD`; a `RUN` finds them as executable
+    /// files in [`DOCUMENTS_DIRECTORY`].
+    #[serde(default)]
+    pub documents: Vec<Document>,
+    /// Extension: what logs and errors call the step, such as `Dockerfile:7: RUN make`. The cache ignores it.
+    pub label: Option<String>,
+}
+
+/// What a step does, and what its `args` are: first in E2B's meaning, then with [`Plan::docker`].
+///
+/// A *word* is text as a Dockerfile has it, with its quotes and `$`. The server passes it through [`expand`] with the
+/// stage's variables as they were before the step: the `ARG`s, and over them the `ENV`s and the image's own. [`quote`]
+/// makes a word of literal text.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum StepKind {
+    /// `[command, user?]`, for a login shell.
+    ///
+    /// Docker: `[program, argument…]`, not expanded, with the stage's variables as its environment. The client puts the
+    /// `SHELL` in front.
+    #[default]
+    Run,
+    /// `[pattern, destination, owner?, mode?]`.
+    ///
+    /// Docker: the words `[pattern…, destination]`. A pattern is matched against the names in the upload or the stage,
+    /// and a directory stands for its contents.
+    Copy,
+    /// Docker only: like `COPY`, but a source that is a tar archive is unpacked.
+    Add,
+    /// `[name, value, …]`. `$NAME` in a value is replaced.
+    ///
+    /// Docker: the same, all words.
+    Env,
+    /// Docker only: `[name, word]` sets a variable for the rest of the stage and the stages made from it, but not for the
+    /// template. An `ARG` that has no value needs no step.
+    Arg,
+    /// `[path]`, which is made if missing. Docker: a word.
+    Workdir,
+    /// `[name]`, which is added if missing. Docker: a word, and nothing is added.
+    User,
+}
+
+/// A file whose contents are part of a step.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Document {
+    pub name: String,
+    pub text: String,
+    /// Whether the text goes through [`expand_document`].
+    pub expand: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    /// It has been announced, and not started.
+    Waiting,
+    Building,
+    Ready,
+    Error,
+}
+
+/// The query of `GET /templates/{id}/builds/{buildID}/status`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ProgressQuery {
+    /// How many log entries the client already has.
+    pub logs_offset: u32,
+    pub limit: Option<u32>,
+}
+
+/// Its reply. The log is complete once the status is final and a reply has no entries.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Progress {
+    #[serde(rename = "templateID")]
+    pub template_id: String,
+    #[serde(rename = "buildID")]
+    pub build_id: Uuid,
+    pub status: Status,
+    /// Always empty; the SDKs require it.
+    pub logs: Vec<String>,
+    pub log_entries: Vec<LogEntry>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct LogEntry {
+    pub timestamp: Timestamp,
+    pub level: Level,
+    /// One line.
+    pub message: String,
+    /// `base`, `finalize`, or a step's number within its stage, from 1.
+    pub step: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Debug,
+    Info,
+    Warn,
+    Error,
+}
+
+/// Why a build failed.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Reason {
+    pub message: String,
+    /// As in [`LogEntry`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub step: Option<String>,
+}
+
+/// An entry of `GET /templates/{id or name}/builds`, which is paged, newest first.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BuildSummary {
+    #[serde(rename = "buildID")]
+    pub build_id: Uuid,
+    pub status: Status,
+    pub created_at: Timestamp,
+    pub updated_at: Timestamp,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub finished_at: Option<Timestamp>,
+    pub cpu_count: u32,
+    #[serde(rename = "memoryMB")]
+    pub memory_mb: u32,
+    pub tags: Vec<String>,
+}
+
+/// The reply to `GET /templates/aliases/{name}`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Alias {
+    #[serde(rename = "templateID")]
+    pub template_id: String,
+    pub public: bool,
+}
+
+/// Reads `null` as the default.
+fn nullable<'a, D: Deserializer<'a>, T: Default + Deserialize<'a>>(deserializer: D) -> Result<T, D::Error> {
+    Ok(Option::deserialize(deserializer)?.unwrap_or_default())
+}
