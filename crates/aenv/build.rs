@@ -5,7 +5,7 @@ use std::{env, path::PathBuf, process::Command};
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 fn main() {
-    for input in ["../guest", "../api", "../../Cargo.lock"] {
+    for input in ["../guest", "../api", "../archive", "../../Cargo.lock"] {
         println!("cargo::rerun-if-changed={input}");
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));

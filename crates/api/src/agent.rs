@@ -12,6 +12,16 @@ use serde::{Deserialize, Serialize};
 pub const HEALTH_PATH: &str = "/health";
 /// `GET` downloads and `POST` uploads the file named by the query's `path`, as its `username`.
 pub const FILES_PATH: &str = "/files";
+/// Extension: whole trees as tar streams. The query's `path` and `username` are as for [`FILES_PATH`].
+///
+/// `PUT` merges a plain or gzip tar into the directory `path`, which is made if it is missing, and answers 204. What
+/// it writes belongs to `username`, unless `owners=keep` takes owners from the tar: by name where the guest knows the
+/// name, else by number. An entry for `.` counts only if the directory is new. A tar with no end marker is an error.
+///
+/// `GET` answers a tar of the file or tree at `path`, which is followed if it is a link. The top entry has the path's
+/// last name, or the query's `name` (`.` puts a directory's contents at the top). Owners are numbers. A failure after
+/// the reply has begun resets the connection.
+pub const ARCHIVE_PATH: &str = "/archive";
 /// Answers the default environment as a string map.
 pub const ENVS_PATH: &str = "/envs";
 /// Answers [`Metrics`].

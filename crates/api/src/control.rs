@@ -15,9 +15,9 @@ pub const HEADER: &str = "aenv-control";
 pub const INIT_PATH: &str = "/aenv/init";
 /// Takes [`Clock`]. Corrects the time when [`Init`] was slow to arrive.
 pub const CLOCK_PATH: &str = "/aenv/clock";
-/// Writes the root filesystem's cached data to its disk.
+/// Writes the cached data of the root filesystem and of writable drives to their disks.
 pub const SYNC_PATH: &str = "/aenv/sync";
-/// Syncs the root filesystem and holds further writes until [`THAW_PATH`] or [`INIT_PATH`].
+/// Syncs the same filesystems and holds further writes until [`THAW_PATH`] or [`INIT_PATH`].
 pub const FREEZE_PATH: &str = "/aenv/freeze";
 /// Ends a freeze, if there is one.
 pub const THAW_PATH: &str = "/aenv/thaw";
@@ -36,6 +36,32 @@ pub struct Init {
     pub access_token: Option<String>,
     pub defaults: ProcessDefaults,
     pub mtu: u32,
+    /// Whether the host reaches listeners that are bound only to the guest's loopback.
+    #[serde(default = "yes")]
+    pub expose_localhost: bool,
+    /// Needed only after a boot. Those that are mounted already stay as they are.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub drives: Vec<Drive>,
+}
+
+fn yes() -> bool {
+    true
+}
+
+/// An extra disk with an ext4 filesystem. A writable one is grown to the size of its disk.
+///
+/// The guest knows its disks by order alone, so the host must attach the root, the modules, the drives by `index`, and
+/// then the network device.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Drive {
+    /// 0 for the first disk after the modules.
+    pub index: u32,
+    /// Made if it is missing.
+    pub mount_path: String,
+    pub read_only: bool,
+    /// The directory of the drive that appears at `mount_path`, instead of its top.
+    pub sub_path: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

@@ -1,19 +1,23 @@
 //! From the initramfs to a usable system, needing nothing from the image.
 
+pub mod disks;
 mod etc;
+pub mod localhost;
 pub mod modules;
 pub mod network;
 
 use std::ffi::CStr;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_move, unmount};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
+use self::disks::Disks;
+use self::localhost::Localhost;
 use crate::control::Machine;
 use crate::error::Context;
 use crate::paths::make_directories;
@@ -35,9 +39,10 @@ pub fn boot() -> io::Result<(Machine, Cgroups)> {
     let module_failures = modules::load_initial().context("read /modules in the initramfs")?;
     let explain = |error| io::Error::other(format!("{error}{module_failures}"));
     mount_at("/dev", "devtmpfs", "devtmpfs", MountFlags::NOSUID, c"")?;
-    let root_disk = wait_for("the root disk", || find_disk(false)).map_err(explain)?;
-    let modules_disk = find_disk(true);
-    switch_root(&root_disk).context("switch to the root disk")?;
+    mount_at("/sys", "sysfs", "sysfs", MountFlags::empty(), c"")?;
+    let interface = wait_for("the network device", network::Interface::find).map_err(explain)?;
+    let disks = wait_for("the disks", Disks::find).map_err(explain)?;
+    switch_root(&disks.root).context("switch to the root disk")?;
     mount_system()?;
     rustix::system::sethostname(HOSTNAME.as_bytes()).context("set the hostname")?;
     let open_files = Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) };
@@ -46,13 +51,16 @@ pub fn boot() -> io::Result<(Machine, Cgroups)> {
     // A sandbox that lacks one of these can still be entered and mended.
     let settings =
         SETTINGS.map(|(name, value)| fs::write(format!("/proc/sys/{name}"), value).context(format_args!("set {name}")));
-    let steps = [mount_modules(modules_disk), make_tmp().context("make /tmp")];
+    let steps = [
+        mount_at(modules::directory(), &disks.modules, "ext4", MountFlags::RDONLY, c""),
+        make_tmp().context("make /tmp"),
+    ];
     let failures = settings.into_iter().chain(steps).chain(etc::write(Path::new("/etc"))).filter_map(Result::err);
     failures.for_each(crate::report);
 
-    let interface = wait_for("the network device", network::Interface::find).map_err(explain)?;
     interface.configure().context("configure the network")?;
-    Ok((Machine::open(interface)?, Cgroups::create().context("set up cgroups")?))
+    let localhost = Localhost::expose(interface.index).context("expose loopback listeners").map_err(crate::report).ok();
+    Ok((Machine::open(interface, localhost, disks)?, Cgroups::create().context("set up cgroups")?))
 }
 
 /// Drivers normally find their devices before their module has finished loading, and then this never sleeps.
@@ -66,18 +74,9 @@ fn wait_for<T>(device: &str, find: impl Fn() -> Option<T>) -> io::Result<T> {
     Err(io::Error::other(format!("{device} did not appear")))
 }
 
-/// Engines number the disks differently, but only the modules' is read-only.
-fn find_disk(read_only: bool) -> Option<PathBuf> {
-    const BLKROGET: rustix::ioctl::Opcode = 0x125e;
-    ["/dev/vda", "/dev/vdb"].into_iter().map(PathBuf::from).find(|path| {
-        // SAFETY: this request writes one int.
-        let flag = |file| unsafe { rustix::ioctl::ioctl(file, rustix::ioctl::Getter::<BLKROGET, i32>::new()) };
-        File::open(path).is_ok_and(|file| flag(file).is_ok_and(|flag| (flag != 0) == read_only))
-    })
-}
-
 fn switch_root(disk: &Path) -> io::Result<()> {
-    mount_at("/disk", disk, "ext4", MountFlags::NOATIME, c"noinit_itable")?;
+    disks::mount_writable(Path::new("/disk"), disk)?;
+    unmount("/sys", UnmountFlags::DETACH)?;
     unmount("/dev", UnmountFlags::DETACH)?;
     std::env::set_current_dir("/disk")?;
     mount_move(".", "/")?;
@@ -106,11 +105,6 @@ fn mount_system() -> io::Result<()> {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}")).context(format_args!("link /dev/{name}"))?;
     }
     Ok(())
-}
-
-fn mount_modules(disk: Option<PathBuf>) -> io::Result<()> {
-    let disk = disk.ok_or_else(|| io::Error::other("the disk of kernel modules did not appear"))?;
-    mount_at(modules::directory(), disk, "ext4", MountFlags::RDONLY, c"")
 }
 
 fn mount_at(

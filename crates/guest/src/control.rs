@@ -1,17 +1,20 @@
-//! The host's calls: identity, clock, and holding the disk still.
+//! The host's calls: identity, clock, drives, and holding the disks still.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::path::Path;
 use std::sync::Arc;
 
 use aenv_api::agent::connect::parse;
-use aenv_api::control::{CLOCK_PATH, Clock, FREEZE_PATH, INIT_PATH, Init, SYNC_PATH, THAW_PATH};
+use aenv_api::control::{CLOCK_PATH, Clock, Drive, FREEZE_PATH, INIT_PATH, Init, SYNC_PATH, THAW_PATH};
 use rustix::time::{ClockId, Timespec, clock_settime};
 use tokio::sync::Mutex;
 
 use crate::agent::{Agent, Identity};
+use crate::boot::disks::Disks;
+use crate::boot::localhost::Localhost;
 use crate::boot::network::Interface;
 use crate::error::{Code, Context, Error, Result, blocking, checked};
 use crate::paths::make_directories;
@@ -27,8 +30,8 @@ pub async fn call(agent: &Agent, connection: &Connection, path: &str, body: &[u8
     match (path, &agent.machine) {
         (INIT_PATH, _) => init(agent, connection, parse(body)?).await,
         (CLOCK_PATH, Some(_)) => set_clock(parse(body)?),
-        (SYNC_PATH, Some(machine)) => machine.with_root(|root| Ok(rustix::fs::syncfs(&root.directory)?), "sync").await,
-        (FREEZE_PATH, Some(machine)) => machine.with_root(|root| root.set_frozen(true), "freeze").await,
+        (SYNC_PATH, Some(machine)) => machine.for_each_filesystem(|it| Ok(rustix::fs::syncfs(&it.top)?), "sync").await,
+        (FREEZE_PATH, Some(machine)) => machine.for_each_filesystem(|it| it.set_frozen(true), "freeze").await,
         (THAW_PATH, Some(machine)) => machine.thaw().await,
         (CLOCK_PATH | SYNC_PATH | FREEZE_PATH | THAW_PATH, None) => Ok(()),
         _ => Err(Error::new(Code::Unimplemented, format!("this agent has no {path}; rebuild the template"))),
@@ -36,7 +39,7 @@ pub async fn call(agent: &Agent, connection: &Connection, path: &str, body: &[u8
 }
 
 async fn init(agent: &Agent, connection: &Connection, init: Init) -> Result<()> {
-    let Init { clock, entropy, sandbox_id, template_id, access_token, defaults, mtu } = init;
+    let Init { clock, entropy, sandbox_id, template_id, access_token, defaults, mtu, expose_localhost, drives } = init;
     if let Some(machine) = &agent.machine {
         set_clock(clock)?;
         machine.reseed(entropy).or_reply("reseed the random number generator")?;
@@ -50,6 +53,10 @@ async fn init(agent: &Agent, connection: &Connection, init: Init) -> Result<()> 
             machine.interface.set_mtu(mtu).or_reply(format_args!("set the MTU to {mtu}"))?;
             machine.mtu.set(Some(mtu));
         }
+        if let Some(localhost) = &machine.localhost {
+            localhost.borrow_mut().set_exposed(expose_localhost).or_reply("expose loopback listeners")?;
+        }
+        machine.mount(drives).await?;
     }
     if identity.defaults.workdir != previous.defaults.workdir
         && let Ok(caller) = identity.caller(None).or_else(|_| identity.caller(Some("0")))
@@ -70,23 +77,29 @@ fn set_clock(clock: Clock) -> Result<()> {
 /// The guest's kernel, through handles opened at boot so that a restore looks up no path.
 pub struct Machine {
     random: File,
-    /// Locked for as long as a freeze takes, so that a thaw cannot overtake it.
-    root: Arc<Mutex<Root>>,
+    disks: Disks,
+    /// The indexes of the drives that are mounted.
+    mounted: RefCell<Vec<u32>>,
+    /// The writable ones. Locked for as long as a freeze takes, so that a thaw cannot overtake it.
+    filesystems: Arc<Mutex<Vec<Filesystem>>>,
     interface: Interface,
+    /// Absent if the kernel cannot run its program.
+    localhost: Option<RefCell<Localhost>>,
     mtu: Cell<Option<u32>>,
 }
 
-struct Root {
-    directory: File,
+struct Filesystem {
+    mount_path: String,
+    top: File,
     frozen: bool,
 }
 
-impl Root {
+impl Filesystem {
     fn set_frozen(&mut self, frozen: bool) -> io::Result<()> {
         if self.frozen != frozen {
             let (request, already) = if frozen { (FIFREEZE, libc::EBUSY) } else { (FITHAW, libc::EINVAL) };
             // SAFETY: neither request reads its argument.
-            match checked(unsafe { libc::ioctl(self.directory.as_raw_fd(), request, 0) }) {
+            match checked(unsafe { libc::ioctl(self.top.as_raw_fd(), request, 0) }) {
                 Err(error) if error.raw_os_error() != Some(already) => return Err(error),
                 _ => self.frozen = frozen,
             }
@@ -97,9 +110,30 @@ impl Root {
 
 impl Machine {
     /// Takes hold of the booted guest.
-    pub fn open(interface: Interface) -> io::Result<Self> {
-        let root = Arc::new(Mutex::new(Root { directory: File::open("/")?, frozen: false }));
-        Ok(Self { random: File::open("/dev/urandom")?, root, interface, mtu: Cell::new(None) })
+    pub fn open(interface: Interface, localhost: Option<Localhost>, disks: Disks) -> io::Result<Self> {
+        let root = Filesystem { mount_path: "/".to_owned(), top: File::open("/")?, frozen: false };
+        Ok(Self {
+            random: File::open("/dev/urandom")?,
+            disks,
+            mounted: RefCell::default(),
+            filesystems: Arc::new(Mutex::new(vec![root])),
+            interface,
+            localhost: localhost.map(RefCell::new),
+            mtu: Cell::new(None),
+        })
+    }
+
+    async fn mount(&self, mut drives: Vec<Drive>) -> Result<()> {
+        drives.retain(|drive| !self.mounted.borrow().contains(&drive.index));
+        // One drive may lie inside another.
+        drives.sort_by_key(|drive| Path::new(&drive.mount_path).components().count());
+        for drive in drives {
+            let top = self.disks.mount(&drive).or_reply(format_args!("mount the drive at {}", drive.mount_path))?;
+            self.mounted.borrow_mut().push(drive.index);
+            let filesystem = top.map(|top| Filesystem { mount_path: drive.mount_path, top, frozen: false });
+            self.filesystems.lock().await.extend(filesystem);
+        }
+        Ok(())
     }
 
     fn reseed(&self, bytes: [u8; 32]) -> io::Result<()> {
@@ -117,13 +151,17 @@ impl Machine {
         }
     }
 
-    async fn with_root(&self, work: fn(&mut Root) -> io::Result<()>, verb: &'static str) -> Result<()> {
-        let mut root = self.root.clone().lock_owned().await;
-        blocking(move || work(&mut root).or_reply(format_args!("{verb} the root filesystem"))).await
+    async fn for_each_filesystem(&self, work: fn(&mut Filesystem) -> io::Result<()>, verb: &'static str) -> Result<()> {
+        let mut filesystems = self.filesystems.clone().lock_owned().await;
+        blocking(move || {
+            filesystems.iter_mut().try_for_each(|it| work(it).or_reply(format_args!("{verb} {}", it.mount_path)))
+        })
+        .await
     }
 
     /// Needs no other thread, since they may all be waiting for it.
     async fn thaw(&self) -> Result<()> {
-        self.root.lock().await.set_frozen(false).or_reply("thaw the root filesystem")
+        let mut filesystems = self.filesystems.lock().await;
+        filesystems.iter_mut().try_for_each(|it| it.set_frozen(false).or_reply(format_args!("thaw {}", it.mount_path)))
     }
 }

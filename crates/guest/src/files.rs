@@ -2,6 +2,7 @@
 //!
 //! As in E2B, these act with root's rights. The request's user decides where paths start and who owns what is made.
 
+mod archive;
 mod download;
 mod entry;
 mod metadata;
@@ -18,6 +19,7 @@ use aenv_api::agent::filesystem::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use self::archive::{get_archive, put_archive};
 pub use self::download::download;
 use self::entry::describe;
 pub use self::upload::upload;

@@ -12,7 +12,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use aenv_api::agent::connect::{STREAM_CONTENT_TYPE, encode_end};
-use aenv_api::agent::{ENVS_PATH, FILES_PATH, HEALTH_PATH, METRICS_PATH};
+use aenv_api::agent::{ARCHIVE_PATH, ENVS_PATH, FILES_PATH, HEALTH_PATH, METRICS_PATH};
 use hyper::body::Incoming;
 use hyper::header::CONTENT_TYPE;
 use hyper::{Method, Request, StatusCode};
@@ -102,6 +102,8 @@ async fn route(mut call: Call) -> Result<Reply> {
         (Method::POST, path) if path.starts_with("/filesystem.") => files::serve(path, call).await,
         (Method::GET, FILES_PATH) => files::download(call).await,
         (Method::POST, FILES_PATH) => files::upload(call).await,
+        (Method::GET, ARCHIVE_PATH) => files::get_archive(call).await,
+        (Method::PUT, ARCHIVE_PATH) => files::put_archive(call).await,
         (Method::GET, ENVS_PATH) => Ok(reply::json(&call.identity.environment())),
         (Method::GET, METRICS_PATH) => Ok(reply::json(&metrics::measure(&call.agent.cpu_times)?)),
         (method, path) => Err(Error::new(Code::NotFound, format!("the agent has no route {method} {path}"))),

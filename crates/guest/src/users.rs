@@ -61,14 +61,23 @@ impl Accounts {
             groups.extend(joined.map(|group| group.id));
             found.as_ref().and_then(|user| parse_id(user.fourth)).unwrap_or(0)
         } else {
-            let named = || self.groups().find(|record| record.name == group).map(|record| record.id);
-            parse_id(group).or_else(named).ok_or_else(|| unknown("group", group, "/etc/group"))?
+            parse_id(group).or_else(|| self.group_id(group)).ok_or_else(|| unknown("group", group, "/etc/group"))?
         };
         if !groups.contains(&gid) {
             groups.push(gid);
         }
         let home = found.map(|user| user.home).filter(|home| !home.is_empty()).unwrap_or("/");
         Ok(User { name: name.to_owned(), uid, gid, groups, home: home.into() })
+    }
+
+    /// The number of the user with this name.
+    pub fn user_id(&self, name: &str) -> Option<u32> {
+        self.users().find(|record| record.name == name).map(|record| record.id)
+    }
+
+    /// The number of the group with this name.
+    pub fn group_id(&self, name: &str) -> Option<u32> {
+        self.groups().find(|record| record.name == name).map(|record| record.id)
     }
 
     /// A user's name, or the number if it has none.

@@ -177,6 +177,8 @@ impl Run {
             access_token: sandbox.map(|sandbox| sandbox.access_token.clone()),
             defaults: self.defaults.clone(),
             mtu: self.services.network.mtu(),
+            expose_localhost: true,
+            drives: Vec::new(),
         };
         self.while_alive(agent::init(&self.link, &init)).await
     }

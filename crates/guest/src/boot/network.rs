@@ -11,18 +11,20 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with
 
 use crate::error::checked;
 
-const NAME: &str = "eth0";
+/// What the kernel calls the device.
+pub const NAME: &str = "eth0";
 
 /// The one network device.
 pub struct Interface {
     socket: OwnedFd,
+    pub index: u32,
 }
 
 impl Interface {
     /// The device, if its driver has found it.
     pub fn find() -> Option<Self> {
         let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None).ok()?;
-        netdevice::name_to_index(&socket, NAME).ok().map(|_| Self { socket })
+        netdevice::name_to_index(&socket, NAME).ok().map(|index| Self { socket, index })
     }
 
     /// Brings up loopback and the link, with a default route through the gateway.

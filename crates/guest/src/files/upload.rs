@@ -25,7 +25,7 @@ pub async fn upload(call: Call) -> Result<Reply> {
     let content_type = call.header("content-type").unwrap_or("").to_owned();
     let Call { identity, head, body, .. } = call;
     let stored = blocking(move || {
-        let mut body = BodyReader { body, chunk: Bytes::new() };
+        let mut body = BodyReader::new(body);
         let result = identity.caller(user.as_deref()).and_then(|caller| {
             let upload = Upload { caller, path, metadata: metadata::from_headers(&head.headers)? };
             match encoding.as_str() {
@@ -34,8 +34,7 @@ pub async fn upload(call: Call) -> Result<Reply> {
                 other => Err(invalid(format!("cannot decode {other}; send the file plain or with gzip"))),
             }
         });
-        // Clients read the reply only after sending everything, so hanging up early would hide an error from them.
-        let _ = io::copy(&mut body, &mut io::sink());
+        body.drain();
         result
     });
     Ok(reply::json(&stored.await?))
@@ -101,9 +100,20 @@ impl Upload {
 }
 
 /// A request's body, read from outside the thread that receives it.
-struct BodyReader {
+pub struct BodyReader {
     body: Incoming,
     chunk: Bytes,
+}
+
+impl BodyReader {
+    pub fn new(body: Incoming) -> Self {
+        Self { body, chunk: Bytes::new() }
+    }
+
+    /// Clients read the reply only after sending everything, so hanging up early would hide an error from them.
+    pub fn drain(mut self) {
+        let _ = io::copy(&mut self, &mut io::sink());
+    }
 }
 
 impl Read for BodyReader {

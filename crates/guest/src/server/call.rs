@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aenv_api::agent::connect::{self, Decoder, Frame, KEEPALIVE_HEADER, MAX_MESSAGE_SIZE, TIMEOUT_HEADER};
+use aenv_api::agent::{ARCHIVE_PATH, FILES_PATH};
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -42,7 +43,7 @@ impl Call {
 
     /// The user that the request names.
     pub fn user(&self) -> Option<String> {
-        if self.head.uri.path() == aenv_api::agent::FILES_PATH {
+        if matches!(self.head.uri.path(), FILES_PATH | ARCHIVE_PATH) {
             // Only the query is signed, so no header may choose the user.
             return self.query("username");
         }

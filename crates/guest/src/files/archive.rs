@@ -1,0 +1,99 @@
+//! `PUT` and `GET /archive`.
+
+use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Write};
+use std::path::{Path, PathBuf};
+
+use aenv_archive::{Owner, Rules, pack, unpack};
+use bytes::Bytes;
+use flate2::read::MultiGzDecoder;
+use futures::StreamExt;
+use hyper::StatusCode;
+use tokio::sync::mpsc;
+
+use super::upload::BodyReader;
+use crate::agent::Caller;
+use crate::boot::modules;
+use crate::error::{Context, Result, blocking, invalid};
+use crate::paths::make_directories;
+use crate::server::Call;
+use crate::server::reply::{self, Body, Reply};
+
+const CHUNK_SIZE: usize = 256 << 10;
+const GZIP_MAGIC: [u8; 3] = [0x1f, 0x8b, 8];
+
+/// Merges the request's tar into a directory.
+pub async fn put_archive(call: Call) -> Result<Reply> {
+    let (path, owners, user) = (call.query("path").unwrap_or_default(), call.query("owners"), call.user());
+    let Call { identity, body, .. } = call;
+    blocking(move || {
+        let mut body = BodyReader::new(body);
+        let result =
+            identity.caller(user.as_deref()).and_then(|caller| receive(&caller, &path, owners.as_deref(), &mut body));
+        body.drain();
+        result
+    })
+    .await?;
+    Ok(reply::empty(StatusCode::NO_CONTENT))
+}
+
+fn receive(caller: &Caller, path: &str, owners: Option<&str>, body: &mut dyn Read) -> Result<()> {
+    let keep = match owners {
+        None => false,
+        Some("keep") => true,
+        Some(other) => return Err(invalid(format!("owners cannot be {other:?}; write owners=keep, or leave it out"))),
+    };
+    let mut start = [0; GZIP_MAGIC.len()];
+    body.read_exact(&mut start).or_reply("read the archive")?;
+    let stream = start.chain(body);
+    let stream: Box<dyn Read> =
+        if start == GZIP_MAGIC { Box::new(MultiGzDecoder::new(stream)) } else { Box::new(stream) };
+
+    let Caller { user, accounts, .. } = caller;
+    let owner = |stated_user: Owner, stated_group: Owner| match keep {
+        true => (
+            stated_user.name.and_then(|name| accounts.user_id(name)).unwrap_or(stated_user.id),
+            stated_group.name.and_then(|name| accounts.group_id(name)).unwrap_or(stated_group.id),
+        ),
+        false => (user.uid, user.gid),
+    };
+    let path = caller.path(path);
+    let rules = Rules::Trusted { implied_owner: (user.uid, user.gid), owner: &owner, restore_top: !path.exists() };
+    make_directories(&path, Some(user)).or_reply(format_args!("make the directory {}", path.display()))?;
+    unpack(&mut BufReader::with_capacity(32 << 10, stream), &path, rules).map(drop).or_reply("unpack the archive")
+}
+
+/// Sends a file or tree as a tar.
+pub async fn get_archive(call: Call) -> Result<Reply> {
+    let (path, name) = (call.query("path").unwrap_or_default(), call.query("name").map(PathBuf::from));
+    let path = call.as_caller(move |caller| Ok(caller.path(&path))).await?;
+    let name = name.unwrap_or_else(|| path.file_name().map_or(".".into(), PathBuf::from));
+    let (sender, mut receiver) = mpsc::channel(2);
+    tokio::task::spawn_blocking(move || {
+        // These belong to the running kernel, and some of their files never end.
+        let hollow =
+            ["/dev", "/proc", "/sys"].map(PathBuf::from).into_iter().chain(modules::directory().canonicalize());
+        let mut output = BufWriter::with_capacity(CHUNK_SIZE, Sender(&sender));
+        if let Err(error) = pack(&path, Path::new(&name), &Vec::from_iter(hollow), &mut output) {
+            // Leaving the buffer unsent lets an early failure be the reply.
+            drop(output.into_parts());
+            let _ = sender.blocking_send(Err(error));
+        }
+    });
+    let first = receiver.recv().await.transpose().or_reply("pack the archive")?;
+    let rest = futures::stream::poll_fn(move |context| receiver.poll_recv(context));
+    Ok(reply::typed("application/x-tar", Body::Stream(futures::stream::iter(first.map(Ok)).chain(rest).boxed_local())))
+}
+
+/// Hands a reply's body to the thread that serves its connection.
+struct Sender<'a>(&'a mpsc::Sender<io::Result<Bytes>>);
+
+impl Write for Sender<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.blocking_send(Ok(Bytes::copy_from_slice(bytes))).map_err(|_| ErrorKind::BrokenPipe)?;
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
