@@ -4,6 +4,7 @@
 //! layer, which maps ranges of a virtual disk to data. A [`Stack`] reads several [`Layer`]s as one disk, a [`Disk`]
 //! puts a writable layer on top, and a [`LayerWriter`] makes a layer in one pass. Offsets and sizes are in bytes.
 
+mod contents;
 mod disk;
 mod error;
 mod extent;
@@ -19,6 +20,7 @@ mod writer;
 pub mod wrapper;
 pub mod zfile;
 
+pub use contents::{contents, index_position};
 pub use disk::Disk;
 pub use error::Error;
 pub use layer::{Layer, LayerInfo};
