@@ -27,6 +27,9 @@ impl Image {
         mut converter: Command,
         progress: impl FnMut(u64) + Send,
     ) -> Result<(), Error> {
+        if self.is_overlaybd {
+            return Err(Error::invalid("the layers of an overlaybd image hold blocks, and cannot be applied as files"));
+        }
         let layer = self.layers().get(index).ok_or_else(|| Error::internal(format!("there is no layer {index}")))?;
         converter.arg(Path::new(".").join(disk)).arg(&layer.diff_id);
         let apply = async { convert(self.source.blob(&layer.digest, layer.size).await?, converter, progress).await };

@@ -5,15 +5,16 @@ use std::path::Path;
 
 use aenv_api::control::ProcessDefaults;
 use aenv_api::template::RegistryCredentials;
-use oci_client::Reference;
+use oci_client::{Reference, RegistryOperation};
 
 use crate::archive::{Archive, Contents};
 use crate::manifest::{self, Configuration, Descriptor, Manifest};
+use crate::overlaybd::{self, OverlaybdLayer};
 use crate::registry::{self, Registry};
 use crate::source::Source;
 use crate::{Error, digest};
 
-const MAX_LAYERS: usize = 200;
+pub const MAX_LAYERS: usize = 200;
 const MAX_NESTED_INDEXES: usize = 4;
 
 /// One layer of an image.
@@ -30,6 +31,7 @@ pub struct LayerDescriptor {
 /// A linux/amd64 image whose manifest and configuration are read and verified. Layers are read when applied.
 pub struct Image {
     pub(crate) source: Source,
+    pub(crate) is_overlaybd: bool,
     reference: Option<String>,
     name: Option<String>,
     defaults: ProcessDefaults,
@@ -41,7 +43,7 @@ impl Image {
     pub async fn from_registry(reference: &str, credentials: Option<RegistryCredentials>) -> Result<Self, Error> {
         let reference = registry::parse_reference(reference)?;
         let load = async {
-            let registry = Registry::connect(reference.clone(), credentials).await?;
+            let registry = Registry::connect(reference.clone(), credentials, RegistryOperation::Pull).await?;
             let top = registry.manifest(reference.digest()).await?;
             let source = Source::Registry(Box::new(registry));
             let (config, layers) = resolve(&source, &top).await?;
@@ -83,13 +85,21 @@ impl Image {
         if diff_ids.len() != layers.len() {
             return Err(Error::damaged(format!("it has {} layers but {} diff IDs", layers.len(), diff_ids.len())));
         }
+        let (layers, diff_ids): (Vec<_>, Vec<_>) =
+            layers.into_iter().zip(diff_ids).filter(|(layer, _)| !overlaybd::is_trace(layer)).unzip();
+        let is_overlaybd = overlaybd::recognise(&layers)?;
+        if is_overlaybd && matches!(source, Source::Archive(_)) {
+            return Err(Error::invalid(
+                "an overlaybd image is read from a registry; copy it to one with `skopeo copy --preserve-digests`",
+            ));
+        }
         let layers = layers.into_iter().zip(diff_ids).map(|(layer, diff_id)| {
             digest::validate(&layer.digest)?;
             digest::validate(&diff_id)?;
             Ok(LayerDescriptor { digest: layer.digest, diff_id, size: layer.size })
         });
         let layers = layers.collect::<Result<_, Error>>()?;
-        Ok(Self { source, reference, name, defaults: config.into_defaults(), layers })
+        Ok(Self { source, is_overlaybd, reference, name, defaults: config.into_defaults(), layers })
     }
 
     /// The full name, pinned by the digest that the tag had. An archive has none.
@@ -110,6 +120,29 @@ impl Image {
     /// The layers, bottom first.
     pub fn layers(&self) -> &[LayerDescriptor] {
         &self.layers
+    }
+
+    /// The layers of an overlaybd image, bottom first. They are its whole disk, and are not to be applied.
+    pub fn overlaybd_layers(&self) -> Option<Vec<OverlaybdLayer>> {
+        let repository = self.registry().filter(|_| self.is_overlaybd)?.repository();
+        let locate = |layer: &LayerDescriptor| OverlaybdLayer {
+            repository: repository.clone(),
+            digest: layer.digest.clone(),
+            size: layer.size,
+        };
+        Some(self.layers.iter().map(locate).collect())
+    }
+
+    /// The login with which the image was read: the one given, or else this host's.
+    pub fn credentials(&self) -> Option<RegistryCredentials> {
+        self.registry()?.credentials.clone()
+    }
+
+    fn registry(&self) -> Option<&Registry> {
+        match &self.source {
+            Source::Registry(registry) => Some(registry),
+            Source::Archive(_) => None,
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! An [`Image`] comes from a registry or an archive. [`format_disk`] makes an empty filesystem in a disk file, and
 //! [`Image::apply_layer`] applies one layer to it by streaming the blob into a child process, which runs
-//! [`run_converter`].
+//! [`run_converter`]. An overlaybd image needs no conversion ([`Image::overlaybd_layers`]), and [`push`] publishes one.
 
 mod apply;
 mod archive;
@@ -12,6 +12,8 @@ mod error;
 mod format;
 mod image;
 mod manifest;
+mod overlaybd;
+mod push;
 mod registry;
 mod source;
 mod tarball;
@@ -20,6 +22,8 @@ pub use converter::run_converter;
 pub use error::{Error, ErrorKind};
 pub use format::format_disk;
 pub use image::{Image, LayerDescriptor};
+pub use overlaybd::OverlaybdLayer;
+pub use push::{PushLayer, PushProgress, push};
 
 /// The size of every image's filesystem.
 pub const DISK_SIZE: u64 = 64 << 30;

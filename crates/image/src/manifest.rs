@@ -50,15 +50,8 @@ impl Descriptor {
         self.annotations.as_ref()?.get(key).map(String::as_str)
     }
 
-    /// Refuses a layer that is known not to be a tar of files.
+    /// Refuses a layer that is known to be unreadable.
     pub fn check_layer(&self) -> Result<(), Error> {
-        let mut keys = self.annotations.iter().flat_map(BTreeMap::keys);
-        if self.media_type.contains("overlaybd") || keys.any(|key| key.starts_with("containerd.io/snapshot/overlaybd/"))
-        {
-            return Err(Error::invalid(
-                "this is an overlaybd image, whose layers hold blocks and not files; use the OCI image it was made from",
-            ));
-        }
         if self.media_type.ends_with("+encrypted") {
             return Err(Error::invalid("the image's layers are encrypted; decrypt it first, with `skopeo copy`"));
         }

@@ -1,15 +1,18 @@
 //! One repository of an OCI or Docker registry.
 
+use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use aenv_api::template::RegistryCredentials;
+use bytes::Bytes;
 use docker_credential::DockerCredential;
-use futures::{StreamExt, TryStreamExt};
+use futures::{Stream, StreamExt, TryStreamExt};
 use oci_client::client::{ClientConfig, ClientProtocol};
 use oci_client::errors::{DigestError, OciDistributionError, OciErrorCode};
 use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference, RegistryOperation};
+use reqwest::header::HeaderValue;
 
 use crate::source::Blob;
 use crate::{Error, ErrorKind, digest, manifest};
@@ -17,6 +20,8 @@ use crate::{Error, ErrorKind, digest, manifest};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 /// Bounds silence within a blob, and the whole of any other exchange.
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
+/// Bounds silence within an upload, and after it, when a registry may read the whole blob again.
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(300);
 const USER_AGENT: &str = concat!("aenv/", env!("CARGO_PKG_VERSION"));
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
@@ -31,37 +36,50 @@ pub fn parse_reference(text: &str) -> Result<Reference, Error> {
 
 pub struct Registry {
     reference: Reference,
-    /// Logs in, renews tokens and reads blobs.
+    /// Logs in, renews tokens reads blobs, and uploads.
     client: Client,
     /// Reads manifests, which `client` would buffer whatever their size.
     http: reqwest::Client,
     login: RegistryAuth,
+    pub credentials: Option<RegistryCredentials>,
 }
 
 impl Registry {
-    pub async fn connect(reference: Reference, credentials: Option<RegistryCredentials>) -> Result<Self, Error> {
+    pub async fn connect(
+        reference: Reference,
+        credentials: Option<RegistryCredentials>,
+        operation: RegistryOperation,
+    ) -> Result<Self, Error> {
         // Credential helpers are programs, and certificates are read from disk.
-        let task = tokio::task::spawn_blocking(move || Self::new(reference, credentials));
+        let task = tokio::task::spawn_blocking(move || Self::new(reference, credentials, operation));
         let Ok(Ok(registry)) = tokio::time::timeout(READ_TIMEOUT, task).await else {
             return Err(Error::internal("Docker's credential helper did not answer; repair it, or give credentials"));
         };
         let mut registry = registry?;
-        let login = registry.client.auth(&registry.reference, &registry.login, RegistryOperation::Pull);
+        let login = registry.client.auth(&registry.reference, &registry.login, operation);
         if let Some(token) = in_time(login).await? {
             registry.login = RegistryAuth::Bearer(token);
         }
         Ok(registry)
     }
 
-    fn new(reference: Reference, credentials: Option<RegistryCredentials>) -> Result<Self, Error> {
+    fn new(
+        reference: Reference,
+        credentials: Option<RegistryCredentials>,
+        operation: RegistryOperation,
+    ) -> Result<Self, Error> {
         let host = reference.resolve_registry();
-        let login = match credentials {
-            Some(given) => RegistryAuth::Basic(given.username, given.password),
-            None => stored_login(host).unwrap_or(RegistryAuth::Anonymous),
+        let credentials = credentials.or_else(|| stored_login(host));
+        let login = match credentials.clone() {
+            Some(known) => RegistryAuth::Basic(known.username, known.password),
+            None => RegistryAuth::Anonymous,
         };
         let mut config = ClientConfig {
             connect_timeout: Some(CONNECT_TIMEOUT),
-            read_timeout: Some(READ_TIMEOUT),
+            // The time that an upload takes would count as silence.
+            read_timeout: (operation == RegistryOperation::Pull).then_some(READ_TIMEOUT),
+            // Not every registry takes a blob in chunks.
+            use_monolithic_push: true,
             user_agent: USER_AGENT,
             ..ClientConfig::default()
         };
@@ -79,7 +97,12 @@ impl Registry {
             Error::internal(format!("cannot make an HTTP client: {cause}; check that ca-certificates is installed"))
         };
         let client = Client::try_from(config).map_err(|error| failed(&error))?;
-        Ok(Self { reference, client, http: http.build().map_err(|error| failed(&error))?, login })
+        Ok(Self { reference, client, http: http.build().map_err(|error| failed(&error))?, login, credentials })
+    }
+
+    /// The host to dial, and the path under `/v2/`.
+    pub fn repository(&self) -> String {
+        format!("{}/{}", self.reference.resolve_registry(), self.reference.repository())
     }
 
     /// The manifest or index with this digest, or else the one under the reference's tag.
@@ -120,6 +143,42 @@ impl Registry {
         });
         Ok(blob.boxed())
     }
+
+    pub async fn has_blob(&self, digest: &str) -> Result<bool, Error> {
+        in_time(self.client.blob_exists(&self.reference, digest)).await
+    }
+
+    /// `progress` gets the number of bytes sent so far.
+    pub async fn put_blob(
+        &self,
+        digest: &str,
+        size: u64,
+        pieces: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
+        mut progress: impl FnMut(u64),
+    ) -> Result<(), Error> {
+        let (counter, mut sent) = tokio::sync::watch::channel(0);
+        let counted = pieces.inspect_ok(move |piece| counter.send_modify(|count| *count += piece.len() as u64));
+        let mut upload =
+            std::pin::pin!(self.client.push_blob_stream(&self.reference, counted.err_into(), digest, Some(size)));
+        loop {
+            tokio::select! {
+                biased;
+                Ok(()) = sent.changed() => {
+                    let count = *sent.borrow_and_update();
+                    progress(count);
+                }
+                result = &mut upload => return result.map(|_| progress(size)).map_err(explain),
+                () = tokio::time::sleep(UPLOAD_TIMEOUT) => return Err(unreachable(&io::Error::from(io::ErrorKind::TimedOut))),
+            }
+        }
+    }
+
+    /// Stores a manifest under the reference's tag.
+    pub async fn put_manifest(&self, manifest: Bytes, media_type: &'static str) -> Result<(), Error> {
+        in_time(self.client.push_manifest_raw(&self.reference, manifest, HeaderValue::from_static(media_type)))
+            .await
+            .map(drop)
+    }
 }
 
 fn is_loopback(host: &str) -> bool {
@@ -128,19 +187,25 @@ fn is_loopback(host: &str) -> bool {
 }
 
 /// A login that is missing or unreadable must not stop a public image from being pulled.
-fn stored_login(host: &str) -> Option<RegistryAuth> {
+fn stored_login(host: &str) -> Option<RegistryCredentials> {
     let legacy = (host == "index.docker.io").then_some("https://index.docker.io/v1/");
     legacy.into_iter().chain([host]).find_map(|server| {
         match docker_credential::get_credential(server).or_else(|_| docker_credential::get_podman_credential(server)) {
-            Ok(DockerCredential::UsernamePassword(username, password)) => Some(RegistryAuth::Basic(username, password)),
+            Ok(DockerCredential::UsernamePassword(username, password)) => {
+                Some(RegistryCredentials { username, password })
+            }
             Ok(DockerCredential::IdentityToken(_)) | Err(_) => None,
         }
     })
 }
 
 async fn in_time<T>(request: impl Future<Output = Result<T, OciDistributionError>>) -> Result<T, Error> {
-    let result = tokio::time::timeout(READ_TIMEOUT, request).await.map_err(|error| unreachable(&error))?;
-    result.map_err(|error| match &error {
+    tokio::time::timeout(READ_TIMEOUT, request).await.map_err(|error| unreachable(&error))?.map_err(explain)
+}
+
+fn explain(error: OciDistributionError) -> Error {
+    match &error {
+        OciDistributionError::RequestError(failure) if let Some(status) = failure.status() => refusal(status.as_u16()),
         OciDistributionError::AuthenticationFailure(_) | OciDistributionError::UnauthorizedError { .. } => refusal(401),
         OciDistributionError::ServerError { code, .. } => refusal(*code),
         OciDistributionError::RegistryError { envelope, .. } => match envelope.errors.first().map(|it| &it.code) {
@@ -150,7 +215,7 @@ async fn in_time<T>(request: impl Future<Output = Result<T, OciDistributionError
             _ => unreachable(&error),
         },
         _ => unreachable(&error),
-    })
+    }
 }
 
 fn refusal(status: u16) -> Error {
@@ -173,7 +238,9 @@ fn unreachable(error: &dyn std::error::Error) -> Error {
     let cause = root_cause(error);
     Error::new(
         ErrorKind::Unreachable,
-        format!("cannot read from the registry: {cause}; check its address and the server's network, then try again"),
+        format!(
+            "the connection to the registry failed: {cause}; check its address and the server's network, then try again"
+        ),
     )
 }
 

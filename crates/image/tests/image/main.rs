@@ -7,6 +7,7 @@ mod disk;
 mod failures;
 mod fixture;
 mod layers;
+mod overlaybd;
 mod registries;
 
 use std::process::{Command, ExitCode};

@@ -15,11 +15,11 @@ use crate::disk::{Disk, TOOLS, paths};
 use crate::fixture::{INDEX, Layout, layer};
 use crate::{assert_fails, can_run, shell};
 
-const HOST: &str = "127.0.0.1:5000";
+pub const HOST: &str = "127.0.0.1:5000";
 const LOGIN: &str = "user:pass:word";
 
 /// Starts the calling test again in a namespace and home of its own. Only that run gets the home back.
-fn isolate() -> Option<PathBuf> {
+pub fn isolate() -> Option<PathBuf> {
     if let Some(home) = std::env::var_os("ISOLATED_HOME") {
         return Some(home.into());
     }
@@ -36,10 +36,10 @@ fn isolate() -> Option<PathBuf> {
     None
 }
 
-struct Registry(Child);
+pub struct Registry(Child);
 
 impl Registry {
-    fn start(home: &Path, auth: Option<Value>) -> Self {
+    pub fn start(home: &Path, auth: Option<Value>) -> Self {
         let storage = json!({"filesystem": {"rootdirectory": home.join("storage")}});
         let mut config = json!({"version": 0.1, "http": {"addr": HOST}, "storage": storage});
         if let Some(auth) = auth {
@@ -54,7 +54,7 @@ impl Registry {
         registry
     }
 
-    fn push(&self, layout: &Layout, name: &str, options: &str) {
+    pub fn push(&self, layout: &Layout, name: &str, options: &str) {
         let copy = format!("skopeo --insecure-policy copy --all --dest-tls-verify=false --dest-creds {LOGIN}");
         shell(layout.path(), &format!("{copy} {options} oci:oci:image docker://{HOST}/{name}"));
     }
@@ -66,11 +66,13 @@ impl Drop for Registry {
     }
 }
 
-async fn pull(name: &str, login: Option<&str>) -> Result<Image, Error> {
-    let login = login.and_then(|login| login.split_once(':'));
-    let credentials =
-        login.map(|(name, password)| RegistryCredentials { username: name.into(), password: password.into() });
-    let reference = format!("{HOST}/{name}");
+pub fn credentials(login: Option<&str>) -> Option<RegistryCredentials> {
+    let (name, password) = login?.split_once(':')?;
+    Some(RegistryCredentials { username: name.into(), password: password.into() })
+}
+
+pub async fn pull(name: &str, login: Option<&str>) -> Result<Image, Error> {
+    let (reference, credentials) = (format!("{HOST}/{name}"), credentials(login));
     tokio::spawn(async move { Image::from_registry(&reference, credentials).await }).await.unwrap()
 }
 
@@ -183,10 +185,12 @@ async fn check_logins(home: &Path, registry: &Registry) {
     assert_fails(pull("private", None).await, Unauthorized, "docker login");
     assert_fails(pull("private", Some("user:wrong")).await, Unauthorized, "denied access");
     assert_eq!(files(pull("private", Some(LOGIN)).await).await, "/secret");
+    crate::overlaybd::check_push_login(home, LOGIN).await;
 
     let logins = json!({"auths": {HOST: {"auth": BASE64_STANDARD.encode(LOGIN)}}});
     shell(home, &format!("mkdir .docker; echo '{logins}' > .docker/config.json"));
     assert_eq!(files(pull("private", None).await).await, "/secret");
+    assert_eq!(pull("private:disk", None).await.unwrap().credentials().unwrap().password, "pass:word");
     assert_fails(pull("private", Some("user:wrong")).await, Unauthorized, "denied access");
 }
 

@@ -1,0 +1,159 @@
+//! Publishing a stack of layers as an overlaybd image.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Seek, Write};
+use std::path::{Path, PathBuf};
+
+use aenv_api::control::ProcessDefaults;
+use aenv_api::template::RegistryCredentials;
+use aenv_overlaybd::{FileSource, Layer, wrapper, zfile};
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use futures::{Stream, stream};
+use oci_client::RegistryOperation;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+use tokio::io::AsyncReadExt;
+
+use crate::image::MAX_LAYERS;
+use crate::registry::{self, Registry};
+use crate::{Error, digest, overlaybd};
+
+const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
+const CONFIG_TYPE: &str = "application/vnd.oci.image.config.v1+json";
+const PIECE_SIZE: usize = 1 << 20;
+
+/// Gives the path of a sealed layer. [`push`] never removes the file, and is done with it before it asks for the next.
+pub type PushLayer = Box<dyn FnOnce() -> BoxFuture<'static, io::Result<PathBuf>> + Send>;
+
+/// How far one layer's upload has come.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct PushProgress {
+    /// The layer's place in the stack, from 0 at the bottom.
+    pub index: usize,
+    /// Of the blob as the registry keeps it.
+    pub digest: String,
+    /// Bytes sent.
+    pub done: u64,
+    /// The length of the blob.
+    pub total: u64,
+    /// The registry had the blob already, so nothing is sent.
+    pub present: bool,
+}
+
+/// Uploads `layers`, bottom first, and tags them as `reference`. Returns that name, pinned by digest.
+///
+/// Without `credentials`, this host's Docker or Podman login is used. The directory `scratch` needs room for twice the
+/// largest compressed layer, in files that have no name. Equal arguments give the same image.
+pub async fn push(
+    reference: &str,
+    credentials: Option<RegistryCredentials>,
+    layers: Vec<PushLayer>,
+    defaults: &ProcessDefaults,
+    scratch: &Path,
+    mut progress: impl FnMut(PushProgress) + Send,
+) -> Result<String, Error> {
+    let reference = registry::parse_reference(reference)?;
+    let publish = async {
+        if reference.digest().is_some() {
+            return Err(Error::invalid("an image's digest cannot be chosen; give a tag instead"));
+        }
+        if !(1..=MAX_LAYERS).contains(&layers.len()) {
+            return Err(Error::invalid(format!("an image has 1 to {MAX_LAYERS} layers, not {}", layers.len())));
+        }
+        let registry = Registry::connect(reference.clone(), credentials, RegistryOperation::Push).await?;
+        let mut descriptors = Vec::new();
+        for (index, layer) in layers.into_iter().enumerate() {
+            let prepared = prepare(layer, scratch.to_owned()).await;
+            let (file, digest, total) = prepared.map_err(|error| {
+                Error::internal(format!("cannot prepare layer {}: {error}; check the server's disk", index + 1))
+            })?;
+            let mut report =
+                |done, present| progress(PushProgress { index, digest: digest.clone(), done, total, present });
+            if registry.has_blob(&digest).await? {
+                report(total, true);
+            } else {
+                registry.put_blob(&digest, total, pieces(file), |done| report(done, false)).await?;
+            }
+            descriptors.push(overlaybd::describe(&digest, total));
+        }
+        let config = Bytes::from(configuration(defaults, &descriptors).to_string());
+        let (digest, size) = (digest::of(&config), config.len() as u64);
+        if !registry.has_blob(&digest).await? {
+            registry.put_blob(&digest, size, stream::iter([Ok(config)]), drop).await?;
+        }
+        let config = json!({"mediaType": CONFIG_TYPE, "digest": digest, "size": size});
+        let manifest = json!({"schemaVersion": 2, "mediaType": MANIFEST_TYPE, "config": config, "layers": descriptors});
+        let manifest = Bytes::from(manifest.to_string());
+        registry.put_manifest(manifest.clone(), MANIFEST_TYPE).await?;
+        Ok(reference.clone_with_digest(digest::of(&manifest)).whole())
+    };
+    publish.await.map_err(|error| error.context(format_args!("image {reference}")))
+}
+
+fn configuration(defaults: &ProcessDefaults, layers: &[Value]) -> Value {
+    let env = Vec::from_iter(defaults.env.iter().map(|(name, value)| format!("{name}={value}")));
+    let [user, workdir] = [&defaults.user, &defaults.workdir].map(|text| text.as_deref().unwrap_or(""));
+    // The layers count as uncompressed tars, so each is its own diff ID.
+    let diff_ids = Vec::from_iter(layers.iter().map(|layer| &layer["digest"]));
+    json!({
+        "architecture": "amd64",
+        "os": "linux",
+        "config": {"Env": env, "User": user, "WorkingDir": workdir},
+        "rootfs": {"type": "layers", "diff_ids": diff_ids},
+    })
+}
+
+/// The layer's blob, with its digest and length.
+async fn prepare(layer: PushLayer, scratch: PathBuf) -> io::Result<(File, String, u64)> {
+    let path = layer().await?;
+    tokio::task::spawn_blocking(move || {
+        let mut blob = wrapped(&path, &scratch)?;
+        let mut hasher = Hasher(Sha256::new());
+        blob.rewind()?;
+        let size = io::copy(&mut io::BufReader::with_capacity(PIECE_SIZE, &blob), &mut hasher)?;
+        blob.rewind()?;
+        Ok((blob, digest::finish(hasher.0), size))
+    })
+    .await?
+}
+
+/// Compresses and wraps a layer, as far as that has not been done.
+fn wrapped(path: &Path, scratch: &Path) -> io::Result<File> {
+    let (is_wrapped, is_compressed) = {
+        let layer = Layer::open_file(path).map_err(io::Error::other)?;
+        (layer.info().tar, layer.info().compression.is_some())
+    };
+    if is_wrapped {
+        return File::open(path);
+    }
+    let mut payload = FileSource::open(path)?;
+    if !is_compressed {
+        let compressed = tempfile::tempfile_in(scratch)?;
+        zfile::compress(&payload, &compressed, zfile::Options::default())?;
+        payload = FileSource::new(compressed)?;
+    }
+    let blob = tempfile::tempfile_in(scratch)?;
+    wrapper::wrap(&payload, BufWriter::new(&blob))?;
+    Ok(blob)
+}
+
+fn pieces(file: File) -> impl Stream<Item = io::Result<Bytes>> {
+    stream::try_unfold(tokio::fs::File::from_std(file), |mut file| async move {
+        let mut piece = Vec::with_capacity(PIECE_SIZE);
+        Ok((file.read_buf(&mut piece).await? > 0).then(|| (piece.into(), file)))
+    })
+}
+
+struct Hasher(Sha256);
+
+impl Write for Hasher {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
