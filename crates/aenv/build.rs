@@ -9,6 +9,12 @@ fn main() {
         println!("cargo::rerun-if-changed={input}");
     }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    // Optimising the agent is the slowest part of a small change to `api`, so a finished one can be named instead.
+    println!("cargo::rerun-if-env-changed=AENV_BUILT_AGENT");
+    if let Some(built) = env::var_os("AENV_BUILT_AGENT") {
+        std::fs::copy(built, out.join("agent")).expect("AENV_BUILT_AGENT names a file");
+        return;
+    }
     // The outer build holds its own directory's lock. One beside it serves every profile.
     let directory =
         out.ancestors().find(|directory| directory.join("CACHEDIR.TAG").exists()).unwrap_or(&out).join("agent");
