@@ -1,7 +1,7 @@
 //! The bounded cache of remote blobs, as they are stored.
 //!
 //! `data` is an array of slots, each for an aligned 64 KiB of some blob and filled a page at a time. `index` has each
-//! slot's key and the pages present, and `checksums` a checksum for each page. No file outgrows the number of slots,
+//! slot's [`Record`], and `checksums` a checksum for each page. No file outgrows the number of slots,
 //! which is what makes the bound hard.
 //!
 //! Nothing is synced and no order of writes matters. A checksum covers the key as well as the bytes, and is tested
@@ -21,14 +21,14 @@ use std::time::{Duration, Instant};
 use fs_err::os::unix::fs::OpenOptionsExt;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use table::{Key, Pages, Table};
+use table::{Key, Pages, Record, Table};
 use twox_hash::XxHash3_128;
 
 /// The unit in which blobs are fetched, cached and verified.
 pub(crate) const PAGE: u64 = 4096;
 const PAGES: usize = Pages::BITS as usize;
 const SLOT: u64 = PAGE * PAGES as u64;
-const RECORD: usize = size_of::<Key>() + size_of::<Pages>();
+const RECORD: usize = size_of::<Record>();
 /// Allows for a slot's record and checksums, and for the filesystem's map of a sparse file.
 const SLOT_OVERHEAD: u64 = 1024;
 /// Allows for the directory, and for rounding each file up to whole blocks.
@@ -123,8 +123,7 @@ impl Cache {
         for _ in 0..records {
             let mut record = [0; RECORD];
             reader.read_exact(&mut record)?;
-            let [key @ .., low, high] = record;
-            table.restore(key, Pages::from_le_bytes([low, high]));
+            table.restore(record);
         }
         let (device, table) = (data.metadata()?.dev(), Mutex::new(table));
         let (failed_at, counters) = Default::default();
@@ -243,11 +242,16 @@ impl Shared {
         let mut table = self.table.lock();
         let slot = &mut table.slots[number];
         slot.holders -= 1;
-        let present = slot.present;
+        let (present, news) = (slot.present, slot.turns_hot().then(|| slot.record()));
         if good {
             slot.verified |= wanted & present;
         } else {
             table.set_present(number, present & !wanted);
+        }
+        drop(table);
+        if let Some(record) = news {
+            // Without it the slot only starts on probation after a restart.
+            let _ = self.index.write_all_at(&record, (number * RECORD) as u64);
         }
         good
     }
@@ -279,10 +283,8 @@ impl Shared {
         written?;
         let present = table.slots[number].present | mask(offset, bytes.len() as u64);
         table.set_present(number, present);
+        let record = table.slots[number].record();
         drop(table);
-        let mut record = [0; RECORD];
-        record[..key.len()].copy_from_slice(&key);
-        record[key.len()..].copy_from_slice(&present.to_le_bytes());
         self.index.write_all_at(&record, (number * RECORD) as u64)
     }
 

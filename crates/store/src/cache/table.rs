@@ -6,11 +6,14 @@
 
 use std::collections::{HashMap, VecDeque};
 
-/// Names one slot's worth of one blob. Never all zeros in practice, as it is a hash.
+/// A hash that names one slot's worth of one blob.
 pub type Key = [u8; 16];
 
 /// One bit for each page of a slot.
 pub type Pages = u16;
+
+/// A slot as it outlasts the process: its key, its pages, and whether it is hot.
+pub type Record = [u8; size_of::<Key>() + size_of::<Pages>() + 1];
 
 /// Uses of a slot count as one until this many other slots have been turned to: a scan reads each in several pieces.
 const BURST: u32 = 32;
@@ -28,6 +31,22 @@ pub struct Slot {
     used_at: u32,
     /// Uses after the first, less the times that it was spared.
     uses: u8,
+    /// Whether it has earned a place in the main queue.
+    hot: bool,
+}
+
+impl Slot {
+    pub fn record(&self) -> Record {
+        let mut record = Record::default();
+        let [key @ .., low, high, hot] = &mut record;
+        (*key, [*low, *high], *hot) = (self.key, self.present.to_le_bytes(), self.hot.into());
+        record
+    }
+
+    /// Marks it hot if it has been used again, and says whether that is news.
+    pub fn turns_hot(&mut self) -> bool {
+        self.uses > 0 && !std::mem::replace(&mut self.hot, true)
+    }
 }
 
 pub struct Table {
@@ -59,16 +78,16 @@ impl Table {
         }
     }
 
-    /// Adds the next slot as an earlier process left it. It joins the main queue, so a scan now does not flush it.
-    pub fn restore(&mut self, key: Key, present: Pages) {
-        let number = self.slots.len() as u32;
-        self.slots.push(Slot::default());
+    /// Adds the next slot as an earlier process left it.
+    pub fn restore(&mut self, record: Record) {
+        let [key @ .., low, high, hot] = record;
+        let (number, present, hot) = (self.slots.len() as u32, Pages::from_le_bytes([low, high]), hot != 0);
+        self.slots.push(Slot { key, hot, ..Slot::default() });
         if present == 0 || self.numbers.contains_key(&key) {
             return self.free.push(number);
         }
-        self.slots[number as usize].key = key;
         self.numbers.insert(key, number);
-        self.main.push_back(number);
+        if hot { &mut self.main } else { &mut self.probation }.push_back(number);
         self.set_present(number as usize, present);
     }
 
@@ -103,10 +122,11 @@ impl Table {
         } else {
             self.evict()?
         };
-        self.slots[number as usize] = Slot { key, ..Slot::default() };
-        self.numbers.insert(key, number);
         let (place, fingerprint) = self.fingerprint(&key);
-        if self.departed[place] == fingerprint { &mut self.main } else { &mut self.probation }.push_back(number);
+        let hot = self.departed[place] == fingerprint;
+        self.slots[number as usize] = Slot { key, hot, ..Slot::default() };
+        self.numbers.insert(key, number);
+        if hot { &mut self.main } else { &mut self.probation }.push_back(number);
         Some(number as usize)
     }
 

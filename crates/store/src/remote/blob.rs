@@ -30,10 +30,17 @@ impl RemoteBlob {
         raw: Option<Arc<Raw>>,
     ) -> io::Result<Arc<Self>> {
         let name = format!("the blob {} in {place}", location.digest());
-        let contents = repairing(&name, raw.is_some(), || match location {
-            Location::Stored { size: 0, .. } => Ok(stored.clone()),
-            Location::Stored { .. } => Ok(zfile::open(stored.clone())?),
-            Location::Registry { .. } => Ok(aenv_overlaybd::contents(stored.clone())?),
+        let contents = repairing(&name, raw.is_some(), || {
+            let contents = match location {
+                Location::Stored { size: 0, .. } => Ok(stored.clone()),
+                Location::Stored { .. } => zfile::open(stored.clone()),
+                Location::Registry { .. } => aenv_overlaybd::contents(stored.clone()),
+            };
+            // A header without a checksum may also be damaged into one that seems unsupported.
+            contents.map_err(|error| match error {
+                aenv_overlaybd::Error::Io(error) => error,
+                error => io::Error::new(ErrorKind::InvalidData, error),
+            })
         })?;
         Ok(Arc::new(Self { contents, raw, name }))
     }

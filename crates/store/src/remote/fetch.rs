@@ -60,6 +60,8 @@ pub enum Priority {
 
 /// One try at one range.
 pub struct Flight {
+    /// Whichever reader of the blob asked first.
+    pub source: Arc<Source>,
     pub range: Range<u64>,
     demanded: Notify,
     result: Mutex<Option<Result<Arc<Vec<u8>>, Error>>>,
@@ -112,7 +114,8 @@ impl Source {
                         let next = flights.range((self.key, position)..(self.key, end)).next();
                         let end = next.map_or(end, |(key, _)| key.1).min(position + LONGEST_REQUEST);
                         let (demanded, result, landed) = Default::default();
-                        let flight = Arc::new(Flight { range: position..end, demanded, result, landed });
+                        let flight =
+                            Arc::new(Flight { source: self.clone(), range: position..end, demanded, result, landed });
                         flights.insert((self.key, position), flight.clone());
                         self.remote.runtime.spawn(self.clone().fly(flight.clone()));
                         flight

@@ -119,7 +119,7 @@ impl Raw {
         let mut streams = self.streams.lock();
         let continued = streams.iter().position(|stream| stream.next.contains(&missed.start));
         let start = continued.and_then(|index| streams.remove(index)).map_or(missed.start, |stream| stream.start);
-        let most = if continued.is_some() { MOST_READ_AHEAD.min(self.cache().capacity() / 32) } else { 0 };
+        let most = if missed.start > start { MOST_READ_AHEAD.min(self.cache().capacity() / 32) } else { 0 };
         let ahead = missed.end..missed.end + ((missed.end - start) / 2).min(most);
         streams.truncate(STREAMS - 1);
         streams.push_front(Stream { start, next: missed.start..ahead.end.next_multiple_of(PAGE) + 1 });
@@ -155,6 +155,8 @@ impl Raw {
                         pause = (pause * 2).min(Duration::from_secs(2));
                         break;
                     }
+                    // Another reader's credentials say nothing about ours.
+                    Some(Err(Error::Denied(_))) if !Arc::ptr_eq(&flight.source, &self.source) => break,
                     Some(Err(error)) => return Err(error),
                     Some(Ok(_)) | None => break,
                 }
