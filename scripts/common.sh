@@ -49,7 +49,7 @@ install_runtime_packages() {
 # What `cargo build` needs.
 install_build_packages() {
     command -v cargo >/dev/null || die "cargo is not on PATH; install Rust with rustup, and run this script without sudo"
-    install_packages build-essential
+    install_packages build-essential libclang-dev
 }
 
 # Fills $guest with the kernel and modules from `aenv setup`, building aenv if there is none yet.

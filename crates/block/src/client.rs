@@ -13,7 +13,10 @@ use std::{
     time::Duration,
 };
 
+use aenv_api::template::RegistryCredentials;
+use aenv_store::{CacheStatus, Location};
 use anyhow::{Context, Result, anyhow, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use parking_lot::Mutex;
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
@@ -29,8 +32,9 @@ use tokio::{
 use uuid::Uuid;
 
 use crate::{
-    ExportId, Kind, Paths,
-    protocol::{Request, Response, VERSION},
+    ExportId, Kind, Paths, Storage,
+    protocol::{Device, Request, Response, VERSION},
+    ublk,
 };
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(120);
@@ -70,13 +74,29 @@ impl Client {
         self.call(&Request::Open { owner: owner.to_owned(), kind, size, layers }).await
     }
 
+    /// Opens a guest's root disk, and returns the path to use: a ublk device, or else the export's file. Its writes
+    /// may stay in the host's page cache until [`seal`](Self::seal), so never use both.
+    pub async fn open_device(&self, owner: &str, size: u64, layers: Option<Vec<Uuid>>) -> Result<(ExportId, PathBuf)> {
+        let (export, device): (_, Option<PathBuf>) =
+            self.call(&Request::OpenDevice { owner: owner.to_owned(), size, layers }).await?;
+        Ok((export, device.unwrap_or_else(|| self.path(export))))
+    }
+
     /// Gives blank exports their layers, or replaces a disk's layers with others of the same contents.
     pub async fn attach(&self, exports: Vec<(ExportId, Vec<Uuid>)>) -> Result<()> {
-        self.call(&Request::Attach { exports }).await
+        let devices = self.devices(exports.iter().map(|(export, _)| *export).collect()).await?;
+        self.call::<()>(&Request::Attach { exports }).await?;
+        for Device { path, .. } in devices.into_iter().filter(|device| device.blank) {
+            tokio::task::spawn_blocking(move || ublk::page_cache::invalidate(&path)).await??;
+        }
+        Ok(())
     }
 
     /// Turns what was written to an export into the layer `blob`, unsynced. Returns false if nothing was.
     pub async fn seal(&self, export: ExportId, blob: Uuid) -> Result<bool> {
+        for Device { path, .. } in self.devices(vec![export]).await? {
+            tokio::task::spawn_blocking(move || ublk::page_cache::flush(&path)).await??;
+        }
         self.call(&Request::Seal { export, blob }).await
     }
 
@@ -88,7 +108,57 @@ impl Client {
         self.call(&Request::Owners).await
     }
 
-    /// Ends the block server and waits until it is gone.
+    /// Why a read of one of `owner`'s exports failed for good, if one did.
+    pub async fn failure(&self, owner: &str) -> Result<Option<String>> {
+        self.call(&Request::Failure { owner: owner.to_owned() }).await
+    }
+
+    /// Takes effect, also for open exports, or says why it cannot. A change to anything but the transport replaces the
+    /// worker, which delays all requests for a moment. Open disks keep their transport.
+    pub async fn configure(&self, storage: Storage) -> Result<()> {
+        self.call(&Request::Configure(storage)).await
+    }
+
+    /// Says where to open blobs whose local files are missing, until the block server stops.
+    pub async fn locate(&self, blobs: Vec<(Uuid, Location, Option<RegistryCredentials>)>) -> Result<()> {
+        self.call(&Request::Locate(blobs)).await
+    }
+
+    /// Undoes [`locate`](Self::locate). Open exports are unaffected.
+    pub async fn forget(&self, blobs: Vec<Uuid>) -> Result<()> {
+        self.call(&Request::Forget(blobs)).await
+    }
+
+    /// Copies a local blob to the store, however long that takes.
+    pub async fn upload(&self, blob: Uuid) -> Result<Location> {
+        self.call(&Request::Upload(blob)).await
+    }
+
+    /// The bytes of a small blob, local or remote.
+    pub async fn read(&self, blob: Uuid) -> Result<Vec<u8>> {
+        Ok(BASE64_STANDARD.decode(self.call::<String>(&Request::Read(blob)).await?)?)
+    }
+
+    /// Starts bringing whole blobs into the cache, and returns at once.
+    pub async fn fetch(&self, blobs: Vec<Uuid>) -> Result<()> {
+        self.call(&Request::Fetch(blobs)).await
+    }
+
+    /// Writes and syncs the local layer `into`, which equals `layers` stacked, at low priority.
+    pub async fn merge(&self, layers: Vec<Uuid>, size: u64, into: Uuid) -> Result<()> {
+        self.call(&Request::Merge { layers, size, into }).await
+    }
+
+    /// Writes the first `size` bytes that `layers` show to the sparse file `out`.
+    pub async fn flatten(&self, layers: Vec<Uuid>, size: u64, out: PathBuf) -> Result<()> {
+        self.call(&Request::Flatten { layers, size, out: std::path::absolute(out)? }).await
+    }
+
+    pub async fn cache_status(&self) -> Result<CacheStatus> {
+        self.call(&Request::CacheStatus).await
+    }
+
+    /// Closes all exports, ends the block server and waits until it is gone.
     pub async fn stop(&self) -> Result<()> {
         let keeper = fs_err::read_to_string(self.paths.run.join("keeper"))?.parse().ok().and_then(Pid::from_raw);
         let mut connection = self.connect().await?;
@@ -99,6 +169,10 @@ impl Client {
         let wait = move || retry_on_intr(|| poll(&mut [PollFd::new(&keeper, PollFlags::IN)], Some(&timeout)));
         ensure!(tokio::task::spawn_blocking(wait).await?? > 0, "the block server does not stop");
         Ok(())
+    }
+
+    async fn devices(&self, exports: Vec<ExportId>) -> Result<Vec<Device>> {
+        if ublk::is_loaded() { self.call(&Request::Devices(exports)).await } else { Ok(Vec::new()) }
     }
 
     async fn call<T: DeserializeOwned>(&self, request: &Request) -> Result<T> {
@@ -154,6 +228,7 @@ async fn exchange(connection: &mut Connection, request: &Request) -> io::Result<
     let mut line = serde_json::to_string(request)? + "\n";
     connection.write_all(line.as_bytes()).await?;
     line.clear();
-    tokio::time::timeout(REPLY_TIMEOUT, connection.read_line(&mut line)).await??;
+    let patience = if request.is_transfer() { Duration::MAX } else { REPLY_TIMEOUT };
+    tokio::time::timeout(patience, connection.read_line(&mut line)).await??;
     Ok(serde_json::from_str(&line)?)
 }

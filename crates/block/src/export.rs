@@ -1,12 +1,24 @@
-//! One served file.
+//! One served file or device. No request waits for the network on the thread that brought it.
 
-use std::{io, ops::Range, path::PathBuf, sync::Arc};
+use std::{
+    cell::Cell,
+    io,
+    ops::Range,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Instant,
+};
 
-use aenv_overlaybd::{Disk, Layer, Stack};
+use aenv_overlaybd::{Disk, Layer, SECTOR, Stack};
+use aenv_store::without_waiting;
 use parking_lot::{Mutex, RwLock};
 use uuid::Uuid;
 
-use crate::Kind;
+use crate::{
+    ExportId, Kind,
+    blobs::Sources,
+    pool::{Job, Pool},
+};
 
 /// Unsynced bytes at which syncing starts in the background.
 const SYNC_FROM: u64 = 2 << 20;
@@ -14,51 +26,162 @@ const SYNC_FROM: u64 = 2 << 20;
 const WAIT_FROM: u64 = 16 << 20;
 
 pub struct Export {
+    pub id: ExportId,
     pub kind: Kind,
     pub size: u64,
     /// The writable layer's files, less their extensions.
     writable: PathBuf,
+    pool: Arc<Pool>,
+    /// Never held while waiting for the network.
     contents: RwLock<Contents>,
+    /// Held while the layers are opened. It keeps the last attempt's failure for those who waited for that attempt.
+    opening: Mutex<Option<Incident>>,
+    failed_read: Mutex<Option<Incident>>,
+    /// When a failure was last logged.
+    logged: Mutex<Option<Instant>>,
+    /// Why a write failed that a device's page cache had acknowledged already.
+    lost_write: Mutex<Option<String>>,
     /// The writes that wait for the syncing thread, while there is one.
-    syncing: Mutex<Option<Vec<Box<dyn FnOnce() + Send>>>>,
+    syncing: Mutex<Option<Vec<Job>>>,
 }
 
+#[derive(Clone)]
 enum Contents {
     Blank,
-    Layers(Stack),
+    Unopened(Arc<Sources>),
+    Layers(Arc<Stack>),
     Writable(Arc<Disk>),
 }
 
-impl Export {
-    pub fn blank(kind: Kind, size: u64, writable: PathBuf) -> Self {
-        Self { kind, size, writable, contents: RwLock::new(Contents::Blank), syncing: Mutex::default() }
+struct Incident {
+    time: Instant,
+    reason: String,
+}
+
+impl Incident {
+    fn now(error: &io::Error) -> Option<Self> {
+        Some(Self { time: Instant::now(), reason: error.to_string() })
     }
 
-    /// Puts `layers` under whatever has been written, by this process or by a dead one.
-    pub fn attach(&self, layers: Vec<Arc<Layer>>) -> io::Result<()> {
+    fn since(incident: &Option<Self>, time: Instant) -> Option<String> {
+        incident.as_ref().filter(|incident| incident.time >= time).map(|incident| incident.reason.clone())
+    }
+}
+
+impl Export {
+    /// Touches no file. Without `sources`, the export is blank.
+    pub fn new(
+        id: ExportId,
+        kind: Kind,
+        size: u64,
+        directory: &Path,
+        pool: Arc<Pool>,
+        sources: Option<Sources>,
+    ) -> Self {
+        Self {
+            id,
+            kind,
+            size,
+            writable: directory.join(id.to_string()),
+            pool,
+            contents: RwLock::new(sources.map_or(Contents::Blank, |sources| Contents::Unopened(Arc::new(sources)))),
+            opening: Mutex::default(),
+            failed_read: Mutex::default(),
+            logged: Mutex::default(),
+            lost_write: Mutex::default(),
+            syncing: Mutex::default(),
+        }
+    }
+
+    pub fn is_blank(&self) -> bool {
+        matches!(*self.contents.read(), Contents::Blank)
+    }
+
+    /// Puts `sources` under whatever has been written. Call [`prepare`](Self::prepare) next.
+    pub fn attach(&self, sources: Sources) -> io::Result<()> {
         let mut contents = self.contents.write();
+        if matches!(*contents, Contents::Blank | Contents::Unopened(_)) {
+            *contents = Contents::Unopened(Arc::new(sources));
+            return Ok(());
+        }
+        drop(contents);
+        let layers = sources.open()?;
+        self.install(&mut self.contents.write(), layers)
+    }
+
+    /// Opens the layers: at once if that needs no network, else in the background.
+    pub fn prepare(self: &Arc<Self>) -> io::Result<()> {
+        if !matches!(&*self.contents.read(), Contents::Unopened(sources) if sources.need_network()) {
+            return self.wait_until_open();
+        }
+        // After a failure, the first request tries again and reports why.
+        self.defer(|export| drop(export.wait_until_open()));
+        Ok(())
+    }
+
+    pub fn wait_until_open(&self) -> io::Result<()> {
+        let arrived = Instant::now();
+        let mut failure = self.opening.lock();
+        loop {
+            let Contents::Unopened(sources) = self.contents.read().clone() else { return Ok(()) };
+            if let Some(reason) = Incident::since(&failure, arrived) {
+                return Err(io::Error::other(reason));
+            }
+            let opened = sources.open().and_then(|layers| {
+                let mut contents = self.contents.write();
+                match &*contents {
+                    Contents::Unopened(current) if Arc::ptr_eq(current, &sources) => {
+                        self.install(&mut contents, layers)
+                    }
+                    _ => Ok(()),
+                }
+            });
+            opened.inspect_err(|error| *failure = Incident::now(error))?;
+        }
+    }
+
+    fn install(&self, contents: &mut Contents, layers: Vec<Arc<Layer>>) -> io::Result<()> {
         *contents = match self.kind {
-            Kind::ReadOnlyDisk | Kind::Memory => Contents::Layers(Stack::new(layers)?),
+            Kind::ReadOnlyDisk | Kind::Memory => Contents::Layers(Arc::new(Stack::new(layers)?)),
             Kind::Disk | Kind::Sink => {
                 if let Contents::Writable(disk) = &*contents {
                     // The new value would not know of a failure that the old one is yet to report.
                     disk.sync()?;
                 }
-                let [data, journal] = self.writable_files();
+                let [data, journal, _] = self.writable_files();
                 Contents::Writable(Arc::new(Disk::recover(layers, self.size, &data, &journal)?))
             }
         };
         Ok(())
     }
 
-    pub fn writable_files(&self) -> [PathBuf; 2] {
-        ["data", "journal"].map(|extension| self.writable.with_extension(extension))
+    /// The data, the journal, and a file that exists once a write has been lost.
+    pub fn writable_files(&self) -> [PathBuf; 3] {
+        ["data", "journal", "lost"].map(|extension| self.writable.with_extension(extension))
     }
 
-    pub fn read(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        match &*self.contents.read() {
+    /// Calls `done` with the bytes: at once if they are on this host, else from another thread.
+    pub fn read(self: &Arc<Self>, length: usize, offset: u64, done: impl FnOnce(io::Result<&[u8]>) + Send + 'static) {
+        thread_local!(static BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
+        let mut buffer = BUFFER.take();
+        buffer.resize(buffer.len().max(length), 0);
+        match without_waiting(|| self.read_at(&mut buffer[..length], offset)) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.defer(move |export| {
+                let mut buffer = vec![0; length];
+                let result = export.wait_until_open().and_then(|()| export.read_at(&mut buffer, offset));
+                done(export.note_read(result).map(|()| &buffer[..]));
+            }),
+            result => done(self.note_read(result).map(|()| &buffer[..length])),
+        }
+        BUFFER.set(buffer);
+    }
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        let contents = self.contents.read().clone();
+        match contents {
             Contents::Layers(stack) => stack.read_at(buffer, offset),
             Contents::Writable(disk) => disk.read_at(buffer, offset),
+            Contents::Unopened(_) => Err(io::ErrorKind::WouldBlock.into()),
             // The kernel would cache an answer, and show it to the guest in place of its memory.
             Contents::Blank if self.kind == Kind::Memory => Err(io::Error::other("read of blank memory")),
             // QEMU looks for a partition table when it starts.
@@ -69,9 +192,51 @@ impl Export {
         }
     }
 
+    /// Why a read last failed, if that was after `time`.
+    pub fn failure_since(&self, time: Instant) -> Option<String> {
+        Incident::since(&self.failed_read.lock(), time)
+    }
+
+    fn note_read(&self, result: io::Result<()>) -> io::Result<()> {
+        self.log(result).inspect_err(|error| *self.failed_read.lock() = Incident::now(error))
+    }
+
+    /// A guest can fail requests as fast as it likes, so this logs one in ten seconds.
+    fn log<T>(&self, result: io::Result<T>) -> io::Result<T> {
+        result.inspect_err(|error| {
+            let mut logged = self.logged.lock();
+            if logged.is_none_or(|time| time.elapsed().as_secs() >= 10) {
+                *logged = Some(Instant::now());
+                tracing::warn!("export {}: {error}", self.id);
+            }
+        })
+    }
+
     /// Calls `done` once the write may be acknowledged, which is later if too much is unsynced.
     pub fn write(self: &Arc<Self>, data: &[u8], offset: u64, done: impl FnOnce(io::Result<()>) + Send + 'static) {
-        let unsynced = match self.with_disk(|disk| disk.write_at(data, offset).map(|()| disk.unsynced_bytes())) {
+        let write = move |disk: &Arc<Disk>, data: &[u8]| disk.write_at(data, offset).map(|()| disk.unsynced_bytes());
+        match without_waiting(|| self.with_disk(|disk| write(disk, data))) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                let data = data.to_vec();
+                self.defer(move |export| {
+                    let edges = export.fetch_edges(offset..offset + data.len() as u64);
+                    export.acknowledge(edges.and_then(|()| export.with_disk(|disk| write(disk, &data))), done);
+                });
+            }
+            result => self.acknowledge(result, done),
+        }
+    }
+
+    /// Changing part of a sector reads the rest under the disk's lock, so the waiting for it is done here first.
+    fn fetch_edges(&self, range: Range<u64>) -> io::Result<()> {
+        let mut edges = [range.start, range.end].into_iter().filter(|edge| edge % SECTOR != 0);
+        let mut sector = [0; SECTOR as usize];
+        let mut fetch = || edges.try_for_each(|edge| self.read_at(&mut sector, edge / SECTOR * SECTOR));
+        self.note_read(self.wait_until_open().and_then(|()| fetch()))
+    }
+
+    fn acknowledge(self: &Arc<Self>, unsynced: io::Result<u64>, done: impl FnOnce(io::Result<()>) + Send + 'static) {
+        let unsynced = match self.log(unsynced) {
             Ok(unsynced) if unsynced >= SYNC_FROM => unsynced,
             result => return done(result.map(drop)),
         };
@@ -108,21 +273,53 @@ impl Export {
         }
     }
 
-    pub fn discard(&self, range: Range<u64>) -> io::Result<()> {
-        match self.kind {
-            // QEMU punches holes in the file to free a guest's pages, and keeps the pages if that fails.
-            Kind::Memory => Ok(()),
-            _ => self.with_disk(|disk| disk.discard(range.start.min(self.size)..range.end.min(self.size))),
+    pub fn discard(self: &Arc<Self>, range: Range<u64>, done: impl FnOnce(io::Result<()>) + Send + 'static) {
+        // QEMU punches holes in the file to free a guest's pages, and keeps the pages if that fails.
+        if self.kind == Kind::Memory {
+            return done(Ok(()));
+        }
+        let range = range.start.min(self.size)..range.end.min(self.size);
+        match without_waiting(|| self.with_disk(|disk| disk.discard(range.clone()))) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.defer(move |export| {
+                let edges = export.fetch_edges(range.clone());
+                done(export.log(edges.and_then(|()| export.with_disk(|disk| disk.discard(range)))));
+            }),
+            result => done(self.log(result)),
         }
     }
 
-    pub fn seal(&self, blob: Uuid, path: &std::path::Path) -> io::Result<bool> {
+    /// Refuses every later seal. The kernel tells of a failed write-back only once, and a hypervisor may be the one
+    /// that hears it.
+    pub fn lose_write(&self, error: &io::Error) {
+        self.lost_write.lock().get_or_insert_with(|| {
+            let [.., marker] = self.writable_files();
+            let _ = std::fs::write(marker, error.to_string());
+            error.to_string()
+        });
+    }
+
+    pub fn seal(&self, blob: Uuid, path: &Path) -> io::Result<bool> {
+        let [.., marker] = self.writable_files();
+        if let Some(reason) = self.lost_write.lock().clone().or_else(|| std::fs::read_to_string(marker).ok()) {
+            return Err(io::Error::other(format!(
+                "the disk lost a write ({reason}); copy its files out and delete it"
+            )));
+        }
+        self.wait_until_open()?;
         self.with_disk(|disk| disk.seal(blob, path))
+    }
+
+    fn defer(self: &Arc<Self>, job: impl FnOnce(Arc<Self>) + Send + 'static) {
+        let export = self.clone();
+        self.pool.run(self.id, move || job(export));
     }
 
     fn with_disk<T>(&self, action: impl FnOnce(&Arc<Disk>) -> io::Result<T>) -> io::Result<T> {
         match &*self.contents.read() {
             Contents::Writable(disk) => action(disk),
+            Contents::Unopened(_) if matches!(self.kind, Kind::Disk | Kind::Sink) => {
+                Err(io::ErrorKind::WouldBlock.into())
+            }
             _ => Err(io::Error::from_raw_os_error(libc::EROFS)),
         }
     }

@@ -1,27 +1,34 @@
 //! The table of exports, and the records from which a new worker rebuilds it.
 
 use std::{
-    collections::{BTreeSet, HashMap},
-    sync::{Arc, Weak},
-    time::{SystemTime, UNIX_EPOCH},
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+    time::{Instant, SystemTime, UNIX_EPOCH},
 };
 
-use aenv_overlaybd::Layer;
-use aenv_store::LocalBlobs;
 use anyhow::{Context, Result};
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{ExportId, Kind, Paths, export::Export};
+use crate::{
+    ExportId, Kind, Paths,
+    blobs::{Blobs, Place, Sources},
+    export::Export,
+    pool::Pool,
+    write_record,
+};
 
 pub struct Exports {
     paths: Paths,
-    blobs: LocalBlobs,
+    blobs: Arc<Blobs>,
     /// What FUSE requests consult. Never held during I/O.
     served: RwLock<HashMap<ExportId, Arc<Export>>>,
     records: Mutex<Records>,
-    open_layers: Mutex<HashMap<Uuid, Weak<Layer>>>,
+    /// Apart, so that page faults never queue behind disks.
+    memory_pool: Arc<Pool>,
+    disk_pool: Arc<Pool>,
+    started: Instant,
 }
 
 struct Records {
@@ -37,21 +44,29 @@ struct Record {
     layers: Option<Vec<Uuid>>,
     /// The layer that a disk was last asked to seal. It is on top of `layers` if its file exists.
     sealing: Option<Uuid>,
+    /// Where those of the layers are that have been forgotten since.
+    #[serde(default)]
+    forgotten: BTreeMap<Uuid, Place>,
+    /// When owners joined a shared export, whose earlier failures are not theirs.
+    #[serde(skip)]
+    joined: HashMap<String, Instant>,
 }
 
 impl Exports {
     /// Reopens the recorded exports, and removes the writable layers of any others.
-    pub fn recover(paths: Paths) -> Result<Self> {
+    pub fn recover(paths: Paths, blobs: Arc<Blobs>) -> Result<Self> {
         fs_err::create_dir_all(paths.records())?;
         fs_err::create_dir_all(paths.writable())?;
         // The kernel may still know IDs that have no record any more, so new ones start from the clock.
         let last_id = SystemTime::now().duration_since(UNIX_EPOCH)?.as_micros().try_into()?;
         let exports = Self {
-            blobs: LocalBlobs::open(&paths.local)?,
+            blobs,
             paths,
             served: RwLock::default(),
             records: Mutex::new(Records { by_id: HashMap::new(), last_id }),
-            open_layers: Mutex::default(),
+            memory_pool: Arc::default(),
+            disk_pool: Arc::default(),
+            started: Instant::now(),
         };
         for entry in fs_err::read_dir(exports.paths.records())? {
             let entry = entry?;
@@ -72,12 +87,11 @@ impl Exports {
 
     fn reopen(&self, id: ExportId, record: &[u8]) -> Result<()> {
         let mut record: Record = serde_json::from_slice(record)?;
-        let sealed = record.sealing.take().filter(|blob| self.blobs.path(*blob).exists());
+        let sealed = record.sealing.take().filter(|blob| self.blobs.local.path(*blob).exists());
         record.layers.iter_mut().for_each(|layers| layers.extend(sealed));
-        let export = self.blank(id, &record);
-        if let Some(layers) = &record.layers {
-            export.attach(self.layers(layers)?)?;
-        }
+        let sources = record.layers.as_ref().map(|layers| self.blobs.resolve(layers, &record.forgotten)).transpose()?;
+        let export = self.export(id, &record, sources);
+        export.prepare()?;
         let mut records = self.records.lock();
         records.last_id = records.last_id.max(id);
         records.by_id.insert(id, record);
@@ -89,45 +103,63 @@ impl Exports {
         self.served.read().get(&id).cloned()
     }
 
+    pub fn expect(&self, id: ExportId) -> Result<Arc<Export>> {
+        self.get(id).with_context(|| format!("the block server has no export {id}"))
+    }
+
+    pub fn all(&self) -> Vec<Arc<Export>> {
+        self.served.read().values().cloned().collect()
+    }
+
     pub fn open(&self, owner: String, kind: Kind, size: u64, layers: Option<Vec<Uuid>>) -> Result<ExportId> {
-        let opened = layers.as_deref().map(|layers| self.layers(layers)).transpose()?;
+        let sources = layers.as_ref().map(|layers| self.blobs.resolve(layers, &BTreeMap::new())).transpose()?;
+        let (owners, forgotten, joined) = Default::default();
+        let export =
+            self.enter(&owner, Record { kind, size, owners, layers, sealing: None, forgotten, joined }, sources)?;
+        prepare(std::slice::from_ref(&export)).inspect_err(|_| drop(self.release(&owner, Some(export.id))))?;
+        Ok(export.id)
+    }
+
+    /// Makes `owner` an owner of an export like `wanted`, which is a new one unless it can be shared.
+    fn enter(&self, owner: &str, mut wanted: Record, sources: Option<Sources>) -> Result<Arc<Export>> {
         let mut records = self.records.lock();
-        let shared = |record: &Record| record.kind == kind && record.size == size && record.layers == layers;
-        if matches!(kind, Kind::Memory | Kind::ReadOnlyDisk)
-            && layers.is_some()
-            && let Some((&id, record)) = records.by_id.iter_mut().find(|(_, record)| shared(record))
+        let same =
+            |record: &Record| (record.kind, record.size, &record.layers) == (wanted.kind, wanted.size, &wanted.layers);
+        if matches!(wanted.kind, Kind::Memory | Kind::ReadOnlyDisk)
+            && wanted.layers.is_some()
+            && let Some((&id, record)) = records.by_id.iter_mut().find(|(_, record)| same(record))
         {
-            record.owners.insert(owner);
-            return self.store(id, record).map(|()| id);
+            record.owners.insert(owner.to_owned());
+            record.joined.insert(owner.to_owned(), Instant::now());
+            self.store(id, record)?;
+            return self.expect(id);
         }
         records.last_id += 1;
         let id = records.last_id;
-        let record = Record { kind, size, owners: [owner].into(), layers, sealing: None };
-        let export = self.blank(id, &record);
-        // A shared export is attached under the lock, so that nobody finds it blank or makes a second one.
-        let records = match kind {
-            Kind::Memory | Kind::ReadOnlyDisk => Some(records),
-            Kind::Disk | Kind::Sink => {
-                drop(records);
-                None
-            }
-        };
-        if let Some(opened) = opened {
-            export.attach(opened)?;
-        }
-        self.store(id, &record)?;
-        self.served.write().insert(id, export);
-        records.unwrap_or_else(|| self.records.lock()).by_id.insert(id, record);
-        Ok(id)
+        wanted.owners.insert(owner.to_owned());
+        self.store(id, &wanted)?;
+        let export = self.export(id, &wanted, sources);
+        self.served.write().insert(id, export.clone());
+        records.by_id.insert(id, wanted);
+        Ok(export)
     }
 
-    pub fn attach(&self, id: ExportId, layers: Vec<Uuid>) -> Result<()> {
-        self.expect(id)?.attach(self.layers(&layers)?)?;
-        self.update(id, |record| record.layers = Some(layers))
+    pub fn attach(&self, changes: Vec<(ExportId, Vec<Uuid>)>) -> Result<()> {
+        let attach = |(id, layers): (ExportId, Vec<Uuid>)| {
+            let export = self.expect(id)?;
+            let forgotten = self.records.lock().by_id.get(&id).map(|record| record.forgotten.clone());
+            export.attach(self.blobs.resolve(&layers, &forgotten.unwrap_or_default())?)?;
+            self.update(id, |record| {
+                record.forgotten.retain(|layer, _| layers.contains(layer));
+                record.layers = Some(layers);
+            })?;
+            Ok(export)
+        };
+        prepare(&changes.into_iter().map(attach).collect::<Result<Vec<_>>>()?)
     }
 
     pub fn seal(&self, id: ExportId, blob: Uuid) -> Result<bool> {
-        let (export, path) = (self.expect(id)?, self.blobs.path(blob));
+        let (export, path) = (self.expect(id)?, self.blobs.local.path(blob));
         if path.exists() {
             return Ok(true);
         }
@@ -143,11 +175,12 @@ impl Exports {
         Ok(sealed)
     }
 
-    /// Returns the exports that this closed.
-    pub fn release(&self, owner: &str) -> Result<Vec<ExportId>> {
+    /// Takes `owner` off all its exports, or off `only` one. Returns the exports that this closed.
+    pub fn release(&self, owner: &str, only: Option<ExportId>) -> Result<Vec<ExportId>> {
         let mut closed = Vec::new();
         let mut records = self.records.lock();
-        for (&id, record) in &mut records.by_id {
+        for (&id, record) in records.by_id.iter_mut().filter(|(id, _)| only.is_none_or(|only| only == **id)) {
+            record.joined.remove(owner);
             match record.owners.remove(owner) {
                 true if record.owners.is_empty() => closed.push(id),
                 true => self.store(id, record)?,
@@ -163,7 +196,7 @@ impl Exports {
                 let _ = std::fs::remove_file(file);
             }
         }
-        self.open_layers.lock().retain(|_, layer| layer.strong_count() > 0);
+        self.blobs.sweep();
         Ok(closed)
     }
 
@@ -171,24 +204,36 @@ impl Exports {
         self.records.lock().by_id.values().flat_map(|record| record.owners.iter().cloned()).collect()
     }
 
-    fn blank(&self, id: ExportId, record: &Record) -> Arc<Export> {
-        Arc::new(Export::blank(record.kind, record.size, self.paths.writable().join(id.to_string())))
+    pub fn have_remote_layers(&self) -> bool {
+        let layers =
+            Vec::from_iter(self.records.lock().by_id.values().flat_map(|record| record.layers.clone()).flatten());
+        layers.into_iter().any(|layer| !self.blobs.local.path(layer).exists())
     }
 
-    fn expect(&self, id: ExportId) -> Result<Arc<Export>> {
-        self.get(id).with_context(|| format!("the block server has no export {id}"))
+    pub fn failure(&self, owner: &str) -> Option<String> {
+        let records = self.records.lock();
+        let mut owned = records.by_id.iter().filter(|(_, record)| record.owners.contains(owner));
+        owned.find_map(|(id, record)| self.get(*id)?.failure_since(*record.joined.get(owner).unwrap_or(&self.started)))
     }
 
-    fn layers(&self, ids: &[Uuid]) -> Result<Vec<Arc<Layer>>> {
-        let open = |id: &Uuid| {
-            if let Some(layer) = self.open_layers.lock().get(id).and_then(Weak::upgrade) {
-                return Ok(layer);
+    /// Drops the blobs' locations, once the exports that use them have their own copies.
+    pub fn forget(&self, blobs: &[Uuid]) -> Result<()> {
+        for &blob in blobs {
+            let Some(place) = self.blobs.place(blob)? else { continue };
+            for (&id, record) in &mut self.records.lock().by_id {
+                if record.layers.as_ref().is_some_and(|layers| layers.contains(&blob)) {
+                    record.forgotten.insert(blob, place.clone());
+                    self.store(id, record)?;
+                }
             }
-            let layer = Arc::new(Layer::open_file(&self.blobs.path(*id)).with_context(|| format!("layer {id}"))?);
-            self.open_layers.lock().insert(*id, Arc::downgrade(&layer));
-            Ok(layer)
-        };
-        ids.iter().map(open).collect()
+            self.blobs.forget(blob)?;
+        }
+        Ok(())
+    }
+
+    fn export(&self, id: ExportId, record: &Record, sources: Option<Sources>) -> Arc<Export> {
+        let pool = if record.kind == Kind::Memory { &self.memory_pool } else { &self.disk_pool };
+        Arc::new(Export::new(id, record.kind, record.size, &self.paths.writable(), pool.clone(), sources))
     }
 
     fn update(&self, id: ExportId, change: impl FnOnce(&mut Record)) -> Result<()> {
@@ -199,9 +244,12 @@ impl Exports {
     }
 
     fn store(&self, id: ExportId, record: &Record) -> Result<()> {
-        let path = self.paths.records().join(id.to_string());
-        let partial = path.with_extension("partial");
-        fs_err::write(&partial, serde_json::to_vec(record)?)?;
-        Ok(fs_err::rename(partial, path)?)
+        Ok(write_record(&self.paths.records().join(id.to_string()), record)?)
     }
+}
+
+/// Opens exports side by side. Only memory is waited for, since a read of it that fails kills the guest unexplained.
+fn prepare(exports: &[Arc<Export>]) -> Result<()> {
+    exports.iter().try_for_each(Export::prepare)?;
+    Ok(exports.iter().filter(|export| export.kind == Kind::Memory).try_for_each(|export| export.wait_until_open())?)
 }

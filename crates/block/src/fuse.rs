@@ -1,7 +1,6 @@
 //! Exports as the files of a flat FUSE filesystem.
 
 use std::{
-    cell::RefCell,
     ffi::OsStr,
     io,
     sync::Arc,
@@ -49,8 +48,7 @@ impl Files {
     }
 }
 
-fn errno(ino: INodeNo, error: &io::Error) -> Errno {
-    tracing::warn!("export {}: {error}", ino.0);
+fn errno(error: &io::Error) -> Errno {
     match error.kind() {
         io::ErrorKind::StorageFull => Errno::ENOSPC,
         io::ErrorKind::ReadOnlyFilesystem => Errno::EROFS,
@@ -62,7 +60,8 @@ impl Filesystem for Files {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
         // Each falls back on the kernel's default.
         let _ = config.set_max_write(1 << 20);
-        let _ = config.set_max_background(64);
+        // Page faults count as background requests, and must not wait for a place behind reads of a stalled store.
+        let _ = config.set_max_background(u16::MAX);
         Ok(())
     }
 
@@ -127,16 +126,14 @@ impl Filesystem for Files {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        thread_local!(static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) });
         let Some(export) = self.0.get(ino.0) else { return reply.error(Errno::EIO) };
         let length = u64::from(size).min(export.size.saturating_sub(offset)) as usize;
-        BUFFER.with_borrow_mut(|buffer| {
-            buffer.resize(buffer.len().max(length), 0);
-            match export.read(&mut buffer[..length], offset.min(export.size)) {
-                Ok(()) => reply.data(&buffer[..length]),
-                Err(error) => reply.error(errno(ino, &error)),
-            }
-        });
+        let offset = offset.min(export.size);
+        let answer = move |result: io::Result<&[u8]>| match result {
+            Ok(bytes) => reply.data(bytes),
+            Err(error) => reply.error(errno(&error)),
+        };
+        export.read(length, offset, answer);
     }
 
     fn write(
@@ -155,7 +152,7 @@ impl Filesystem for Files {
         let length = data.len() as u32;
         export.write(data, offset, move |result| match result {
             Ok(()) => reply.written(length),
-            Err(error) => reply.error(errno(ino, &error)),
+            Err(error) => reply.error(errno(&error)),
         });
     }
 
@@ -172,11 +169,11 @@ impl Filesystem for Files {
         if mode & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE) == 0 {
             return reply.ok();
         }
-        match self.0.get(ino.0).map(|export| export.discard(offset..offset.saturating_add(length))) {
-            Some(Ok(())) => reply.ok(),
-            Some(Err(error)) => reply.error(errno(ino, &error)),
-            None => reply.error(Errno::EIO),
-        }
+        let Some(export) = self.0.get(ino.0) else { return reply.error(Errno::EIO) };
+        export.discard(offset..offset.saturating_add(length), move |result| match result {
+            Ok(()) => reply.ok(),
+            Err(error) => reply.error(errno(&error)),
+        });
     }
 
     /// A running sandbox does not outlive its host, so only sealed layers need to be durable. `ENOSYS` makes the kernel

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
-use crate::Paths;
+use crate::{Paths, REPLACE_ME, ublk};
 
 /// Mounts the filesystem and runs workers until one stops cleanly. Standard input is the listening control socket.
 ///
@@ -29,12 +29,16 @@ pub fn run(paths: &Paths, worker: impl Fn(bool) -> Command) -> Result<()> {
     mount("aenv", paths.mount(), "fuse.aenv", flags, options.as_c_str()).context("cannot mount FUSE")?;
 
     let result = (|| {
+        ublk::page_cache::start_trimming(paths)?;
         let mut quick_failures = 0;
         for takeover in std::iter::once(false).chain(std::iter::repeat(true)) {
             let started = Instant::now();
             let status = worker(takeover).stdout(device.as_fd().try_clone_to_owned()?).status()?;
             if status.success() {
                 break;
+            }
+            if status.code() == Some(REPLACE_ME) {
+                continue;
             }
             tracing::error!("the worker ended with {status}");
             // Only a worker that gives up has an exit code of 1.
@@ -45,6 +49,8 @@ pub fn run(paths: &Paths, worker: impl Fn(bool) -> Command) -> Result<()> {
         }
         Ok(())
     })();
+    // Whoever uses a device that has no server waits for one, and cannot even be killed.
+    ublk::remove_all(paths);
     unmount(paths.mount(), UnmountFlags::DETACH).context("cannot unmount FUSE")?;
     result
 }

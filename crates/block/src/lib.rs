@@ -1,28 +1,42 @@
-//! The block server, which serves disks and memory images as files of one FUSE mount.
+//! The block server, which serves disks and memory images as files of one FUSE mount, and root disks as ublk devices
+//! where the kernel has them.
 //!
 //! ```text
 //! node ── Client ── control socket ──┐
-//!                                    worker (Exports, FUSE threads) ── layers in local/
-//! hypervisors ── /dev/fuse ──────────┘   ▲ restarted by
+//!                                    worker (Exports) ── Blobs ── local/, or the cache ── store, registries
+//! hypervisors ── /dev/fuse, ublk ────┘   ▲ restarted by
 //!                                      keeper, which holds the socket and /dev/fuse
 //! ```
 //!
 //! Both processes outlive the node's. Every export is recorded, so a new worker takes over where a dead one stopped.
 
+mod blobs;
 mod client;
 mod export;
 mod exports;
 mod fuse;
 mod keeper;
+mod pool;
 mod protocol;
+mod rewrite;
+mod storage;
+mod ublk;
 mod worker;
 
-use std::path::PathBuf;
+use std::{
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
+
+use fs_err::os::unix::fs::OpenOptionsExt;
 
 pub use client::Client;
 pub use keeper::run as run_keeper;
-pub use protocol::{ExportId, Kind};
+pub use protocol::{ExportId, Kind, Storage, Transport};
 pub use worker::run as run_worker;
+
+/// The exit code of a worker that wants to be replaced.
+const REPLACE_ME: i32 = 75;
 
 /// Where a block server keeps its things.
 #[derive(Debug, Clone)]
@@ -42,6 +56,14 @@ impl Paths {
         self.run.join("exports")
     }
 
+    fn locations(&self) -> PathBuf {
+        self.run.join("locations")
+    }
+
+    fn storage(&self) -> PathBuf {
+        self.run.join("storage")
+    }
+
     fn writable(&self) -> PathBuf {
         self.local.join("writable")
     }
@@ -49,4 +71,18 @@ impl Paths {
     fn log(&self) -> PathBuf {
         self.run.join("log")
     }
+}
+
+/// Replaces a file that the next worker reads. It may hold credentials.
+fn write_record(path: &Path, value: &impl serde::Serialize) -> io::Result<()> {
+    let partial = path.with_extension("partial");
+    let mut file = fs_err::OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
+    file.write_all(&serde_json::to_vec(value)?)?;
+    fs_err::rename(partial, path)
+}
+
+fn kernel_version() -> [u32; 3] {
+    let uname = rustix::system::uname();
+    let mut numbers = uname.release().to_bytes().split(|byte| !byte.is_ascii_digit());
+    [(); 3].map(|()| numbers.next().and_then(|digits| str::from_utf8(digits).ok()?.parse().ok()).unwrap_or(0))
 }

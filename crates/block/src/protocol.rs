@@ -1,10 +1,14 @@
 //! The control socket's messages, one JSON value per line. A block server outlives upgrades of the node, so changes
 //! here only ever add. Every request may be repeated, since a client cannot know how far a dead worker got.
 
+use std::{collections::BTreeMap, path::PathBuf};
+
+use aenv_api::template::RegistryCredentials;
+use aenv_store::Location;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// An export's inode number, which is also its file name. Never reused.
 pub type ExportId = u64;
@@ -22,7 +26,38 @@ pub enum Kind {
     Sink,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+/// How guests' root disks are served.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Transport {
+    /// ublk where it works and has a device to spare, else FUSE.
+    #[default]
+    Auto,
+    /// ublk, or an error.
+    Ublk,
+    Fuse,
+}
+
+/// Where blobs that are not in `local/` come from, and how disks are served.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Storage {
+    /// A directory, or `s3://bucket/prefix`.
+    pub store: String,
+    pub cache: PathBuf,
+    pub cache_size: u64,
+    /// The `AWS_*` and proxy variables.
+    pub environment: BTreeMap<String, String>,
+    pub transport: Transport,
+}
+
+/// An export's ublk device.
+#[derive(Serialize, Deserialize)]
+pub struct Device {
+    pub path: PathBuf,
+    pub blank: bool,
+}
+
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     /// Answered with the server's [`VERSION`].
@@ -50,6 +85,44 @@ pub enum Request {
     /// Answered with the owners of all exports.
     Owners,
     Stop,
+    Configure(Storage),
+    Locate(Vec<(Uuid, Location, Option<RegistryCredentials>)>),
+    Forget(Vec<Uuid>),
+    /// Answered with a [`Location`].
+    Upload(Uuid),
+    /// Answered with the blob's bytes, in base64.
+    Read(Uuid),
+    Fetch(Vec<Uuid>),
+    Merge {
+        layers: Vec<Uuid>,
+        size: u64,
+        into: Uuid,
+    },
+    Flatten {
+        layers: Vec<Uuid>,
+        size: u64,
+        out: PathBuf,
+    },
+    CacheStatus,
+    /// Answered with why a read of one of the owner's exports failed, if one did.
+    Failure {
+        owner: String,
+    },
+    /// Opens a [`Kind::Disk`]. Answered with its ID and the path of its ublk device, if it got one.
+    OpenDevice {
+        owner: String,
+        size: u64,
+        layers: Option<Vec<Uuid>>,
+    },
+    /// Answered with a [`Device`] for each of these exports that has one.
+    Devices(Vec<ExportId>),
+}
+
+impl Request {
+    /// Whether the answer takes as long as moving a blob does.
+    pub fn is_transfer(&self) -> bool {
+        matches!(self, Self::Upload(_) | Self::Read(_) | Self::Merge { .. } | Self::Flatten { .. })
+    }
 }
 
 pub type Response = Result<serde_json::Value, Failure>;

@@ -11,14 +11,19 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use fuser::{Config, INodeNo, Notifier, Session, SessionACL};
 use serde_json::{Value, json};
 
 use crate::{
-    Paths,
+    Paths, REPLACE_ME,
+    blobs::Blobs,
     exports::Exports,
     fuse::Files,
-    protocol::{Failure, Request, Response, VERSION},
+    protocol::{Device, Failure, Kind, Request, Response, VERSION},
+    rewrite,
+    storage::Effect,
+    ublk::Devices,
 };
 
 /// Serves until told to stop. Standard input is the listening control socket, and standard output is `/dev/fuse`.
@@ -29,7 +34,9 @@ pub fn run(paths: Paths, takeover: bool) -> Result<()> {
     let _ = rustix::process::configure_io_flusher_behavior(true);
     let listener = UnixListener::from(io::stdin().as_fd().try_clone_to_owned()?);
     let device = io::stdout().as_fd().try_clone_to_owned()?;
-    let exports = Arc::new(Exports::recover(paths)?);
+    let blobs = Arc::new(Blobs::recover(&paths)?);
+    let exports = Arc::new(Exports::recover(paths.clone(), blobs.clone())?);
+    let devices = Devices::recover(paths.clone(), &exports.all());
 
     let mut config = Config::default();
     config.n_threads = Some(thread::available_parallelism().map_or(4, |cores| cores.get() * 2).clamp(4, 32));
@@ -40,7 +47,8 @@ pub fn run(paths: Paths, takeover: bool) -> Result<()> {
     };
 
     let (stop, stopped) = mpsc::channel();
-    let control = Arc::new(Control { exports, notifier: session.notifier(), stop: stop.clone() });
+    let control =
+        Arc::new(Control { paths, exports, blobs, devices, notifier: session.notifier(), stop: stop.clone() });
     thread::spawn(move || stop.send(session.run().context("the FUSE connection failed")));
     thread::spawn(move || {
         for stream in listener.incoming().flatten() {
@@ -74,7 +82,10 @@ fn take_over(files: Files, device: &OwnedFd, config: Config) -> Result<Session<F
 }
 
 struct Control {
+    paths: Paths,
     exports: Arc<Exports>,
+    blobs: Arc<Blobs>,
+    devices: Devices,
     notifier: Notifier,
     stop: mpsc::Sender<Result<()>>,
 }
@@ -99,17 +110,50 @@ impl Control {
             Request::Open { owner, kind, size, layers } => {
                 return Ok(json!(self.exports.open(owner, kind, size, layers)?));
             }
-            Request::Attach { exports } => {
-                exports.into_iter().try_for_each(|(export, layers)| self.exports.attach(export, layers))?;
+            Request::OpenDevice { owner, size, layers } => {
+                let id = self.exports.open(owner.clone(), Kind::Disk, size, layers)?;
+                let device = self.devices.add(&self.exports.expect(id)?, self.blobs.configuration.transport());
+                return Ok(json!((id, device.inspect_err(|_| drop(self.exports.release(&owner, Some(id))))?)));
             }
-            Request::Release { owner } => {
-                for id in self.exports.release(&owner)? {
-                    // Frees the file's cached pages. It fails if the kernel never looked the file up.
-                    let _ = self.notifier.inval_entry(INodeNo::ROOT, id.to_string().as_ref());
+            Request::Devices(exports) => {
+                let describe =
+                    |id| Some(Device { path: self.devices.path(id)?, blank: self.exports.get(id)?.is_blank() });
+                return Ok(json!(exports.into_iter().filter_map(describe).collect::<Vec<_>>()));
+            }
+            Request::Failure { owner } => return Ok(json!(self.exports.failure(&owner))),
+            Request::Upload(blob) => return Ok(json!(self.blobs.upload(blob)?)),
+            Request::Read(blob) => return Ok(json!(BASE64_STANDARD.encode(self.blobs.read(blob)?))),
+            Request::CacheStatus => return Ok(json!(self.blobs.configuration.cache()?.status())),
+            Request::Configure(storage) => {
+                self.devices.check(storage.transport)?;
+                if self.blobs.configuration.set(storage, self.exports.have_remote_layers())? == Effect::InNextWorker {
+                    // The client repeats its request, and the next worker answers it.
+                    std::process::exit(REPLACE_ME);
                 }
             }
-            Request::Stop => drop(self.stop.send(Ok(()))),
+            Request::Locate(blobs) => self.blobs.locate(blobs)?,
+            Request::Forget(blobs) => self.exports.forget(&blobs)?,
+            Request::Fetch(blobs) => self.blobs.fetch(&blobs)?,
+            Request::Merge { layers, size, into } => rewrite::merge(&self.blobs, &layers, size, into)?,
+            Request::Flatten { layers, size, out } => rewrite::flatten(&self.blobs, &layers, size, &out)?,
+            Request::Attach { exports } => self.exports.attach(exports)?,
+            Request::Release { owner } => self.release(&owner)?,
+            Request::Stop => {
+                let released = self.exports.owners().iter().try_for_each(|owner| self.release(owner));
+                // These may hold credentials.
+                let _ = (std::fs::remove_file(self.paths.storage()), std::fs::remove_dir_all(self.paths.locations()));
+                let _ = self.stop.send(released);
+            }
         }
         Ok(Value::Null)
+    }
+
+    fn release(&self, owner: &str) -> Result<()> {
+        for id in self.exports.release(owner, None)? {
+            self.devices.remove(id);
+            // Frees the file's cached pages. It fails if the kernel never looked the file up.
+            let _ = self.notifier.inval_entry(INodeNo::ROOT, id.to_string().as_ref());
+        }
+        Ok(())
     }
 }
