@@ -40,6 +40,7 @@ pub struct StopArgs {
 pub fn serve(settings: Settings) -> Result<ExitCode> {
     host::require_root("the server")?;
     init_logging();
+    let tls = settings.tls.as_ref().map(|(certificate, key)| aenv_gateway::Tls::load(certificate, key)).transpose()?;
     let choice = host::choose(&settings)?;
     let home = Home::lock(&settings.home)?;
     let config = Config {
@@ -47,6 +48,7 @@ pub fn serve(settings: Settings) -> Result<ExitCode> {
         hypervisor: choice.binary,
         kernel: settings.kernel.clone(),
         pool_size: settings.pool_size,
+        endpoints: settings.allow_endpoints.clone(),
         program: own_program(),
         agent: AGENT,
     };
@@ -58,11 +60,13 @@ pub fn serve(settings: Settings) -> Result<ExitCode> {
                 settings.listen
             )
         })?;
-        let api_key = api_key(&settings, &home)?;
+        let scheme = if tls.is_some() { "https" } else { "http" };
+        let gateway =
+            aenv_gateway::Config { api_key: api_key(&settings, &home)?, domain: settings.domain.clone(), tls };
         let node = Node::open(home, config).await?;
         choice.notice.iter().for_each(|notice| tracing::warn!("{notice}"));
-        tracing::info!("listening on http://{} with the {} engine", listener.local_addr()?, choice.engine);
-        let served = aenv_gateway::serve(listener, node.clone(), &api_key, stop).await;
+        tracing::info!("listening on {scheme}://{} with the {} engine", listener.local_addr()?, choice.engine);
+        let served = aenv_gateway::serve(listener, node.clone(), gateway, stop).await;
         match node.close().await? {
             0 => tracing::info!("stopped"),
             count => tracing::info!("stopped; {count} sandboxes run on until the next server or `aenv stop`"),

@@ -2,7 +2,8 @@
 
 use std::{io, net::SocketAddr, path::PathBuf};
 
-use anyhow::{Context, Result};
+use aenv_net::Endpoint;
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use serde::Deserialize;
 
@@ -20,6 +21,18 @@ pub struct SettingsArgs {
     /// Key that clients must present [default: generated into secrets/api-key]
     #[arg(long, env = "AENV_API_KEY", hide_env_values = true, value_name = "KEY")]
     api_key: Option<String>,
+    /// Wildcard domain that leads here, with any port; sandboxes' ports are at PORT-ID.DOMAIN [default: the client's E2B_DOMAIN]
+    #[arg(long, env = "AENV_DOMAIN", value_name = "DOMAIN")]
+    domain: Option<String>,
+    /// Serve HTTPS instead of HTTP, with this PEM certificate chain
+    #[arg(long, env = "AENV_TLS_CERTIFICATE", value_name = "FILE")]
+    tls_certificate: Option<PathBuf>,
+    /// The certificate's private key, in PEM
+    #[arg(long, env = "AENV_TLS_KEY", value_name = "FILE")]
+    tls_key: Option<PathBuf>,
+    /// Addresses, CIDR blocks or names that every sandbox may reach, even private ones and with no internet
+    #[arg(long, env = "AENV_ALLOW_ENDPOINTS", value_delimiter = ',', value_name = "HOST[:PORT],...")]
+    allow_endpoints: Option<Vec<Endpoint>>,
     /// What runs the guests [default: auto]
     #[arg(long, env = "AENV_HYPERVISOR")]
     hypervisor: Option<HypervisorChoice>,
@@ -54,6 +67,10 @@ pub struct Settings {
     pub home: PathBuf,
     pub listen: SocketAddr,
     pub api_key: Option<String>,
+    pub domain: Option<String>,
+    /// The certificate and its key.
+    pub tls: Option<(PathBuf, PathBuf)>,
+    pub allow_endpoints: Vec<Endpoint>,
     pub hypervisor: HypervisorChoice,
     pub firecracker: Option<PathBuf>,
     pub kernel: Option<PathBuf>,
@@ -69,7 +86,7 @@ impl SettingsArgs {
             Ok(text) => toml::from_str(&text).with_context(|| format!("{} needs correcting", path.display()))?,
             Err(error) if error.kind() == io::ErrorKind::NotFound => Self::default(),
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                anyhow::bail!("{error}; run this command as root, for example with sudo")
+                bail!("{error}; run this command as root, for example with sudo")
             }
             Err(error) => return Err(error.into()),
         };
@@ -77,7 +94,21 @@ impl SettingsArgs {
             Some(path) => std::path::absolute(path).map(Some),
             None => Ok(configured.map(|path| home.join(path))),
         };
+        let certificate = path_setting(self.tls_certificate, file.tls_certificate)?;
+        let tls = match (certificate, path_setting(self.tls_key, file.tls_key)?) {
+            (Some(_), None) | (None, Some(_)) => bail!("tls_certificate and tls_key go together; set both or neither"),
+            (certificate, key) => certificate.zip(key),
+        };
+        let domain = self.domain.or(file.domain);
+        if let Some(domain) = &domain {
+            let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b".-:".contains(&byte);
+            let is_valid = domain.bytes().all(is_plain) && domain.starts_with(char::is_alphanumeric);
+            ensure!(is_valid, "domain is {domain:?}; give a name with no scheme or wildcard, such as example.com:8000");
+        }
         Ok(Settings {
+            domain,
+            tls,
+            allow_endpoints: self.allow_endpoints.or(file.allow_endpoints).unwrap_or_default(),
             listen: self.listen.or(file.listen).unwrap_or(SocketAddr::from(([127, 0, 0, 1], 8000))),
             api_key: self.api_key.or(file.api_key),
             hypervisor: self.hypervisor.or(file.hypervisor).unwrap_or_default(),

@@ -6,7 +6,9 @@ pub mod control;
 mod expand;
 pub mod id;
 pub mod link;
+pub mod network;
 pub mod node;
+pub mod observation;
 pub mod sandbox;
 pub mod template;
 

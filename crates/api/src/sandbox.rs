@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::ErrorBody;
+use crate::{ErrorBody, network::Network};
 
 /// The envd release whose features the agent has. SDKs gate features on it.
 pub const ENVD_VERSION: &str = "0.6.4";
@@ -30,6 +30,11 @@ pub struct NewSandbox {
     pub auto_pause: Option<bool>,
     pub auto_pause_memory: Option<bool>,
     pub auto_resume: Option<AutoResume>,
+    /// `false` is the same as denying `0.0.0.0/0`.
+    #[serde(rename = "allow_internet_access", alias = "allowInternetAccess")]
+    pub allow_internet_access: Option<bool>,
+    pub network: Option<Network>,
+    pub paused_retention_seconds: Option<u64>,
     /// Kept so that a request for a feature we lack can be refused instead of ignored.
     #[serde(flatten)]
     pub other: BTreeMap<String, Value>,
@@ -65,10 +70,28 @@ pub struct SetTimeout {
 
 /// `POST /sandboxes/{id}/pause`, answered with 204, or 409 if it is paused already.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Pause {
     /// `false` keeps the disk only.
     pub memory: Option<bool>,
+    /// `true` answers 503, and leaves the sandbox running, if its agent does not answer.
+    pub require_healthy_guest: Option<bool>,
+}
+
+/// `POST /sandboxes/{id}/refreshes`, answered with 204. It only ever extends the deadline.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Refresh {
+    /// Seconds from now.
+    pub duration: Option<u64>,
+}
+
+/// `PUT /sandboxes/{id}/paused-retention`, answered with 204.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PausedRetention {
+    /// Null keeps the sandbox until it is deleted. It must be given.
+    #[serde(deserialize_with = "Option::deserialize")]
+    pub paused_retention_seconds: Option<u64>,
 }
 
 /// `POST /sandboxes/{id}/fork`, answered with 201 and a [`ForkResult`] per child.
@@ -110,6 +133,12 @@ pub struct Sandbox {
     /// Absent from lists.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub envd_access_token: Option<String>,
+    /// Present if the sandbox's ports are private. Absent from lists.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub traffic_access_token: Option<String>,
+    /// Its ports are at `{port}-{id}.{domain}`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub domain: Option<String>,
     pub cpu_count: u32,
     #[serde(rename = "memoryMB")]
     pub memory_mb: u32,
@@ -130,7 +159,27 @@ pub struct SandboxInfo {
     pub lifecycle: Lifecycle,
     /// Null: a paused sandbox is kept until it is deleted.
     pub paused_retention_seconds: Option<u64>,
+    /// When a paused sandbox will be deleted.
     pub expires_at: Option<Timestamp>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub allow_internet_access: Option<bool>,
+    /// Absent from lists.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network: Option<Network>,
+    /// What the pause saved, while it is paused.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pause_mode: Option<PauseMode>,
+    /// Where a paused sandbox's data is kept.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub storage: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum PauseMode {
+    /// The disk and the memory.
+    Full,
+    Filesystem,
 }
 
 /// The SDKs fail on any other state, so a transition shows as the state it started from.

@@ -15,12 +15,12 @@ use sqlx::{AnyPool, Row, any::AnyPoolOptions};
 pub use crate::{
     builds::{Build, Reference, Template},
     query::{Cursor, Page},
-    sandboxes::{OnTimeout, Sandbox, SandboxFilter, State},
+    sandboxes::{Event, Idempotency, OnTimeout, Options, Sandbox, SandboxFilter, State},
     snapshots::{Released, Snapshot},
 };
 
 /// Entry `n` takes the schema from version `n` to `n + 1`. A released entry never changes.
-const MIGRATIONS: &[&str] = &[include_str!("../migrations/1.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("../migrations/1.sql"), include_str!("../migrations/4.sql")];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -1,8 +1,10 @@
 //! Sandboxes: running, paused, and for a while those that have ended.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
+use aenv_api::{network::Network, observation::Ending};
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 use sqlx::{Row, any::AnyRow};
 use uuid::Uuid;
 
@@ -10,6 +12,9 @@ use crate::{
     Catalog, Cursor, Page, Released, Result, Snapshot,
     query::{Query, convert, damaged, parsed, time},
 };
+
+/// The history is rewritten with every change, so it is short.
+const MOST_EVENTS: usize = 32;
 
 #[derive(Clone, PartialEq)]
 pub struct Sandbox {
@@ -29,13 +34,55 @@ pub struct Sandbox {
     pub started_at: Timestamp,
     /// Its deadline while it runs, and afterwards when it stopped.
     pub end_at: Timestamp,
+    pub options: Options,
+    /// Whether its latest pause saved its memory.
+    pub paused_with_memory: bool,
+    /// Its latest events, oldest first. Its end is in `state`.
+    pub history: Vec<Event>,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Options {
+    pub network: Network,
+    /// The client's `allow_internet_access`.
+    pub internet: Option<bool>,
+    /// What traffic must present, if its ports are private.
+    pub traffic_token: Option<String>,
+    /// Seconds that it may stay paused.
+    pub paused_retention: Option<u64>,
+    pub idempotency: Option<Idempotency>,
+}
+
+impl Options {
+    /// The `Host` that replaces the client's in requests to a port.
+    pub fn masked_host(&self, port: u16) -> Option<String> {
+        let mask = self.network.mask_request_host.as_ref().filter(|mask| !mask.is_empty())?;
+        Some(mask.replace("${PORT}", &port.to_string()))
+    }
+}
+
+/// What lets a repeated request be answered with the sandbox that it made before.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Idempotency {
+    pub key: String,
+    pub request_digest: String,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    pub time: Timestamp,
+    pub text: String,
+    /// Whether the text is the guest's last output.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_console: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum State {
     Running { machine: String, origin: Uuid },
     Paused { snapshot: Uuid },
-    Ended { cause: String },
+    Ended { ending: Ending, cause: String },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -57,6 +104,18 @@ pub struct SandboxFilter {
 }
 
 impl Sandbox {
+    /// When a paused sandbox's retention runs out.
+    pub fn expires_at(&self) -> Option<Timestamp> {
+        let retention = self.options.paused_retention.filter(|_| matches!(self.state, State::Paused { .. }))?;
+        self.end_at.checked_add(Duration::from_secs(retention)).ok()
+    }
+
+    /// Adds an event to the history.
+    pub fn note(&mut self, text: impl Into<String>) {
+        self.history.push(Event { time: Timestamp::now(), text: text.into(), is_console: false });
+        self.history.drain(..self.history.len().saturating_sub(MOST_EVENTS));
+    }
+
     fn read(row: &AnyRow) -> Result<Self> {
         let text = |column| row.try_get::<String, _>(column);
         Ok(Self {
@@ -64,7 +123,10 @@ impl Sandbox {
             state: match text("state")?.as_str() {
                 "running" => State::Running { machine: text("detail")?, origin: parsed(row, "snapshot_id")? },
                 "paused" => State::Paused { snapshot: parsed(row, "snapshot_id")? },
-                _ => State::Ended { cause: text("detail")? },
+                _ => {
+                    let ending = row.try_get::<Option<String>, _>("ending")?.and_then(|code| Ending::from_code(&code));
+                    State::Ended { ending: ending.unwrap_or(Ending::Failed), cause: text("detail")? }
+                }
             },
             template_id: text("template_id")?,
             alias: row.try_get("alias")?,
@@ -81,6 +143,9 @@ impl Sandbox {
             auto_resume: row.try_get::<i64, _>("auto_resume")? != 0,
             started_at: time(row, "started_at")?,
             end_at: time(row, "end_at")?,
+            options: serde_json::from_str(&text("options")?).map_err(damaged)?,
+            paused_with_memory: row.try_get::<i64, _>("paused_with_memory")? != 0,
+            history: serde_json::from_str(&text("history")?).map_err(damaged)?,
         })
     }
 }
@@ -95,13 +160,37 @@ impl Catalog {
         query.fetch_optional(&self.readers).await?.as_ref().map(Sandbox::read).transpose()
     }
 
+    /// The sandbox that a request with this idempotency key made, even if it has ended.
+    pub async fn sandbox_with_key(&self, key: &str) -> Result<Option<Sandbox>> {
+        let query = sqlx::query("SELECT * FROM sandboxes WHERE idempotency_key = $1").bind(key);
+        query.fetch_optional(&self.readers).await?.as_ref().map(Sandbox::read).transpose()
+    }
+
+    /// The ID of the paused sandbox whose retention runs out first, and when it does.
+    pub async fn next_to_expire(&self) -> Result<Option<(String, Timestamp)>> {
+        let query = "SELECT id, expires_at FROM sandboxes WHERE expires_at IS NOT NULL ORDER BY expires_at LIMIT 1";
+        let row = sqlx::query(query).fetch_optional(&self.readers).await?;
+        row.map(|row| Ok((row.try_get("id")?, time(&row, "expires_at")?))).transpose()
+    }
+
+    /// The ID and access token of each sandbox that runs or, with `paused`, that traffic would resume.
+    pub async fn access_tokens(&self, paused: bool) -> Result<Vec<(String, String)>> {
+        let mut query = Query::default();
+        query.push("SELECT id, access_token FROM sandboxes WHERE", []);
+        query.push(if paused { "state = 'paused' AND auto_resume <> 0" } else { "state = 'running'" }, []);
+        query.fetch(&self.readers, |row| Ok((row.try_get(0)?, row.try_get(1)?))).await
+    }
+
     /// Adds or replaces a sandbox, together with the snapshot that its state names if that may be new.
     pub async fn put_sandbox(&self, sandbox: &Sandbox, snapshot: Option<&Snapshot>) -> Result<Released> {
         let (state, detail, snapshot_id) = match &sandbox.state {
             State::Running { machine, origin } => ("running", machine.as_str(), Some(origin.to_string())),
             State::Paused { snapshot } => ("paused", "", Some(snapshot.to_string())),
-            State::Ended { cause } => ("ended", cause.as_str(), None),
+            State::Ended { cause, .. } => ("ended", cause.as_str(), None),
         };
+        let ending = if let State::Ended { ending, .. } = sandbox.state { Some(ending) } else { None };
+        // A request that failed may be tried again under its key.
+        let idempotency = sandbox.options.idempotency.as_ref().filter(|_| ending != Some(Ending::StartFailed));
         let mut transaction = self.writer.begin().await?;
         if let Some(snapshot) = snapshot {
             snapshot.insert(&mut transaction).await?;
@@ -109,7 +198,11 @@ impl Catalog {
         let previous = sqlx::query("DELETE FROM sandboxes WHERE id = $1 RETURNING snapshot_id").bind(&sandbox.id);
         let previous = previous.fetch_all(&mut *transaction).await?.pop();
         sqlx::query(
-            "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)",
+            "INSERT INTO sandboxes (id, state, detail, snapshot_id, template_id, alias, access_token, cpus, memory_mib,
+                disk_size, metadata, env, on_timeout, auto_resume, started_at, end_at, options, history, ending,
+                paused_with_memory, idempotency_key, expires_at)
+            VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21,
+                $22)",
         )
         .bind(&sandbox.id)
         .bind(state)
@@ -131,6 +224,12 @@ impl Catalog {
         .bind(i64::from(sandbox.auto_resume))
         .bind(sandbox.started_at.as_microsecond())
         .bind(sandbox.end_at.as_microsecond())
+        .bind(serde_json::to_string(&sandbox.options).map_err(damaged)?)
+        .bind(serde_json::to_string(&sandbox.history).map_err(damaged)?)
+        .bind(ending.map(Ending::code))
+        .bind(i64::from(sandbox.paused_with_memory))
+        .bind(idempotency.map(|idempotency| idempotency.key.as_str()))
+        .bind(sandbox.expires_at().map(Timestamp::as_microsecond))
         .execute(&mut *transaction)
         .await?;
         let mut released = Released::default();

@@ -7,21 +7,41 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use http::StatusCode;
+use serde::Serialize;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
 pub struct Error {
     status: StatusCode,
     message: String,
+    details: Details,
+}
+
+#[derive(Default, Serialize)]
+struct Details {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error_code: Option<&'static str>,
+    #[serde(rename = "sandboxId", skip_serializing_if = "Option::is_none")]
+    sandbox_id: Option<String>,
 }
 
 impl Error {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into() }
+        Self { status, message: message.into(), details: Details::default() }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn with_code(mut self, code: impl Into<Option<&'static str>>) -> Self {
+        self.details.error_code = code.into();
+        self
+    }
+
+    pub fn about(mut self, sandbox: &str) -> Self {
+        self.details.sandbox_id = Some(sandbox.to_owned());
+        self
     }
 
     pub fn into_body(self) -> ErrorBody {
@@ -33,8 +53,16 @@ impl Error {
 }
 
 impl IntoResponse for Error {
-    fn into_response(self) -> Response {
-        (self.status, Json(self.into_body())).into_response()
+    fn into_response(mut self) -> Response {
+        #[derive(Serialize)]
+        struct Reply {
+            #[serde(flatten)]
+            body: ErrorBody,
+            #[serde(flatten)]
+            details: Details,
+        }
+        let (status, details) = (self.status, std::mem::take(&mut self.details));
+        (status, Json(Reply { body: self.into_body(), details })).into_response()
     }
 }
 
@@ -48,6 +76,6 @@ impl<E: Into<aenv_node::Error>> From<E> for Error {
             ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             ErrorKind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
         };
-        Self::new(status, error.message)
+        Self::new(status, error.message).with_code(error.code)
     }
 }

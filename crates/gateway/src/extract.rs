@@ -13,6 +13,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::error::{Error, Result};
 
+pub const ID_LENGTH: usize = 20;
 const LONGEST_BODY: usize = 1 << 20;
 const LONGEST_PAGE: u32 = 1000;
 
@@ -56,8 +57,14 @@ impl<S: Sync> FromRequestParts<S> for Name {
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
         let path = parts.uri.path().strip_prefix("/v2").unwrap_or(parts.uri.path());
-        Ok(Self(decode(path.split('/').nth(2).unwrap_or_default())))
+        let name = decode(path.split('/').nth(2).unwrap_or_default());
+        Ok(Self(if path.starts_with("/sandboxes/") { sandbox_id(&name).to_owned() } else { name }))
     }
+}
+
+/// Takes the ID out of `{id}-{clientID}`, the form in which old SDKs show it.
+pub fn sandbox_id(text: &str) -> &str {
+    text.split_once('-').map(|(id, _)| id).filter(|id| id.len() == ID_LENGTH).unwrap_or(text)
 }
 
 pub fn decode(text: &str) -> String {

@@ -2,20 +2,25 @@
 
 mod error;
 mod extract;
+mod idempotency;
+mod observation;
 mod proxy;
 mod sandboxes;
+mod target;
 mod templates;
+mod tls;
+mod unsupported;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use aenv_api::API_KEY_HEADER;
 use aenv_node::{Node, Phases};
 use axum::{
     Json, Router,
     extract::{Request, State},
-    middleware::{Next, from_fn_with_state},
+    middleware::{Next, from_fn_with_state, map_response},
     response::{IntoResponse, Response},
-    routing::{delete, get, post},
+    routing::{delete, get, post, put},
     serve::ListenerExt,
 };
 use http::{HeaderValue, Method, StatusCode, Uri};
@@ -25,18 +30,56 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 use crate::error::Error;
+pub use crate::tls::Tls;
 
 /// How long replies get to finish when the server stops. Streams never would.
 const GRACE: Duration = Duration::from_secs(1);
 
+pub struct Config {
+    pub api_key: String,
+    /// What clients are told that sandboxes' ports are under.
+    pub domain: Option<String>,
+    pub tls: Option<Tls>,
+}
+
+/// What requests share, besides the node.
+struct Gateway {
+    key_digest: [u8; 32],
+    domain: Option<String>,
+    has_tls: bool,
+    idempotency: idempotency::Keys,
+    signature_search: tokio::sync::Mutex<()>,
+}
+
+impl Gateway {
+    fn is_api_key(&self, given: &HeaderValue) -> bool {
+        Sha256::digest(given).ct_eq(&self.key_digest).into()
+    }
+}
+
 /// Serves until `stop` is cancelled.
-pub async fn serve(listener: TcpListener, node: Node, api_key: &str, stop: CancellationToken) -> std::io::Result<()> {
-    let api = routes().layer(from_fn_with_state(Sha256::digest(api_key).into(), authenticate));
+pub async fn serve(listener: TcpListener, node: Node, config: Config, stop: CancellationToken) -> std::io::Result<()> {
+    let gateway = Arc::new(Gateway {
+        key_digest: Sha256::digest(config.api_key).into(),
+        domain: config.domain,
+        has_tls: config.tls.is_some(),
+        idempotency: Default::default(),
+        signature_search: Default::default(),
+    });
+    let api = routes().layer(from_fn_with_state(gateway.clone(), authenticate));
     let router = api.route("/health", get(async || StatusCode::NO_CONTENT)).with_state(node.clone());
     // Routing headers come before the path, since some paths exist on both sides.
-    let router = Router::new().fallback_service(router).layer(from_fn_with_state(node, proxy::intercept));
-    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-    let server = axum::serve(listener, router).with_graceful_shutdown(stop.clone().cancelled_owned());
+    let router = Router::new().fallback_service(router).layer(from_fn_with_state((node, gateway), proxy::intercept));
+    let stopped = stop.clone().cancelled_owned();
+    let server = async {
+        match config.tls {
+            Some(tls) => axum::serve(tls.listen(listener), router).with_graceful_shutdown(stopped).await,
+            None => {
+                let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+                axum::serve(listener, router).with_graceful_shutdown(stopped).await
+            }
+        }
+    };
     tokio::select! {
         result = server => result,
         () = async { stop.cancelled().await; tokio::time::sleep(GRACE).await } => Ok(()),
@@ -51,16 +94,24 @@ fn routes() -> Router<Node> {
         Error::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
     };
     Router::new()
-        .route("/sandboxes", post(sandboxes::create).get(sandboxes::list_running))
-        .route("/v2/sandboxes", post(sandboxes::create).get(sandboxes::list))
+        .route("/sandboxes", post(sandboxes::create).layer(map_response(forbid_retry)).get(sandboxes::list_running))
+        .route("/v2/sandboxes", post(sandboxes::create).layer(map_response(forbid_retry)).get(sandboxes::list))
         .route("/sandboxes/{id}", get(sandboxes::get).delete(sandboxes::delete))
         .route("/sandboxes/{id}/connect", post(sandboxes::connect))
         .route("/v2/sandboxes/{id}/connect", post(sandboxes::connect))
         .route("/sandboxes/{id}/resume", post(sandboxes::resume))
         .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
         .route("/sandboxes/{id}/pause", post(sandboxes::pause))
-        .route("/sandboxes/{id}/fork", post(sandboxes::fork))
+        .route("/sandboxes/{id}/fork", post(sandboxes::fork).layer(map_response(forbid_retry)))
         .route("/sandboxes/{id}/rollback", post(sandboxes::rollback))
+        .route("/sandboxes/{id}/refreshes", post(sandboxes::refresh))
+        .route("/sandboxes/{id}/network", put(sandboxes::set_network))
+        .route("/sandboxes/{id}/paused-retention", put(sandboxes::set_retention))
+        .route("/sandboxes/{id}/ports/{port}", get(proxy::tunnel))
+        .route("/sandboxes/metrics", get(observation::latest_metrics))
+        .route("/sandboxes/{id}/metrics", get(observation::metrics))
+        .route("/sandboxes/{id}/logs", get(observation::log_with_lines))
+        .route("/v2/sandboxes/{id}/logs", get(observation::log))
         .route("/sandboxes/{id}/snapshots", post(templates::create_snapshot))
         .route("/snapshots", get(templates::list_snapshots))
         .route("/templates", get(templates::list))
@@ -70,14 +121,23 @@ fn routes() -> Router<Node> {
         .route("/templates/import", post(templates::import).delete(templates::delete))
         .route("/templates/{name}", delete(templates::delete))
         .route("/nodes", get(async |State(node): State<Node>| Json([node.info()])))
+        .merge(unsupported::routes())
         .fallback(unknown)
         .method_not_allowed_fallback(wrong_method)
 }
 
+/// Only a 503 promises that no sandbox was started. After another of the server's errors, a retry could make a second.
+async fn forbid_retry(mut response: Response) -> Response {
+    if response.status().is_server_error() && response.status() != StatusCode::SERVICE_UNAVAILABLE {
+        response.headers_mut().insert("should-retry", HeaderValue::from_static("false"));
+    }
+    response
+}
+
 /// Also reports where the request's time went.
-async fn authenticate(State(key): State<[u8; 32]>, mut request: Request, next: Next) -> Response {
+async fn authenticate(State(gateway): State<Arc<Gateway>>, mut request: Request, next: Next) -> Response {
     let problem = match request.headers().get(API_KEY_HEADER) {
-        Some(given) if Sha256::digest(given).ct_eq(&key).into() => None,
+        Some(given) if gateway.is_api_key(given) => None,
         Some(_) => Some("the API key is wrong"),
         None => Some("the X-API-Key header is missing"),
     };
@@ -87,6 +147,7 @@ async fn authenticate(State(key): State<[u8; 32]>, mut request: Request, next: N
     }
     let phases = Phases::start();
     request.extensions_mut().insert(phases.clone());
+    request.extensions_mut().insert(gateway);
     let mut response = next.run(request).await;
     if let Some(timing) = HeaderValue::try_from(phases.to_string()).ok().filter(|timing| !timing.is_empty()) {
         response.headers_mut().insert("server-timing", timing);

@@ -1,70 +1,147 @@
-//! Passes requests with routing headers into a sandbox, unbuffered and without a time limit.
+//! Passes requests and raw connections into a sandbox, unbuffered and without a time limit.
 
-use std::io;
+use std::{io, sync::Arc};
 
-use aenv_api::{API_KEY_HEADER, SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER, control, link::AGENT_PORT};
-use aenv_node::{ErrorKind, Node};
+use aenv_api::{
+    API_KEY_HEADER, control,
+    link::AGENT_PORT,
+    network::{TRAFFIC_TOKEN_HEADER, TUNNEL_PROTOCOL},
+};
+use aenv_catalog::Sandbox as Record;
+use aenv_node::{Entrance, ErrorKind, Link, Node};
 use axum::{
-    Json,
     body::Body,
     extract::{Request, State},
     middleware::Next,
     response::{IntoResponse, Response},
 };
 use http::{
-    HeaderMap, StatusCode, Version,
-    header::{CONNECTION, EXPECT, PROXY_AUTHORIZATION, UPGRADE},
+    HeaderMap, HeaderValue, StatusCode, Version,
+    header::{CONNECTION, EXPECT, HOST, PROXY_AUTHORIZATION, UPGRADE},
 };
+use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use serde_json::json;
+use subtle::ConstantTimeEq;
+use tokio::io::{AsyncRead, AsyncWrite};
 
-use crate::error::Error;
+use crate::{
+    Gateway,
+    error::{Error, Result},
+    extract::Name,
+    target::{Target, is_signed, parse_port},
+    tls,
+};
 
-pub async fn intercept(State(node): State<Node>, request: Request, next: Next) -> Response {
-    let [id, port] = [SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER]
-        .map(|name| request.headers().get(name).map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned()));
-    let Some(id) = id else { return next.run(request).await };
-    let port = port.map_or(Some(AGENT_PORT), |port| port.parse().ok().filter(|port| *port != 0));
-    let Some(port) = port else {
-        return Error::invalid("E2b-Sandbox-Port must be a number from 1 to 65535").into_response();
+pub async fn intercept(
+    State((node, gateway)): State<(Node, Arc<Gateway>)>,
+    mut request: Request,
+    next: Next,
+) -> Result<Response> {
+    if gateway.has_tls {
+        request.headers_mut().insert("x-forwarded-proto", HeaderValue::from_static("https"));
+    }
+    let (target, request) = match Target::named_by(&mut request)? {
+        Some(target) => (target, request),
+        None if is_signed(request.uri()) => {
+            let (head, body) = request.into_parts();
+            (Target::of_signature(&node, &gateway, &head).await?, Request::from_parts(head, body))
+        }
+        None => return Ok(next.run(request).await),
     };
-    // The SDKs take a sandbox for gone only on this status, and tell the cases apart by these words.
-    forward(&node, &id, port, request).await.unwrap_or_else(|message| {
-        (StatusCode::BAD_GATEWAY, Json(json!({"code": 502, "message": message, "sandboxId": id}))).into_response()
-    })
+    forward(&node, &gateway, &target, request).await.map_err(|error| error.about(&target.id))
 }
 
-async fn forward(node: &Node, id: &str, port: u16, mut request: Request) -> Result<Response, String> {
-    let link = match node.link(id).await {
-        Ok(link) => link,
-        Err(error) if error.kind == ErrorKind::NotFound => return Err(format!("The sandbox was not found ({error})")),
-        Err(error) => return Ok(Error::from(error).into_response()),
+async fn forward(node: &Node, gateway: &Gateway, target: &Target, mut request: Request) -> Result<Response> {
+    let (port, given) = (target.port, request.headers_mut().remove(TRAFFIC_TOKEN_HEADER));
+    // The agent checks a token of its own, and the SDKs never send it this one.
+    let admits = move |record: &Record| match record.options.traffic_token.as_ref().filter(|_| port != AGENT_PORT) {
+        Some(token) => given.is_some_and(|given| given.as_bytes().ct_eq(token.as_bytes()).into()),
+        None => true,
     };
+    let entrance = node.entrance(&target.id, admits).await.map_err(|error| match error.kind {
+        ErrorKind::NotFound => not_found(&error.message).with_code(error.code),
+        _ => error.into(),
+    })?;
+    let Some(Entrance { link, record, .. }) = entrance else {
+        let advice = "this sandbox's ports are private; send its trafficAccessToken in E2B-Traffic-Access-Token";
+        return Err(Error::new(StatusCode::FORBIDDEN, advice));
+    };
+
     // A raw connection to the agent would get past the removal of the control header.
     let upgrade =
         (port != AGENT_PORT && request.headers().contains_key(UPGRADE)).then(|| hyper::upgrade::on(&mut request));
-    remove_hop_headers(request.headers_mut(), upgrade.is_some());
-    for name in [API_KEY_HEADER, control::HEADER, EXPECT.as_str()] {
-        request.headers_mut().remove(name);
-    }
     *request.version_mut() = Version::HTTP_11;
+    let headers = request.headers_mut();
+    remove_hop_headers(headers, upgrade.is_some());
+    headers.remove(control::HEADER);
+    headers.remove(EXPECT);
+    // Any other key is meant for the guest's own server.
+    if headers.get_all(API_KEY_HEADER).iter().any(|given| gateway.is_api_key(given)) {
+        headers.remove(API_KEY_HEADER);
+    }
+    if let Some(masked) = record.options.masked_host(port).and_then(|host| HeaderValue::try_from(host).ok())
+        && let Some(original) = headers.insert(HOST, masked)
+    {
+        headers.insert("x-forwarded-host", original);
+    }
 
-    let mut response = link.send(port, request).await.map_err(|error| match error.kind() {
-        _ if link.cut().is_cancelled() => "The sandbox was not found (it stopped during the request)".to_owned(),
-        io::ErrorKind::ConnectionRefused => format!("The sandbox is running but port is not open: {port}"),
-        _ => format!("The sandbox's port {port} gave no valid reply: {error}"),
-    })?;
+    let response = match record.options.network.https_ports.iter().flatten().any(|listed| *listed == port) {
+        true => tls::send(&link, port, request).await,
+        false => link.send(port, request).await,
+    };
+    let mut response = response.map_err(|error| unreachable(&link, port, error))?;
     let upgrade = upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
     remove_hop_headers(response.headers_mut(), upgrade.is_some());
     if let Some(client) = upgrade {
         let guest = hyper::upgrade::on(&mut response);
-        tokio::spawn(link.cut().run_until_cancelled_owned(async {
-            if let Ok((client, guest)) = tokio::try_join!(client, guest) {
-                let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(guest)).await;
-            }
-        }));
+        join(&link, client, async { guest.await.ok().map(TokioIo::new) });
     }
+    // An old guest server must not make the client's connection one that ends with the reply.
+    *response.version_mut() = Version::HTTP_11;
     Ok(response.map(Body::new))
+}
+
+/// `GET /sandboxes/{id}/ports/{port}`: turns the client's connection into one to that port.
+pub async fn tunnel(State(node): State<Node>, Name(id): Name, mut request: Request) -> Result<Response> {
+    let port = parse_port(request.uri().path().rsplit('/').next().unwrap_or_default())?;
+    if port == AGENT_PORT {
+        return Err(Error::invalid(format!("port {port} is the agent's, and cannot be forwarded")));
+    }
+    let protocol = request.headers().get(UPGRADE).map(HeaderValue::as_bytes).unwrap_or_default();
+    if !protocol.eq_ignore_ascii_case(TUNNEL_PROTOCOL.as_bytes()) {
+        return Err(Error::invalid(format!("send `Connection: upgrade` and `Upgrade: {TUNNEL_PROTOCOL}`")));
+    }
+    let link = node.link(&id).await?;
+    let guest = link.connect(port).await.map_err(|error| unreachable(&link, port, error).about(&id))?;
+    join(&link, hyper::upgrade::on(&mut request), async { Some(guest) });
+    Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, TUNNEL_PROTOCOL)]).into_response())
+}
+
+/// Copies both ways, passing on each half-close, until both ends have closed or the run is over.
+fn join<T: AsyncRead + AsyncWrite + Unpin + Send>(
+    link: &Link,
+    client: OnUpgrade,
+    guest: impl Future<Output = Option<T>> + Send + 'static,
+) {
+    tokio::spawn(link.cut().run_until_cancelled_owned(async {
+        if let (Ok(client), Some(mut guest)) = tokio::join!(client, guest) {
+            let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut guest).await;
+        }
+    }));
+}
+
+// The SDKs take a sandbox for gone only on this status, and tell the cases apart by these words.
+fn not_found(reason: &str) -> Error {
+    Error::new(StatusCode::BAD_GATEWAY, format!("The sandbox was not found ({reason})"))
+}
+
+fn unreachable(link: &Link, port: u16, error: io::Error) -> Error {
+    let message = match error.kind() {
+        _ if link.cut().is_cancelled() => return not_found("it stopped during the request"),
+        io::ErrorKind::ConnectionRefused => format!("The sandbox is running but port is not open: {port}"),
+        _ => format!("The sandbox's port {port} gave no valid reply: {error}"),
+    };
+    Error::new(StatusCode::BAD_GATEWAY, message)
 }
 
 /// Removes the headers that describe one connection rather than the message.

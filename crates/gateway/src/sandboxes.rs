@@ -1,22 +1,30 @@
 //! The sandbox routes, of both generations.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use aenv_api::sandbox::{self as wire, DEFAULT_TIMEOUT, ENVD_VERSION, ListQuery, MAX_FORK_COUNT};
-use aenv_catalog::{OnTimeout, Sandbox as Record, SandboxFilter};
+use aenv_api::{
+    network::NetworkUpdate,
+    sandbox::{self as wire, DEFAULT_TIMEOUT, ENVD_VERSION, ListQuery, MAX_FORK_COUNT},
+};
+use aenv_catalog::{OnTimeout, Options, Sandbox as Record, SandboxFilter};
 use aenv_node::{Connect, Create, Node, Phases};
 use axum::{Extension, Json, extract::State, response::Response};
-use http::StatusCode;
-use serde_json::Value;
+use http::{HeaderMap, StatusCode};
 
 use crate::{
+    Gateway,
     error::{Error, Result},
     extract::{Body, Name, Query, decode, page, paging},
+    idempotency, unsupported,
 };
 
 /// Ten years.
 const LONGEST_TIMEOUT: u64 = 10 * 365 * 24 * 3600;
 
+/// Seconds that a refresh gives when it names no duration.
+const DEFAULT_REFRESH: u64 = 15;
+
+type Shared = Extension<Arc<Gateway>>;
 type Reply<T> = Result<(StatusCode, Json<T>)>;
 
 fn timeout(seconds: Option<u64>) -> Result<Duration> {
@@ -26,7 +34,7 @@ fn timeout(seconds: Option<u64>) -> Result<Duration> {
     }
 }
 
-fn describe(record: &Record) -> wire::Sandbox {
+fn describe(gateway: &Gateway, record: &Record) -> wire::Sandbox {
     wire::Sandbox {
         sandbox_id: record.id.clone(),
         template_id: record.template_id.clone(),
@@ -34,60 +42,49 @@ fn describe(record: &Record) -> wire::Sandbox {
         envd_version: ENVD_VERSION.to_owned(),
         alias: record.alias.clone(),
         envd_access_token: Some(record.access_token.clone()),
+        traffic_access_token: record.options.traffic_token.clone(),
+        domain: gateway.domain.clone(),
         cpu_count: record.cpus,
         memory_mb: record.memory_mib,
     }
 }
 
-fn describe_fully(record: Record) -> Result<wire::SandboxInfo> {
+fn describe_fully(gateway: &Gateway, record: Record) -> Result<wire::SandboxInfo> {
     let state = match &record.state {
         aenv_catalog::State::Running { .. } => wire::State::Running,
         aenv_catalog::State::Paused { .. } => wire::State::Paused,
-        aenv_catalog::State::Ended { cause } => {
-            return Err(aenv_node::Error::no_sandbox(&record.id, Some(cause)).into());
+        aenv_catalog::State::Ended { ending, cause } => {
+            return Err(aenv_node::Error::ended(&record.id, *ending, cause).into());
         }
     };
     let on_timeout = if record.on_timeout == OnTimeout::Kill { wire::OnTimeout::Kill } else { wire::OnTimeout::Pause };
+    let pause_mode = if record.paused_with_memory { wire::PauseMode::Full } else { wire::PauseMode::Filesystem };
     Ok(wire::SandboxInfo {
-        sandbox: describe(&record),
+        expires_at: record.expires_at(),
+        sandbox: describe(gateway, &record),
         state,
         started_at: record.started_at,
         end_at: record.end_at,
         disk_size_mb: record.disk_size >> 20,
         metadata: record.metadata,
         lifecycle: wire::Lifecycle { auto_resume: record.auto_resume, on_timeout },
-        paused_retention_seconds: None,
-        expires_at: None,
+        paused_retention_seconds: record.options.paused_retention,
+        allow_internet_access: record.options.internet,
+        network: Some(record.options.network).filter(|network| *network != Default::default()),
+        pause_mode: (state == wire::State::Paused).then_some(pause_mode),
+        storage: None,
     })
-}
-
-/// Running a sandbox without something that it asked for could open a network, or lose data, unnoticed.
-fn refuse_unsupported(request: &wire::NewSandbox) -> Result<()> {
-    fn is_empty(value: &Value) -> bool {
-        match value {
-            Value::Array(items) => items.is_empty(),
-            Value::Object(fields) => fields.values().all(is_empty),
-            _ => value.is_null(),
-        }
-    }
-    let asked = |(name, value): &(&String, &Value)| match name.as_str() {
-        "allow_internet_access" | "allowInternetAccess" => **value == false,
-        "mcp" => !value.is_null(),
-        "network" | "volumeMounts" | "iam" | "pausedRetentionSeconds" => !is_empty(value),
-        _ => false,
-    };
-    match request.other.iter().find(asked) {
-        Some((name, _)) => Err(Error::invalid(format!("this server does not support `{name}`; leave it out"))),
-        None => Ok(()),
-    }
 }
 
 pub async fn create(
     State(node): State<Node>,
     Extension(phases): Extension<Phases>,
+    gateway: Shared,
+    headers: HeaderMap,
     Body(request): Body<wire::NewSandbox>,
 ) -> Reply<wire::Sandbox> {
-    refuse_unsupported(&request)?;
+    unsupported::check_sandbox(&request)?;
+    let idempotency = idempotency::read(&headers, &request)?;
     let on_timeout = match request.auto_pause {
         Some(true) => OnTimeout::Pause { memory: request.auto_pause_memory.unwrap_or(true) },
         _ => OnTimeout::Kill,
@@ -105,30 +102,41 @@ pub async fn create(
         env: request.env_vars.unwrap_or_default(),
         on_timeout,
         auto_resume,
+        options: Options {
+            network: request.network.unwrap_or_default(),
+            internet: request.allow_internet_access,
+            traffic_token: None,
+            paused_retention: request.paused_retention_seconds,
+            idempotency,
+        },
     };
-    Ok((StatusCode::CREATED, Json(describe(&node.create(create, phases).await?))))
+    let record = gateway.idempotency.create(node, create, phases).await?;
+    Ok((StatusCode::CREATED, Json(describe(&gateway, &record))))
 }
 
 pub async fn connect(
     node: State<Node>,
     id: Name,
     phases: Extension<Phases>,
+    gateway: Shared,
     body: Body<wire::Connect>,
 ) -> Reply<wire::Sandbox> {
-    have_running(&node, &id.0, body.0, true, phases.0).await
+    have_running(&node, &gateway, &id.0, body.0, true, phases.0).await
 }
 
 pub async fn resume(
     node: State<Node>,
     id: Name,
     phases: Extension<Phases>,
+    gateway: Shared,
     body: Body<wire::Connect>,
 ) -> Reply<wire::Sandbox> {
-    have_running(&node, &id.0, body.0, false, phases.0).await
+    have_running(&node, &gateway, &id.0, body.0, false, phases.0).await
 }
 
 async fn have_running(
     node: &Node,
+    gateway: &Gateway,
     id: &str,
     request: wire::Connect,
     accept_running: bool,
@@ -145,12 +153,12 @@ async fn have_running(
         accept_running,
     };
     let (record, resumed) = node.connect(id, connect, phases).await?;
-    Ok((if resumed { StatusCode::CREATED } else { StatusCode::OK }, Json(describe(&record))))
+    Ok((if resumed { StatusCode::CREATED } else { StatusCode::OK }, Json(describe(gateway, &record))))
 }
 
-pub async fn get(State(node): State<Node>, Name(id): Name) -> Result<Json<wire::SandboxInfo>> {
+pub async fn get(State(node): State<Node>, gateway: Shared, Name(id): Name) -> Result<Json<wire::SandboxInfo>> {
     let record = node.catalog().sandbox(&id).await?.ok_or_else(|| aenv_node::Error::no_sandbox(&id, None))?;
-    describe_fully(record).map(Json)
+    describe_fully(&gateway, record).map(Json)
 }
 
 pub async fn delete(State(node): State<Node>, Name(id): Name) -> Result<StatusCode> {
@@ -167,12 +175,43 @@ pub async fn set_timeout(
     Ok(StatusCode::NO_CONTENT)
 }
 
+pub async fn refresh(
+    State(node): State<Node>,
+    Name(id): Name,
+    Body(request): Body<wire::Refresh>,
+) -> Result<StatusCode> {
+    node.refresh(&id, timeout(request.duration.or(Some(DEFAULT_REFRESH)))?).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub async fn set_network(
+    State(node): State<Node>,
+    Name(id): Name,
+    Body(update): Body<NetworkUpdate>,
+) -> Result<StatusCode> {
+    unsupported::check_egress(&update.egress)?;
+    node.set_network(&id, update).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub async fn set_retention(
+    State(node): State<Node>,
+    Name(id): Name,
+    Body(request): Body<wire::PausedRetention>,
+) -> Result<StatusCode> {
+    node.set_retention(&id, request.paused_retention_seconds).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
 pub async fn pause(
     State(node): State<Node>,
     Name(id): Name,
     Extension(phases): Extension<Phases>,
     Body(request): Body<wire::Pause>,
 ) -> Result<StatusCode> {
+    if request.require_healthy_guest == Some(true) {
+        node.check_health(&id).await?;
+    }
     node.pause(&id, request.memory.unwrap_or(true), phases).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -181,6 +220,7 @@ pub async fn fork(
     State(node): State<Node>,
     Name(id): Name,
     Extension(phases): Extension<Phases>,
+    gateway: Shared,
     Body(request): Body<wire::Fork>,
 ) -> Reply<Vec<wire::ForkResult>> {
     let count = request.count.unwrap_or(1);
@@ -189,7 +229,7 @@ pub async fn fork(
     }
     let children =
         node.fork(&id, count, timeout(request.timeout)?, phases).await?.into_iter().map(|child| match child {
-            Ok(record) => wire::ForkResult { sandbox: Some(describe(&record)), error: None },
+            Ok(record) => wire::ForkResult { sandbox: Some(describe(&gateway, &record)), error: None },
             Err(error) => wire::ForkResult { sandbox: None, error: Some(Error::from(error).into_body()) },
         });
     Ok((StatusCode::CREATED, Json(children.collect())))
@@ -199,30 +239,40 @@ pub async fn rollback(
     State(node): State<Node>,
     Name(id): Name,
     Extension(phases): Extension<Phases>,
+    gateway: Shared,
     Body(request): Body<wire::Rollback>,
 ) -> Result<Json<wire::Sandbox>> {
-    Ok(Json(describe(&node.rollback(&id, &request.snapshot_id, phases).await?)))
+    Ok(Json(describe(&gateway, &node.rollback(&id, &request.snapshot_id, phases).await?)))
 }
 
-pub async fn list(State(node): State<Node>, Query(query): Query<ListQuery>) -> Result<Response> {
+pub async fn list(State(node): State<Node>, gateway: Shared, Query(query): Query<ListQuery>) -> Result<Response> {
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
-    respond(&node, filter(query)?, after, limit).await
+    respond(&node, &gateway, filter(query)?, after, limit).await
 }
 
 /// The first generation's list, which has no pages.
-pub async fn list_running(State(node): State<Node>, Query(query): Query<ListQuery>) -> Result<Response> {
-    respond(&node, SandboxFilter { state: Some(wire::State::Running), ..filter(query)? }, None, u32::MAX).await
+pub async fn list_running(
+    State(node): State<Node>,
+    gateway: Shared,
+    Query(query): Query<ListQuery>,
+) -> Result<Response> {
+    respond(&node, &gateway, SandboxFilter { state: Some(wire::State::Running), ..filter(query)? }, None, u32::MAX)
+        .await
 }
 
 async fn respond(
     node: &Node,
+    gateway: &Gateway,
     filter: SandboxFilter,
     after: Option<aenv_catalog::Cursor>,
     limit: u32,
 ) -> Result<Response> {
     let found = node.catalog().sandboxes(&filter, after, limit).await?;
-    let mut items = found.items.into_iter().map(describe_fully).collect::<Result<Vec<_>>>()?;
-    items.iter_mut().for_each(|item| item.sandbox.envd_access_token = None);
+    let mut items =
+        found.items.into_iter().map(|record| describe_fully(gateway, record)).collect::<Result<Vec<_>>>()?;
+    for item in &mut items {
+        (item.sandbox.envd_access_token, item.sandbox.traffic_access_token, item.network) = (None, None, None);
+    }
     Ok(page(items, found.next))
 }
 

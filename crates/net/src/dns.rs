@@ -16,10 +16,11 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::dns_message::{self, HEADER_LENGTH, Question, REFUSED, SERVER_FAILURE};
+use crate::egress::Egress;
 use crate::namespace::Namespace;
 
 pub const PORT: u16 = 53;
-const HEADER_LENGTH: usize = 12;
 const LARGEST_QUERY: usize = 1232;
 const LARGEST_DATAGRAM: usize = 4096;
 /// More than this wait in the sockets' own queues.
@@ -30,8 +31,6 @@ const QUERIES_PER_NODE: usize = 512;
 const PATIENCE: Duration = Duration::from_secs(2);
 const LAST_PATIENCE: Duration = Duration::from_secs(5);
 const IDLE_LIMIT: Duration = Duration::from_secs(10);
-const SERVER_FAILURE: u8 = 2;
-const REFUSED: u8 = 5;
 
 /// The host's resolvers, chosen as the C library does. Reading them for each query follows DHCP and VPNs.
 pub fn resolvers() -> Vec<IpAddr> {
@@ -61,12 +60,45 @@ impl Forwarder {
         Self { capacity: Arc::new(Semaphore::new(QUERIES_PER_NODE)) }
     }
 
+    /// The addresses of a valid name, or none if it cannot be resolved.
+    pub async fn look_up(&self, name: &str) -> Vec<Ipv4Addr> {
+        let query = dns_message::query(name);
+        let Some(question) = Question::parse(&query) else { return Vec::new() };
+        dns_message::addresses(&self.forward(&question, &query, Transport::Udp).await.unwrap_or_default())
+    }
+
+    async fn forward(&self, question: &Question<'_>, query: &[u8], transport: Transport) -> io::Result<Vec<u8>> {
+        let _permit = self.capacity.acquire().await;
+        let resolvers = tokio::task::spawn_blocking(resolvers).await?;
+        let mut best = question.failure(SERVER_FAILURE);
+        for (position, &resolver) in resolvers.iter().enumerate() {
+            let patience = if position + 1 == resolvers.len() { LAST_PATIENCE } else { PATIENCE };
+            let Ok(Ok(reply)) = timeout(patience, ask(resolver, query, transport)).await else { continue };
+            if reply.len() >= HEADER_LENGTH && reply[..2] == query[..2] {
+                best = reply;
+                if !matches!(best[3] & 0x0f, SERVER_FAILURE | REFUSED) {
+                    break;
+                }
+            }
+        }
+        Ok(best)
+    }
+}
+
+/// One sandbox's resolver, which answers what its policy allows.
+#[derive(Clone)]
+pub struct Resolver {
+    pub forwarder: Forwarder,
+    pub egress: Arc<Egress>,
+}
+
+impl Resolver {
     /// Serves a namespace's gateway address until the handle is dropped.
-    pub fn start(&self, namespace: &Namespace) -> io::Result<AbortOnDropHandle<()>> {
+    pub fn start(self, namespace: &Namespace) -> io::Result<AbortOnDropHandle<()>> {
         let (udp, tcp) = namespace.enter(|| Ok((bind(SocketType::DGRAM)?, bind(SocketType::STREAM)?)))?;
         rustix::net::listen(&tcp, 32)?;
         let (udp, tcp) = (UdpSocket::from_std(udp.into())?, TcpListener::from_std(tcp.into())?);
-        Ok(AbortOnDropHandle::new(tokio::spawn(self.clone().serve(Arc::new(udp), tcp))))
+        Ok(AbortOnDropHandle::new(tokio::spawn(self.serve(Arc::new(udp), tcp))))
     }
 
     async fn serve(self, udp: Arc<UdpSocket>, tcp: TcpListener) {
@@ -103,61 +135,29 @@ impl Forwarder {
         }
     }
 
-    /// Fails only if `query` is not a DNS query at all.
+    /// Fails if `query` is not a DNS query at all, or if the guest should ask again.
     async fn answer(&self, query: &[u8], transport: Transport) -> io::Result<Vec<u8>> {
         let question = Question::parse(query).ok_or(io::ErrorKind::InvalidData)?;
         if !question.is_lookup() {
             return Ok(question.failure(REFUSED));
         }
-        let _permit = self.capacity.acquire().await;
-        let resolvers = tokio::task::spawn_blocking(resolvers).await?;
-        let mut best = question.failure(SERVER_FAILURE);
-        for (position, &resolver) in resolvers.iter().enumerate() {
-            let patience = if position + 1 == resolvers.len() { LAST_PATIENCE } else { PATIENCE };
-            let Ok(Ok(reply)) = timeout(patience, ask(resolver, query, transport)).await else { continue };
-            if reply.len() >= HEADER_LENGTH && reply[..2] == query[..2] {
-                best = reply;
-                if !matches!(best[3] & 0x0f, SERVER_FAILURE | REFUSED) {
-                    break;
-                }
+        let name = question.name().unwrap_or_default();
+        let policy = self.egress.policy().ok_or(io::ErrorKind::WouldBlock)?;
+        if self.egress.is_endpoint(&name) {
+            if !question.wants_addresses() {
+                return Ok(question.answer(&[]));
             }
+            let _permit = self.forwarder.capacity.acquire().await;
+            let addresses = self.egress.open_endpoint(name).await;
+            return Ok(addresses.map_or_else(|_| question.failure(SERVER_FAILURE), |found| question.answer(&found)));
         }
-        Ok(best)
-    }
-}
-
-/// A query's header and its one question.
-struct Question<'a>(&'a [u8]);
-
-impl<'a> Question<'a> {
-    fn parse(query: &'a [u8]) -> Option<Self> {
-        let header: &[u8; HEADER_LENGTH] = query.first_chunk()?;
-        if header[2] & 0x80 != 0 || header[4..6] != [0, 1] {
-            return None;
+        if !policy.resolves(&name) {
+            return Ok(question.failure(REFUSED));
         }
-        let mut end = HEADER_LENGTH;
-        loop {
-            match *query.get(end)? {
-                // The name's terminator, then the type and the class.
-                0 => return query.get(..end + 5).map(Self),
-                length @ 1..64 => end += 1 + usize::from(length),
-                _ => return None,
-            }
-        }
-    }
-
-    /// Whether this is neither an update nor a zone transfer, which a resolver might trust the host to ask for.
-    fn is_lookup(&self) -> bool {
-        self.0[2] & 0x78 == 0 && !matches!(self.0, [.., 0, 251 | 252, _, _])
-    }
-
-    fn failure(&self, code: u8) -> Vec<u8> {
-        let mut reply = self.0.to_vec();
-        // Marks it as a response from a recursive resolver, keeping the opcode and the wish for recursion.
-        reply[2] = 0x80 | reply[2] & 0x79;
-        reply[3] = 0x80 | code;
-        reply[6..HEADER_LENGTH].fill(0);
-        reply
+        let reply = self.forwarder.forward(&question, query, transport).await?;
+        // The way is open before the guest hears of it.
+        let opened = self.egress.open_name(name, dns_message::addresses(&reply)).await;
+        Ok(opened.map_or_else(|_| question.failure(SERVER_FAILURE), |()| reply))
     }
 }
 
@@ -210,21 +210,5 @@ mod tests {
         let text = "# nameserver 192.0.2.9\nsearch test\nnameserver\t192.0.2.1 # first\nnameserver x\nnameserver ::1\n";
         assert_eq!(parse_resolvers(text), ["192.0.2.1", "::1"].map(|text| text.parse::<IpAddr>().unwrap()));
         assert_eq!(parse_resolvers(""), [Ipv4Addr::LOCALHOST]);
-    }
-
-    #[test]
-    fn only_whole_lookups_are_forwarded() {
-        let query = *b"id\x01\0\0\x01\0\0\0\0\0\0\x04test\0\0\x01\0\x01";
-        let with = |offset: usize, byte| {
-            let mut changed = query;
-            changed[offset] = byte;
-            Question::parse(&changed).map(|question| question.is_lookup())
-        };
-        assert_eq!(with(19, 28), Some(true), "an IPv6 address");
-        assert_eq!(with(19, 252), Some(false), "a zone transfer");
-        assert_eq!(with(2, 5 << 3), Some(false), "an update");
-        assert_eq!(with(2, 0x80), None, "a response");
-        assert_eq!(with(12, 0xc0), None, "a compressed name");
-        assert!((0..query.len()).all(|length| Question::parse(&query[..length]).is_none()));
     }
 }

@@ -57,9 +57,13 @@ fn table(home: Home, opened: &[&str]) -> String {
         meta l4proto tcp reject with tcp reset
         reject with icmpx type admin-prohibited
     }}
-    # New connections from a sandbox. Exceptions for an operator's endpoints go first, here and in `input`.
+    # Accepts what the operator has opened. It is filled, and kept current, over netlink.
+    chain endpoints {{
+    }}
+    # New connections from a sandbox.
     chain egress {{
         oifname "{NAME}*" goto refuse
+        jump endpoints
         ip daddr @closed goto refuse
         # The guest asked for one of the host's own published ports.
         ct status dnat goto refuse
@@ -72,6 +76,8 @@ fn table(home: Home, opened: &[&str]) -> String {
     }}
     chain input {{
         type filter hook input priority filter;
+        iifname {ours} ct direction original ct state established accept
+        iifname {ours} jump endpoints
         iifname {ours} goto refuse
     }}
     chain forward {{

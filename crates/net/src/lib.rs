@@ -7,16 +7,21 @@
 //!
 //! Every guest has the same address, so its namespace translates that to one of the slot's own. Rules that hold for
 //! every sandbox are in the home's table on the host (`host_rules`). Rules about one sandbox belong in its namespace
-//! (`slot_rules`), where they outlive the server and vanish with the sandbox.
+//! (`slot_rules`, `egress`), where they outlive the server and vanish with the sandbox.
 
 mod conntrack;
 mod diagnose;
 mod dns;
+mod dns_message;
+mod egress;
+mod endpoints;
 mod home;
 mod host_rules;
 mod namespace;
 mod netlink;
 mod network;
+mod nftables;
+mod policy;
 mod pool;
 mod range;
 mod route;
@@ -24,8 +29,10 @@ mod slot;
 mod slot_rules;
 
 pub use diagnose::diagnose;
+pub use endpoints::Endpoint;
 pub use namespace::Namespace;
 pub use network::Network;
+pub use policy::Policy;
 pub use slot::Slot;
 
 /// Runs work that may wait on the kernel's network lock away from the async runtime. The work finishes even if the

@@ -9,6 +9,7 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 const HEADER_LENGTH: usize = 16;
+const USUAL_SEND_BUFFER: usize = 128 << 10;
 const NESTED: u16 = libc::NLA_F_NESTED as u16;
 /// Asks for a reply, and fails if the object exists.
 pub const CREATE: i32 = libc::NLM_F_ACK | libc::NLM_F_CREATE | libc::NLM_F_EXCL;
@@ -116,6 +117,9 @@ impl Netlink {
             packet.extend(self.sequence.to_ne_bytes());
             packet.extend([0; 4]);
             packet.extend(body.0);
+        }
+        if packet.len() > USUAL_SEND_BUFFER {
+            rustix::net::sockopt::set_socket_send_buffer_size_force(&self.socket, packet.len())?;
         }
         rustix::io::retry_on_intr(|| rustix::net::send(&self.socket, &packet, SendFlags::empty()))?;
 

@@ -6,12 +6,14 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
 use crate::dns::{self, Forwarder};
-use crate::home::{AREAS, Home};
+use crate::endpoints::{Endpoint, Endpoints};
+use crate::home::{AREAS, Home, NAME};
 use crate::namespace::{self, ETHERNET_MTU, Namespace};
 use crate::netlink::Netlink;
 use crate::pool::Pool;
@@ -26,15 +28,19 @@ pub struct Network {
     pub(crate) home: Home,
     pub(crate) pool: Pool,
     pub(crate) forwarder: Forwarder,
+    pub(crate) endpoints: Arc<Endpoints>,
     mtu: u32,
 }
 
 impl Network {
     /// Claims a table, link names and addresses for the home whose state is in `state_dir`, or takes up the ones it
-    /// already has without disturbing its sandboxes. Uplinks and their MTU are read here, once.
-    pub async fn open(state_dir: &Path) -> Result<Self> {
-        let state_dir = state_dir.to_owned();
-        blocking(move || Host::lock(&state_dir)?.open().map_err(explain_privileges)).await
+    /// already has without disturbing its sandboxes. Uplinks and their MTU are read here, once. Every sandbox may
+    /// reach the `endpoints`.
+    pub async fn open(state_dir: &Path, endpoints: &[Endpoint]) -> Result<Self> {
+        let (state_dir, endpoints) = (state_dir.to_owned(), endpoints.to_vec());
+        let network = blocking(move || Host::lock(&state_dir)?.open(&endpoints).map_err(explain_privileges)).await?;
+        network.endpoints.resolve_all().await;
+        Ok(network)
     }
 
     /// Removes all that the home has added to the host, if anything.
@@ -48,13 +54,14 @@ impl Network {
         self.mtu
     }
 
-    /// Makes a namespace for a new sandbox, with its policy already in force.
+    /// Makes a namespace for a new sandbox, which reaches the internet until it is given a policy.
     pub async fn create_slot(&self) -> Result<Slot> {
         let network = self.clone();
         blocking(move || Slot::create(&network)).await
     }
 
-    /// Takes over the slot of a sandbox that outlived the server, given its hypervisor's network namespace.
+    /// Takes over the slot of a sandbox that outlived the server, given its hypervisor's network namespace. If it has
+    /// a policy, that stays in force, and names resolve again once [`Slot::enforce`] has said what it is.
     pub async fn adopt_slot(&self, index: u32, namespace: OwnedFd) -> Result<Slot> {
         let network = self.clone();
         blocking(move || Slot::adopt(&network, index, Namespace::adopt(namespace))).await
@@ -118,19 +125,19 @@ impl Host {
         })
     }
 
-    fn open(mut self) -> Result<Network> {
+    fn open(mut self, endpoints: &[Endpoint]) -> Result<Network> {
         if let Some(home) = self.existing_home() {
-            return self.set_up(home);
+            return self.set_up(home, endpoints);
         }
         let home = self.free_home()?;
-        self.set_up(home).inspect_err(|_| {
+        self.set_up(home, endpoints).inspect_err(|_| {
             // Whatever stopped the set-up may stop part of this too, and that first error is the one to report.
             let _ = self.remove_rules(home);
             let _ = self.give_up(home);
         })
     }
 
-    fn set_up(&mut self, home: Home) -> Result<Network> {
+    fn set_up(&mut self, home: Home, endpoints: &[Endpoint]) -> Result<Network> {
         self.netlink
             .request_ignoring(libc::EEXIST, route::claim(home.range(), self.owner))
             .with_context(|| format!("cannot reserve {} for sandboxes", home.range()))?;
@@ -143,12 +150,20 @@ impl Host {
         let uplinks: Vec<&Link> = self.links.iter().filter(is_uplink).collect();
         let limits = uplinks.iter().map(|link| link.mtu).chain(public.iter().filter_map(|route| route.mtu));
         let mtu = limits.fold(ETHERNET_MTU, u32::min);
-        host_rules::install(home, &names(&self.links), &names(uplinks))?;
+        // An endpoint's replies may come in by a link that leads to private addresses only.
+        let leads_to_endpoint = |link: &&Link| {
+            let mut routes = self.routes.iter().filter(|route| route.links.contains(&link.index));
+            !link.name.starts_with(NAME)
+                && routes.any(|route| endpoints.iter().any(|endpoint| endpoint.may_be_in(route.destination)))
+        };
+        let forwarding = uplinks.into_iter().chain(self.links.iter().filter(leads_to_endpoint));
+        host_rules::install(home, &names(&self.links), &names(forwarding))?;
+        let endpoints = Arc::new(Endpoints::open(home, endpoints).context("cannot open the allowed endpoints")?);
 
         let linked: BTreeSet<u32> = self.links.iter().filter_map(|link| home.index_of_link(&link.name)).collect();
         conntrack::forget_where(|source| home.index_of_address(source).is_some_and(|index| !linked.contains(&index)))
             .context("cannot clear connection tracking; load it with `modprobe nf_conntrack_netlink`")?;
-        Ok(Network { home, pool: Pool::new(&linked), forwarder: Forwarder::new(), mtu })
+        Ok(Network { home, pool: Pool::new(&linked), forwarder: Forwarder::new(), endpoints, mtu })
     }
 
     fn remove(mut self) -> Result<()> {

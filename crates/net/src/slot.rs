@@ -1,16 +1,23 @@
 //! One sandbox's place on the network.
 
+use std::net::Ipv4Addr;
 use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
 
 use aenv_api::link::TAP_NAME;
 use anyhow::{Context, Result, bail, ensure};
 use rustix::net::netdevice::name_to_index;
+use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::dns::{Forwarder, Resolver};
+use crate::egress::Egress;
 use crate::home::{Home, SLOTS};
 use crate::namespace::Namespace;
 use crate::netlink::Netlink;
 use crate::network::Network;
+use crate::policy::Policy;
 use crate::pool::Lease;
 use crate::route::{self, End};
 use crate::{blocking, conntrack, slot_rules};
@@ -19,6 +26,8 @@ use crate::{blocking, conntrack, slot_rules};
 const VETH_NAME: &str = "host0";
 const HOST_MAC: [u8; 6] = [0x02, 0xae, 0, 0, 1, 1];
 const SLOT_MAC: [u8; 6] = [0x02, 0xae, 0, 0, 1, 2];
+/// How long a change of policy waits for the addresses of its domains.
+const LOOKUP_PATIENCE: Duration = Duration::from_secs(2);
 
 /// A namespace with a tap, a way out and a resolver. Dropping it stops the resolver and closes its three descriptors,
 /// but a hypervisor in the namespace keeps the rest working.
@@ -27,6 +36,10 @@ pub struct Slot {
     home: Home,
     namespace: Namespace,
     _resolver: AbortOnDropHandle<()>,
+    egress: Arc<Egress>,
+    forwarder: Forwarder,
+    /// The lookups of the policy's domains that are still under way.
+    lookups: JoinSet<()>,
     lease: Lease,
 }
 
@@ -39,6 +52,49 @@ impl Slot {
     /// Where the hypervisor must run.
     pub fn namespace(&self) -> &Namespace {
         &self.namespace
+    }
+
+    /// Puts a policy in force for every packet, those of established connections included, or changes nothing. This
+    /// costs nothing where the policy is in force already, as the open one is in a new slot.
+    pub async fn enforce(&mut self, policy: Policy) -> Result<()> {
+        self.install(policy, Vec::new()).await
+    }
+
+    /// Like [`Self::enforce`], for a guest that is running. It first finds the addresses of the policy's domains, so
+    /// that connections to them carry on.
+    pub async fn change_policy(&mut self, policy: Policy) -> Result<()> {
+        let (mut lookups, mut found) = (JoinSet::new(), Vec::new());
+        for name in policy.exact_names().map(str::to_owned) {
+            let forwarder = self.forwarder.clone();
+            lookups.spawn(async move { (forwarder.look_up(&name).await, name) });
+        }
+        let deadline = tokio::time::Instant::now() + LOOKUP_PATIENCE;
+        while let Ok(Some(Ok((addresses, name)))) = tokio::time::timeout_at(deadline, lookups.join_next()).await {
+            found.extend(addresses.into_iter().map(|address| (name.clone(), address)));
+        }
+        self.install(policy, found).await
+    }
+
+    async fn install(&mut self, policy: Policy, found: Vec<(String, Ipv4Addr)>) -> Result<()> {
+        if self.egress.policy().is_some_and(|present| *present == policy) {
+            return Ok(());
+        }
+        let is_missing = |name: &&str| !found.iter().any(|(known, _)| known == name);
+        let missing: Vec<String> = policy.exact_names().filter(is_missing).map(str::to_owned).collect();
+        let egress = self.egress.clone();
+        blocking(move || Ok(egress.enforce(policy, found)?))
+            .await
+            .context("cannot install the network policy; check that `modprobe nft_reject_ipv4` works")?;
+        // A restored guest may remember addresses, and so not ask for them.
+        self.lookups = JoinSet::new();
+        for name in missing {
+            let (forwarder, egress) = (self.forwarder.clone(), self.egress.clone());
+            self.lookups.spawn(async move {
+                let addresses = forwarder.look_up(&name).await;
+                let _logged = egress.open_name(name, addresses).await;
+            });
+        }
+        Ok(())
     }
 
     /// Disconnects the namespace from the host now, and frees the index. A failure is logged: the link then goes when
@@ -80,7 +136,8 @@ impl Slot {
             .with_context(|| format!("cannot configure the other end of {name}"))?;
         // The host's end came up without a carrier, and looking at it makes the kernel notice that it has one now.
         route::link(&mut host, &name)?;
-        Self::start(network, lease, namespace)
+        let egress = Egress::unrestricted(namespace.clone(), network.endpoints.clone());
+        Self::start(network, lease, namespace, egress)
     }
 
     pub(crate) fn adopt(network: &Network, index: u32, namespace: Namespace) -> Result<Self> {
@@ -91,12 +148,15 @@ impl Slot {
         ensure!(inner.peer == Some(outer.index), lost());
         let mut lease = network.pool.take(index).with_context(|| format!("network slot {index} is already held"))?;
         lease.clean = false;
-        Self::start(network, lease, namespace)
+        let egress = Egress::adopt(namespace.clone(), network.endpoints.clone())?;
+        Self::start(network, lease, namespace, egress)
     }
 
-    fn start(network: &Network, lease: Lease, namespace: Namespace) -> Result<Self> {
-        let resolver = network.forwarder.start(&namespace).context("cannot start a sandbox's resolver")?;
-        Ok(Self { home: network.home, namespace, _resolver: resolver, lease })
+    fn start(network: &Network, lease: Lease, namespace: Namespace, egress: Egress) -> Result<Self> {
+        let (forwarder, egress) = (network.forwarder.clone(), Arc::new(egress));
+        let resolver = Resolver { forwarder: forwarder.clone(), egress: egress.clone() };
+        let _resolver = resolver.start(&namespace).context("cannot start a sandbox's resolver")?;
+        Ok(Self { home: network.home, namespace, _resolver, egress, forwarder, lookups: JoinSet::new(), lease })
     }
 }
 

@@ -1,5 +1,6 @@
 //! Failures, sorted by the reply that they deserve.
 
+use aenv_api::observation::Ending;
 use aenv_vm::Shape;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -21,11 +22,21 @@ pub enum ErrorKind {
 pub struct Error {
     pub kind: ErrorKind,
     pub message: String,
+    /// For programs to match on.
+    pub code: Option<&'static str>,
 }
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), code: None }
+    }
+
+    pub fn with_code(self, code: &'static str) -> Self {
+        Self { code: Some(code), ..self }
+    }
+
+    pub fn ended(id: &str, ending: Ending, cause: &str) -> Self {
+        Self::no_sandbox(id, Some(cause)).with_code(ending.code())
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -35,7 +46,7 @@ impl Error {
     /// `cause` is why it ended, if that is still known.
     pub fn no_sandbox(id: &str, cause: Option<&str>) -> Self {
         let reason = cause.map_or("; see `aenv list`".to_owned(), |cause| format!(": {cause}"));
-        Self::new(ErrorKind::NotFound, format!("sandbox {id} was not found{reason}"))
+        Self::new(ErrorKind::NotFound, format!("sandbox {id} was not found{reason}")).with_code("sandbox_not_found")
     }
 
     pub(crate) fn no_template(name: &str) -> Self {

@@ -7,6 +7,7 @@
 //!
 //! Each of them releases what it holds when it is dropped.
 
+mod access;
 mod agent;
 mod capture;
 mod chain;
@@ -16,6 +17,7 @@ mod error;
 mod home;
 mod link;
 mod machine;
+mod metrics;
 mod names;
 mod phases;
 mod pool;
@@ -32,13 +34,15 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use aenv_api::{
     node::NodeInfo,
+    observation::Ending,
     template::{NewTemplate, PullEvent},
 };
-use aenv_catalog::{Build, Catalog, OnTimeout, Reference, Sandbox as Record};
+use aenv_catalog::{Build, Catalog, OnTimeout, Options, Reference, Sandbox as Record};
 use futures::future::join_all;
 use tokio::sync::mpsc;
 
 pub use crate::{
+    access::Entrance,
     error::{Error, ErrorKind, Result},
     home::Home,
     link::Link,
@@ -60,6 +64,7 @@ pub struct Create {
     pub env: BTreeMap<String, String>,
     pub on_timeout: OnTimeout,
     pub auto_resume: bool,
+    pub options: Options,
 }
 
 /// Every operation, once begun, runs to its end even if its caller goes away.
@@ -78,7 +83,9 @@ impl Node {
             tasks.adopt(record, run);
         }
         tokio::spawn(pool::expire(services.clone()));
-        Ok(Self { services, tasks })
+        let node = Self { services, tasks };
+        tokio::spawn(node.clone().expire_paused());
+        Ok(node)
     }
 
     /// Finishes the requests under way. Running sandboxes carry on, for the next server to take over; if there are
@@ -134,6 +141,7 @@ impl Node {
 
     pub async fn create(&self, request: Create, phases: Phases) -> Result<Record> {
         names::check_environment(&request.env)?;
+        sandbox::options::check(&request.options)?;
         let (build, snapshot) = self.services.find_build(&request.template).await?;
         let own = snapshot.shape();
         let shape = names::shape(request.cpus.unwrap_or(own.cpus), request.memory_mib.unwrap_or(own.memory_mib))?;
@@ -163,7 +171,7 @@ impl Node {
     }
 
     pub async fn delete(&self, id: &str) -> Result<()> {
-        self.tasks.ask(id, |sandbox| Box::pin(sandbox.end("it was deleted".to_owned()))).await
+        self.tasks.ask(id, |sandbox| Box::pin(sandbox.end(Ending::Deleted, "it was deleted".to_owned()))).await
     }
 
     /// Saves a sandbox for others to start from, and leaves it as it is.
@@ -198,9 +206,9 @@ impl Node {
 
     /// The way into a sandbox. Waits for a change of state under way, and wakes one that resumes on traffic.
     pub async fn link(&self, id: &str) -> Result<Link> {
-        match self.tasks.link(id) {
-            Some(link) => Ok(link),
-            None => self.tasks.ask(id, |sandbox| Box::pin(sandbox.wake())).await,
+        match self.tasks.entrance(id) {
+            Some(entrance) => Ok(entrance.link),
+            None => Ok(self.tasks.ask(id, |sandbox| Box::pin(sandbox.wake())).await?.link),
         }
     }
 }

@@ -6,8 +6,9 @@ use std::{
     time::Duration,
 };
 
+use aenv_api::{ACCESS_TOKEN_HEADER, link::AGENT_PORT};
 use aenv_net::Namespace;
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use futures::future::BoxFuture;
 use http::{Request, Response, Uri, uri::PathAndQuery};
 use hyper::{body::Incoming, rt::Executor};
@@ -18,10 +19,15 @@ use hyper_util::{
 use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 
+/// How long an agent may take over a question that needs no work.
+const AGENT_PATIENCE: Duration = Duration::from_secs(5);
+const LONGEST_ANSWER: usize = 4096;
+
 /// Its connections belong to the run's own namespace, so they can never reach another sandbox.
 #[derive(Clone)]
 pub struct Link {
     client: Client<Connector, Body>,
+    network: Namespace,
     cut: CancellationToken,
 }
 
@@ -30,7 +36,7 @@ impl Link {
     pub(crate) fn new(network: Namespace, cut: CancellationToken) -> Self {
         let mut builder = Client::builder(UntilCut(cut.clone()));
         builder.pool_timer(TokioTimer::new()).pool_idle_timeout(Duration::from_secs(60)).pool_max_idle_per_host(8);
-        Self { client: builder.build(Connector(network)), cut }
+        Self { client: builder.build(Connector(network.clone())), network, cut }
     }
 
     /// Sends a request to a port of the guest. Only the path and query of its URI count.
@@ -43,6 +49,22 @@ impl Link {
             Some(Err(error)) => Err(io::Error::other(format!("{:#}", anyhow::Error::from(error)))),
             None => Err(io::ErrorKind::ConnectionAborted.into()),
         }
+    }
+
+    /// A connection of the caller's own, which it must drop when the link is [cut](Self::cut).
+    pub async fn connect(&self, port: u16) -> io::Result<TcpStream> {
+        let connection = self.cut.run_until_cancelled(self.network.connect(port)).await;
+        connection.unwrap_or_else(|| Err(io::ErrorKind::ConnectionAborted.into()))
+    }
+
+    /// The agent's answer to a `GET`, if it is prompt, short and a success.
+    pub(crate) async fn ask_agent(&self, path: &str, token: &str) -> Option<Bytes> {
+        let request = Request::get(path).header(ACCESS_TOKEN_HEADER, token).body(Body::empty()).ok()?;
+        let answer = async {
+            let response = self.send(AGENT_PORT, request).await.ok().filter(|reply| reply.status().is_success())?;
+            axum::body::to_bytes(Body::new(response), LONGEST_ANSWER).await.ok()
+        };
+        tokio::time::timeout(AGENT_PATIENCE, answer).await.ok()?
     }
 
     /// Cancelled when the run is over.

@@ -109,6 +109,10 @@ impl Machine {
         Ok(Self { vm, network, parts, origin: snapshot.cloned(), lease })
     }
 
+    pub fn slot(&mut self) -> Result<&mut Slot> {
+        self.lease.slot.as_mut().context("the machine has no network slot")
+    }
+
     /// Takes over a machine of an earlier server, whose process is in `lease`.
     pub async fn adopt(services: &Services, mut lease: Lease, parts: Parts, origin: Arc<Pinned>) -> Result<Self> {
         let process = lease.process.clone().context("its hypervisor ended while no server was running")?;

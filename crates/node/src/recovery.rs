@@ -46,7 +46,8 @@ pub async fn recover(services: &Arc<Services>) -> Result<Vec<(Record, Run)>> {
     names.into_iter().for_each(|name| drop(lease(name)));
     for (record, cause) in lost {
         tracing::warn!(sandbox = record.id, "ended: {cause}");
-        let record = Record { state: State::Ended { cause }, end_at: jiff::Timestamp::now(), ..record };
+        let state = State::Ended { ending: aenv_api::observation::Ending::NodeLost, cause };
+        let record = Record { state, end_at: jiff::Timestamp::now(), ..record };
         match services.catalog.put_sandbox(&record, None).await {
             Ok(released) => services.release(released),
             Err(error) => tracing::error!(sandbox = record.id, "cannot record its end: {error}"),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use aenv_api::control::{self, Init, ProcessDefaults};
 use aenv_catalog::{Sandbox as Record, Snapshot};
+use aenv_net::Policy;
 use aenv_store::{Manifest, Pin, manifest::Guest};
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
@@ -69,6 +70,17 @@ struct RunRecord {
 impl Run {
     /// Returns once the guest's CPUs run, or, if it boots, once its agent listens. [`Self::greet`] must follow.
     pub async fn start(services: &Arc<Services>, origin: Arc<Pinned>, supply: Supply, phases: &Phases) -> Result<Self> {
+        Self::start_under(services, origin, supply, &Policy::default(), phases).await
+    }
+
+    /// Like [`Self::start`], with `policy` in force before any program of the snapshot's runs.
+    pub async fn start_under(
+        services: &Arc<Services>,
+        origin: Arc<Pinned>,
+        supply: Supply,
+        policy: &Policy,
+        phases: &Phases,
+    ) -> Result<Self> {
         let (machine, guest, modules, memory) = match &origin.manifest.memory {
             Some(memory) => {
                 if let Some(obstacle) = services.hypervisor.obstacle(&memory.host) {
@@ -78,11 +90,13 @@ impl Run {
                     ))));
                 }
                 ensure!(memory.guest.protocol <= control::VERSION, "the snapshot has a newer agent; upgrade aenv");
-                let machine = restore(services, &origin, supply, phases).await?;
+                let machine = restore(services, &origin, supply, policy, phases).await?;
                 (machine, memory.guest.clone(), memory.modules.id, ids(&memory.layers))
             }
             None => {
-                let machine = Machine::of(services, &origin, phases).await?;
+                let mut machine = Machine::of(services, &origin, phases).await?;
+                // A booting guest runs nothing from its disk until it is greeted.
+                machine.slot()?.enforce(policy.clone()).await?;
                 machine.vm.booted().await.context("the guest did not boot")?;
                 phases.mark("boot");
                 let (kernel, agent) = (services.guest.kernel_release.clone(), env!("CARGO_PKG_VERSION").to_owned());
@@ -177,7 +191,7 @@ impl Run {
             access_token: sandbox.map(|sandbox| sandbox.access_token.clone()),
             defaults: self.defaults.clone(),
             mtu: self.services.network.mtu(),
-            expose_localhost: true,
+            expose_localhost: sandbox.is_none_or(|record| record.options.network.expose_localhost_ports != Some(false)),
             drives: Vec::new(),
         };
         self.while_alive(agent::init(&self.link, &init)).await
@@ -196,7 +210,13 @@ impl Run {
     }
 }
 
-async fn restore(services: &Arc<Services>, snapshot: &Arc<Pinned>, supply: Supply, phases: &Phases) -> Result<Machine> {
+async fn restore(
+    services: &Arc<Services>,
+    snapshot: &Arc<Pinned>,
+    supply: Supply,
+    policy: &Policy,
+    phases: &Phases,
+) -> Result<Machine> {
     let stock = match supply {
         Supply::Pooled => Some(Stock::Loaded(snapshot.clone())),
         Supply::Blank if snapshot.manifest.disk_size == aenv_image::DISK_SIZE => Some(Stock::Blank(snapshot.shape())),
@@ -207,6 +227,7 @@ async fn restore(services: &Arc<Services>, snapshot: &Arc<Pinned>, supply: Suppl
             machine.attach(services, snapshot, phases).await?;
         }
         phases.mark("load");
+        machine.slot()?.enforce(policy.clone()).await?;
         machine.vm.resume().await?;
         phases.mark("resume");
         Ok(machine)

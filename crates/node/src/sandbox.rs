@@ -1,15 +1,19 @@
 //! The states of one sandbox, and the moves between them. Only its own task calls these, one at a time.
 
+pub mod log;
+pub mod options;
+
 use std::{sync::Arc, time::Duration};
 
-use aenv_api::sandbox::DEFAULT_TIMEOUT;
-use aenv_catalog::{Build, OnTimeout, Sandbox as Record, State};
+use aenv_api::{observation::Ending, sandbox::DEFAULT_TIMEOUT};
+use aenv_catalog::{Build, Event, OnTimeout, Options, Sandbox as Record, State};
 use jiff::Timestamp;
 use tokio::sync::watch;
 
 use crate::{
-    Create, Error, ErrorKind, Link, Phases, Result,
+    Create, Entrance, Error, ErrorKind, Phases, Result,
     capture::Then,
+    metrics::{Meter, Series},
     names,
     pool::{Pool, Stock},
     run::{Run, Supply},
@@ -41,14 +45,15 @@ pub struct Sandbox {
     /// Present exactly while the record says that it runs.
     run: Option<Run>,
     /// Lets traffic bypass the queue. Empty while the guest may be about to stop.
-    open_link: watch::Sender<Option<Link>>,
+    open_link: watch::Sender<Option<Entrance>>,
+    series: Series,
 }
 
 pub fn new_record(build: &Build, request: &Create) -> Record {
     let now = Timestamp::now();
     Record {
         id: aenv_api::id::short(),
-        state: State::Ended { cause: "it did not start".to_owned() },
+        state: not_started(),
         template_id: build.template.as_ref().map_or(build.snapshot.id.to_string(), |(id, _)| id.clone()),
         alias: build.template.as_ref().map(|(_, name)| name.clone()),
         access_token: aenv_api::id::access_token(),
@@ -61,12 +66,27 @@ pub fn new_record(build: &Build, request: &Create) -> Record {
         auto_resume: request.auto_resume,
         started_at: now,
         end_at: now,
+        options: options::issue(&request.options),
+        paused_with_memory: true,
+        history: Vec::new(),
     }
 }
 
 pub fn child_record(parent: &Record) -> Record {
-    let state = State::Ended { cause: "it did not start".to_owned() };
-    Record { id: aenv_api::id::short(), access_token: aenv_api::id::access_token(), state, ..parent.clone() }
+    let mut child = Record {
+        id: aenv_api::id::short(),
+        access_token: aenv_api::id::access_token(),
+        state: not_started(),
+        options: Options { idempotency: None, ..options::issue(&parent.options) },
+        history: Vec::new(),
+        ..parent.clone()
+    };
+    child.note(format!("it was forked from sandbox {}", parent.id));
+    child
+}
+
+fn not_started() -> State {
+    State::Ended { ending: Ending::StartFailed, cause: "it did not start".to_owned() }
 }
 
 impl Sandbox {
@@ -74,9 +94,9 @@ impl Sandbox {
         services: Arc<Services>,
         record: Record,
         run: Option<Run>,
-        open_link: watch::Sender<Option<Link>>,
+        open_link: watch::Sender<Option<Entrance>>,
     ) -> Self {
-        Self { services, record, run, open_link }
+        Self { services, record, run, open_link, series: Series::default() }
     }
 
     pub fn record(&self) -> &Record {
@@ -85,6 +105,18 @@ impl Sandbox {
 
     pub fn is_running(&self) -> bool {
         self.run.is_some()
+    }
+
+    pub fn entrance(&self) -> Option<Entrance> {
+        self.open_link.borrow().clone()
+    }
+
+    /// Lets traffic in, and samples the guest for as long as it does.
+    fn open(&self) {
+        let Some(run) = &self.run else { return };
+        let (link, record) = (run.link.clone(), Arc::new(self.record.clone()));
+        let meter = Meter::start(link.clone(), record.clone(), run.machine.vm.process().id(), self.series.clone());
+        self.open_link.send_replace(Some(Entrance { link, record, meter: Arc::new(meter) }));
     }
 
     /// Waits until a running guest ends or reaches its deadline. Returns the cause of an end.
@@ -97,8 +129,8 @@ impl Sandbox {
     /// Acts on what [`Self::next_event`] returned.
     pub async fn handle(&mut self, event: Option<String>) {
         let result = match (event, self.record.on_timeout) {
-            (Some(cause), _) => return self.fail(cause).await,
-            (None, OnTimeout::Kill) => self.end("it reached its timeout".to_owned()).await,
+            (Some(cause), _) => return self.fail(log::ending(&cause), cause).await,
+            (None, OnTimeout::Kill) => self.end(Ending::Timeout, "it reached its timeout".to_owned()).await,
             (None, OnTimeout::Pause { memory }) => self.pause(memory, Phases::start()).await,
         };
         if let Err(error) = result {
@@ -115,10 +147,14 @@ impl Sandbox {
     /// Greets a guest that was taken over from an earlier server. One that is too busy to answer still has all it needs.
     pub async fn rejoin(&mut self) {
         let Some(run) = &mut self.run else { return };
+        let enforced = async { run.machine.slot()?.enforce(options::policy(&self.record.options)?).await };
+        if let Err(error) = enforced.await {
+            return self.fail(Ending::Failed, format!("its network policy could not be kept: {error:#}")).await;
+        }
         if let Err(error) = run.greet(Some(&self.record)).await {
             tracing::warn!(sandbox = self.record.id, "{error:#}");
         }
-        self.open_link.send_replace(Some(run.link.clone()));
+        self.open();
     }
 
     /// Runs from `snapshot` as `record`, in place of any present run. If that fails, nothing has changed.
@@ -130,7 +166,13 @@ impl Sandbox {
         timeout: Option<Duration>,
         phases: &Phases,
     ) -> Result<Record> {
-        let mut run = Run::start(&self.services, snapshot.clone(), supply, phases).await?;
+        let policy = options::policy(&record.options)?;
+        let mut run = Run::start_under(&self.services, snapshot.clone(), supply, &policy, phases).await?;
+        record.note(match record.state {
+            State::Ended { .. } => "it started".to_owned(),
+            State::Paused { .. } if supply == Supply::Blank => "it was resumed".to_owned(),
+            _ => format!("it was rolled back to snapshot {}", snapshot.id),
+        });
         record.state = State::Running { machine: run.machine.lease.name.clone(), origin: snapshot.id };
         let manifest = &snapshot.manifest;
         (record.cpus, record.memory_mib, record.disk_size) = (manifest.cpus, manifest.memory_mib, manifest.disk_size);
@@ -161,9 +203,9 @@ impl Sandbox {
             }
             _ => {}
         }
-        self.open_link.send_replace(Some(run.link.clone()));
         self.run = Some(run);
         self.record = record.clone();
+        self.open();
         Ok(record)
     }
 
@@ -178,9 +220,7 @@ impl Sandbox {
             if resized {
                 return Err(Error::invalid("a running sandbox cannot be resized; pause it with `memory: false` first"));
             }
-            if Timestamp::now() + request.timeout > self.record.end_at {
-                self.set_timeout(request.timeout).await?;
-            }
+            self.extend(request.timeout).await?;
             return Ok((self.record.clone(), false));
         };
         phases.mark("catalog");
@@ -195,16 +235,21 @@ impl Sandbox {
         Ok((self.enter(record, snapshot, Supply::Blank, Some(request.timeout), &phases).await?, true))
     }
 
-    /// The link for traffic that found none open.
-    pub async fn wake(&mut self) -> Result<Link> {
-        if self.run.is_none() && self.record.auto_resume {
+    /// The entrance for traffic that found none open. Nothing would be listening in a guest that booted afresh.
+    pub async fn wake(&mut self) -> Result<Entrance> {
+        if self.run.is_none() && self.record.auto_resume && self.record.paused_with_memory {
             let (cpus, memory_mib, on_timeout) = (None, None, None);
             let request =
                 Connect { timeout: DEFAULT, memory: true, cpus, memory_mib, on_timeout, accept_running: true };
             self.connect(request, Phases::start()).await?;
         }
         let paused = || Error::no_sandbox(&self.record.id, Some("it is paused; resume it first"));
-        self.run.as_ref().map(|run| run.link.clone()).ok_or_else(paused)
+        self.entrance().ok_or_else(|| paused().with_code("sandbox_paused"))
+    }
+
+    /// Like [`Self::set_timeout`], but never brings the deadline forward.
+    pub async fn extend(&mut self, timeout: Duration) -> Result<()> {
+        if Timestamp::now() + timeout > self.record.end_at { self.set_timeout(timeout).await } else { Ok(()) }
     }
 
     pub async fn set_timeout(&mut self, timeout: Duration) -> Result<()> {
@@ -224,7 +269,9 @@ impl Sandbox {
         let paused = match run.capture(memory, Then::Stop, &phases).await {
             Ok(snapshot) => {
                 let (state, end_at) = (State::Paused { snapshot: snapshot.id }, Timestamp::now());
-                self.change(Record { state, end_at, ..self.record.clone() }, Some(&snapshot)).await
+                let mut record = Record { state, end_at, paused_with_memory: memory, ..self.record.clone() };
+                record.note(if memory { "it was paused" } else { "it was paused without its memory" });
+                self.change(record, Some(&snapshot)).await
             }
             Err(error) => Err(error.into()),
         };
@@ -283,21 +330,25 @@ impl Sandbox {
     }
 
     /// Ends the sandbox for good, in whatever state it is. Nothing of its snapshot is read.
-    pub async fn end(&mut self, cause: String) -> Result<()> {
-        self.change(Record { state: State::Ended { cause }, end_at: Timestamp::now(), ..self.record.clone() }, None)
-            .await?;
+    pub async fn end(&mut self, ending: Ending, cause: String) -> Result<()> {
+        let mut record =
+            Record { state: State::Ended { ending, cause }, end_at: Timestamp::now(), ..self.record.clone() };
+        if !ending.is_intended() {
+            record.history.push(Event { time: record.end_at, text: self.console(), is_console: true });
+        }
+        self.change(record, None).await?;
         self.open_link.send_replace(None);
         self.run = None;
         Ok(())
     }
 
     /// Ends a sandbox whose guest is gone, even if that cannot be recorded.
-    pub async fn fail(&mut self, cause: String) {
+    pub async fn fail(&mut self, ending: Ending, cause: String) {
         tracing::warn!(sandbox = self.record.id, "ended: {cause}");
-        if let Err(error) = self.end(cause.clone()).await {
+        if let Err(error) = self.end(ending, cause.clone()).await {
             tracing::error!(sandbox = self.record.id, "cannot record its end: {error}");
             self.open_link.send_replace(None);
-            (self.run, self.record.state) = (None, State::Ended { cause });
+            (self.run, self.record.state) = (None, State::Ended { ending, cause });
         }
     }
 
@@ -306,11 +357,11 @@ impl Sandbox {
         let Some(run) = &mut self.run else { return error };
         let outcome = match run.thaw(memory).await {
             Ok(()) => {
-                self.open_link.send_replace(Some(run.link.clone()));
+                self.open();
                 "is still running"
             }
             Err(cause) => {
-                self.fail(format!("it could not go on after a failed {operation}: {cause:#}")).await;
+                self.fail(Ending::Failed, format!("it could not go on after a failed {operation}: {cause:#}")).await;
                 "has ended"
             }
         };
@@ -328,8 +379,8 @@ impl Sandbox {
         {
             return Ok(snapshot);
         }
-        let phases = Phases::start();
-        let mut run = Run::start(&self.services, snapshot, Supply::Blank, &phases).await?;
+        let (policy, phases) = (options::policy(&self.record.options)?, Phases::start());
+        let mut run = Run::start_under(&self.services, snapshot, Supply::Blank, &policy, &phases).await?;
         run.greet(Some(&self.record)).await?;
         Ok(Arc::new(run.capture(false, Then::Stop, &phases).await?))
     }

@@ -33,6 +33,9 @@ pub struct Config {
     /// Replaces the kernel from `aenv setup`.
     pub kernel: Option<PathBuf>,
     pub pool_size: usize,
+    /// What every sandbox may reach.
+    #[serde(skip)]
+    pub endpoints: Vec<aenv_net::Endpoint>,
     /// The `aenv` binary, for the roles that are processes of their own.
     #[serde(skip)]
     pub program: PathBuf,
@@ -85,7 +88,7 @@ impl Services {
         home.activate()?;
         let host = async {
             fs_err::write(home.run().join("config.json"), serde_json::to_vec(&config)?)?;
-            let network = Network::open(&home.network()).await?;
+            let network = Network::open(&home.network(), &config.endpoints).await?;
             let paths = aenv_block::Paths { run: home.run().join("block"), local: home.local() };
             let mut keeper = Command::new(&config.program);
             keeper.arg0("aenv").arg("block-server").arg(&paths.run).arg(&paths.local).env_clear();

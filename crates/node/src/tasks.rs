@@ -9,14 +9,15 @@ use std::{
     time::Duration,
 };
 
+use aenv_api::observation::Ending;
 use aenv_catalog::{Sandbox as Record, State};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio_util::task::TaskTracker;
 
 use crate::{
-    Error, ErrorKind, Link, Phases, Result,
+    Entrance, Error, ErrorKind, Phases, Result,
     run::{Run, Supply},
     sandbox::Sandbox,
     services::Services,
@@ -34,17 +35,18 @@ struct Shared {
     queues: Mutex<HashMap<String, Queue>>,
     tracker: TaskTracker,
     left_running: AtomicUsize,
+    expiry: Notify,
 }
 
 struct Queue {
     requests: mpsc::UnboundedSender<Request>,
-    open_link: watch::Receiver<Option<Link>>,
+    open_link: watch::Receiver<Option<Entrance>>,
 }
 
 /// How a task comes by its sandbox.
 enum Beginning {
     Load,
-    Adopt(Record, Run),
+    Adopt(Record, Box<Run>),
     Start(Record, Start),
 }
 
@@ -58,13 +60,13 @@ struct Start {
 
 impl Tasks {
     pub fn new(services: Arc<Services>) -> Self {
-        let (queues, tracker, left_running) = Default::default();
-        Self(Arc::new(Shared { services, queues, tracker, left_running }))
+        let (queues, tracker, left_running, expiry) = Default::default();
+        Self(Arc::new(Shared { services, queues, tracker, left_running, expiry }))
     }
 
     pub fn adopt(&self, record: Record, run: Run) {
         let id = record.id.clone();
-        self.0.queues.lock().insert(id.clone(), self.spawn(id, Beginning::Adopt(record, run)));
+        self.0.queues.lock().insert(id.clone(), self.spawn(id, Beginning::Adopt(record, Box::new(run))));
     }
 
     /// Starts a new sandbox, whether or not the result is awaited.
@@ -102,8 +104,13 @@ impl Tasks {
         answer(result).await
     }
 
-    pub fn link(&self, id: &str) -> Option<Link> {
+    pub fn entrance(&self, id: &str) -> Option<Entrance> {
         self.0.queues.lock().get(id)?.open_link.borrow().clone()
+    }
+
+    /// Waits until a sandbox may have been given a time to expire.
+    pub async fn expiry_changed(&self) {
+        self.0.expiry.notified().await;
     }
 
     /// The sandboxes that have a task: all that run, and any that are changing state.
@@ -138,12 +145,12 @@ async fn begin(
     services: &Arc<Services>,
     id: &str,
     beginning: Beginning,
-    link: watch::Sender<Option<Link>>,
+    link: watch::Sender<Option<Entrance>>,
 ) -> Result<Sandbox> {
     let new = |record, run| Sandbox::new(services.clone(), record, run, link);
     match beginning {
         Beginning::Adopt(record, run) => {
-            let mut sandbox = new(record, Some(run));
+            let mut sandbox = new(record, Some(*run));
             services.closing.run_until_cancelled(sandbox.rejoin()).await;
             Ok(sandbox)
         }
@@ -162,7 +169,7 @@ async fn begin(
                 new(services.catalog.sandbox(id).await?.ok_or_else(|| Error::no_sandbox(id, None))?, None);
             // A sandbox that runs has had a task all along, unless its end could not be recorded.
             if matches!(sandbox.record().state, State::Running { .. }) {
-                sandbox.fail("its guest was lost; see the server's log".to_owned()).await;
+                sandbox.fail(Ending::NodeLost, "its guest was lost; see the server's log".to_owned()).await;
             }
             Ok(sandbox)
         }
@@ -186,7 +193,10 @@ impl Shared {
                         continue;
                     }
                 },
-                _ => {
+                idle => {
+                    if idle.as_ref().is_ok_and(|sandbox| sandbox.record().expires_at().is_some()) {
+                        self.expiry.notify_one();
+                    }
                     // Requests are queued under this lock, so none can arrive unseen.
                     let mut queues = self.queues.lock();
                     let Ok(request) = queued.try_recv() else { return drop(queues.remove(id)) };
@@ -195,7 +205,7 @@ impl Shared {
             };
             request(sandbox.as_mut().map_err(|error| error.clone()).and_then(
                 |sandbox| match &sandbox.record().state {
-                    State::Ended { cause } => Err(Error::no_sandbox(id, Some(cause))),
+                    State::Ended { ending, cause } => Err(Error::ended(id, *ending, cause)),
                     _ => Ok(sandbox),
                 },
             ))
@@ -208,7 +218,7 @@ impl Shared {
 struct Registration<'a> {
     shared: &'a Shared,
     id: &'a str,
-    link: watch::Receiver<Option<Link>>,
+    link: watch::Receiver<Option<Entrance>>,
 }
 
 impl Drop for Registration<'_> {

@@ -71,6 +71,11 @@ impl Console {
     /// The last output, once the hypervisor has ended.
     pub fn tail(&self) -> String {
         while self.output.read().is_ok_and(|length| length > 0) {}
+        self.text()
+    }
+
+    /// The last output that has been read.
+    pub fn text(&self) -> String {
         let printable = |character: char| character == '\n' || !character.is_control();
         String::from_utf8_lossy(&self.output.tail.borrow()).chars().filter(|character| printable(*character)).collect()
     }

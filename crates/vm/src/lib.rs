@@ -188,6 +188,11 @@ impl Vm {
         &self.process
     }
 
+    /// The last output of the hypervisor and of the guest's console.
+    pub fn console(&self) -> String {
+        self.console.text()
+    }
+
     /// Waits until the process ends, and says why it did.
     pub async fn ended(&self) -> String {
         cause(&self.process, &self.console).await

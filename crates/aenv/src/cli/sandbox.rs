@@ -83,7 +83,7 @@ pub struct Pause {
 impl Pause {
     pub async fn run(self) -> Result<()> {
         let (client, id) = self.target.find().await?;
-        let result = client.pause(&id, &sandbox::Pause { memory: Some(!self.disk_only) }).await;
+        let result = client.pause(&id, &sandbox::Pause { memory: Some(!self.disk_only), ..Default::default() }).await;
         let info = client.get(&id).await;
         // Paused already is what was asked for, unless the memory was to be dropped.
         let paused = info.as_ref().is_ok_and(|info| info.state == State::Paused);

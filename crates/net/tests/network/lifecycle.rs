@@ -49,7 +49,7 @@ fn a_restart_keeps_connections_and_adopts_slots() {
         drop((slot, network));
         assert_echoes(&stream, 5);
 
-        let network = Network::open(state.path()).await.unwrap();
+        let network = Network::open(state.path(), &[]).await.unwrap();
         assert_eq!(host_state(), before);
         assert_echoes(&stream, 5);
         let fresh = network.create_slot().await.unwrap();
@@ -75,7 +75,7 @@ fn a_home_is_found_again_without_its_record_or_without_its_route() {
         let before = host_state();
         for damage in [format!("rm -r {}", second.path().display()), "ip route flush type unreachable".into()] {
             shell(&damage);
-            Network::open(second.path()).await.unwrap();
+            Network::open(second.path(), &[]).await.unwrap();
             assert_eq!(host_state(), before);
         }
     });
@@ -100,7 +100,7 @@ fn a_reused_address_inherits_no_connections() {
             if restart {
                 drop(old);
                 shell(&format!("ip link delete aenv0s{index}"));
-                network = Network::open(state.path()).await.unwrap();
+                network = Network::open(state.path(), &[]).await.unwrap();
             } else {
                 old.release().await;
             }
@@ -138,11 +138,11 @@ fn removal_and_failure_leave_nothing() {
         Network::remove(&state).await.unwrap();
 
         shell("mount --bind -o ro /proc/sys/net /proc/sys/net");
-        assert!(Network::open(&state).await.unwrap_err().to_string().contains("must be writable"));
+        assert!(Network::open(&state, &[]).await.unwrap_err().to_string().contains("must be writable"));
         shell("umount /proc/sys/net");
         assert_eq!(host_state(), before);
 
-        let network = Network::open(&state).await.unwrap();
+        let network = Network::open(&state, &[]).await.unwrap();
         let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
         let (baseline, mut slots) = (descriptors(), Vec::new());
         for _ in 0..20 {

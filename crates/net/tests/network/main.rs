@@ -3,6 +3,7 @@
 
 mod dns;
 mod lifecycle;
+mod policy;
 mod stage;
 mod traffic;
 
@@ -12,7 +13,7 @@ use tempfile::TempDir;
 
 async fn open() -> (TempDir, Network) {
     let state = tempfile::tempdir().unwrap();
-    let network = Network::open(state.path()).await.unwrap();
+    let network = Network::open(state.path(), &[]).await.unwrap();
     (state, network)
 }
 

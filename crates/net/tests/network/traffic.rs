@@ -175,7 +175,7 @@ fn the_host_routes_for_others_only_if_someone_else_says_so() {
         assert_echoes(&internet.connect(format!("{HOST}:7").parse().unwrap(), PATIENCE).unwrap(), 5);
         private.callers.recv().unwrap();
 
-        aenv_net::Network::open(state.path()).await.unwrap();
+        aenv_net::Network::open(state.path(), &[]).await.unwrap();
         internet.assert_reaches(&private);
         aenv_net::Network::remove(state.path()).await.unwrap();
         internet.assert_reaches(&private);

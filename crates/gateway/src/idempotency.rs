@@ -1,0 +1,62 @@
+//! `Idempotency-Key`: however often a request is repeated, and however soon, it makes one sandbox.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+};
+
+use aenv_api::sandbox::NewSandbox;
+use aenv_catalog::{Idempotency, Sandbox as Record};
+use aenv_node::{Create, Node, Phases};
+use http::{HeaderMap, StatusCode};
+use sha2::{Digest, Sha256};
+use tokio::sync::Mutex;
+
+use crate::error::{Error, Result};
+
+/// A lock for each key whose request is under way. Those that are done are in the catalog, with their sandboxes.
+#[derive(Default)]
+pub struct Keys(parking_lot::Mutex<HashMap<String, Weak<Mutex<()>>>>);
+
+pub fn read(headers: &HeaderMap, request: &NewSandbox) -> Result<Option<Idempotency>> {
+    let Some(key) = headers.get("idempotency-key") else { return Ok(None) };
+    let is_valid = |key: &&str| {
+        (1..=255).contains(&key.len()) && key.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+    };
+    let key = key.to_str().ok().filter(is_valid);
+    let key =
+        key.ok_or_else(|| Error::invalid("Idempotency-Key must be 1 to 255 lower-case letters, digits or hyphens"))?;
+    let request = serde_json::to_vec(request).map_err(std::io::Error::from)?;
+    Ok(Some(Idempotency { key: key.to_owned(), request_digest: hex::encode(Sha256::digest(request)) }))
+}
+
+impl Keys {
+    /// Makes the sandbox, unless the request has a key that has made one.
+    pub async fn create(&self, node: Node, request: Create, phases: Phases) -> Result<Record> {
+        let Some(idempotency) = request.options.idempotency.clone() else {
+            return Ok(node.create(request, phases).await?);
+        };
+        let lock = self.lock(&idempotency.key);
+        // A client that gives up and repeats its request must find the lock still held.
+        let once = tokio::spawn(async move {
+            let _turn = lock.lock().await;
+            match node.catalog().sandbox_with_key(&idempotency.key).await? {
+                None => Ok(node.create(request, phases).await?),
+                Some(record) if record.options.idempotency == Some(idempotency) => Ok(record),
+                Some(_) => {
+                    let message = "this Idempotency-Key was used with a different request; use a new key";
+                    Err(Error::new(StatusCode::CONFLICT, message).with_code("idempotency_request_mismatch"))
+                }
+            }
+        });
+        once.await?
+    }
+
+    fn lock(&self, key: &str) -> Arc<Mutex<()>> {
+        let mut locks = self.0.lock();
+        locks.retain(|_, lock| lock.strong_count() > 0);
+        let lock = locks.get(key).and_then(Weak::upgrade).unwrap_or_default();
+        locks.insert(key.to_owned(), Arc::downgrade(&lock));
+        lock
+    }
+}

@@ -1,0 +1,138 @@
+//! TLS from clients to the gateway, and from the gateway to guest ports that speak it.
+
+use std::{io, net::SocketAddr, path::Path, sync::Arc, time::Duration};
+
+use aenv_node::Link;
+use anyhow::Context;
+use axum::{extract::Request, serve::Listener};
+use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
+use tokio::{
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+    time::timeout,
+};
+use tokio_rustls::{
+    TlsAcceptor, TlsConnector,
+    rustls::{
+        self, ClientConfig, DigitallySignedStruct, ServerConfig, SignatureScheme,
+        client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+        crypto::aws_lc_rs,
+        pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+    },
+    server::TlsStream,
+};
+
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
+
+/// The gateway's certificate and key.
+pub struct Tls(TlsAcceptor);
+
+impl Tls {
+    /// Reads two PEM files. The first holds the certificate and then any intermediate ones.
+    pub fn load(certificate: &Path, key: &Path) -> anyhow::Result<Self> {
+        let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect);
+        let chain = chain.with_context(|| format!("cannot read a PEM certificate from {}", certificate.display()))?;
+        let secret = PrivateKeyDer::from_pem_file(key)
+            .with_context(|| format!("cannot read a PEM private key from {}", key.display()))?;
+        let config = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into());
+        let mut config = config
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain, secret)
+            .with_context(|| format!("{} is not a certificate for the key {}", certificate.display(), key.display()))?;
+        config.alpn_protocols = vec![b"http/1.1".to_vec()];
+        Ok(Self(Arc::new(config).into()))
+    }
+
+    pub(crate) fn listen(self, tcp: TcpListener) -> TlsListener {
+        TlsListener { tcp, acceptor: self.0, handshakes: JoinSet::new() }
+    }
+}
+
+/// Shakes hands in the background, so that a slow client holds up no other.
+pub(crate) struct TlsListener {
+    tcp: TcpListener,
+    acceptor: TlsAcceptor,
+    handshakes: JoinSet<Option<(TlsStream<TcpStream>, SocketAddr)>>,
+}
+
+impl Listener for TlsListener {
+    type Io = TlsStream<TcpStream>;
+    type Addr = SocketAddr;
+
+    async fn accept(&mut self) -> (Self::Io, Self::Addr) {
+        loop {
+            tokio::select! {
+                (stream, peer) = Listener::accept(&mut self.tcp) => {
+                    let _ = stream.set_nodelay(true);
+                    let handshake = timeout(HANDSHAKE_LIMIT, self.acceptor.accept(stream));
+                    self.handshakes.spawn(async move { Some((handshake.await.ok()?.ok()?, peer)) });
+                }
+                Some(finished) = self.handshakes.join_next() => if let Ok(Some(accepted)) = finished {
+                    return accepted;
+                }
+            }
+        }
+    }
+
+    fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.tcp.local_addr()
+    }
+}
+
+/// Like [`Link::send`], over a TLS connection of the request's own.
+pub(crate) async fn send(link: &Link, port: u16, request: Request) -> io::Result<http::Response<Incoming>> {
+    let exchange = async {
+        let config = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into());
+        let config = config.with_safe_default_protocol_versions().map_err(io::Error::other)?;
+        let config = config.dangerous().with_custom_certificate_verifier(Arc::new(AnyCertificate));
+        let name = ServerName::try_from("localhost").map_err(io::Error::other)?;
+        let stream =
+            TlsConnector::from(Arc::new(config.with_no_client_auth())).connect(name, link.connect(port).await?);
+        let stream = TokioIo::new(timeout(HANDSHAKE_LIMIT, stream).await??);
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await.map_err(io::Error::other)?;
+        tokio::spawn(link.cut().run_until_cancelled_owned(connection.with_upgrades()));
+        sender.send_request(request).await.map_err(io::Error::other)
+    };
+    link.cut().run_until_cancelled(exchange).await.unwrap_or_else(|| Err(io::ErrorKind::ConnectionAborted.into()))
+}
+
+/// A link can reach no one but its guest, so a certificate has nothing to prove.
+#[derive(Debug)]
+struct AnyCertificate;
+
+impl ServerCertVerifier for AnyCertificate {
+    fn verify_server_cert(
+        &self,
+        _: &CertificateDer,
+        _: &[CertificateDer],
+        _: &ServerName,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        Ok(HandshakeSignatureValid::assertion())
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        aws_lc_rs::default_provider().signature_verification_algorithms.supported_schemes()
+    }
+}

@@ -1,0 +1,246 @@
+//! nftables over netlink, because running `nft` would take longer than all the rest of making a slot. Attribute
+//! numbers are those of `linux/netfilter/nf_tables.h`.
+
+use std::io;
+use std::net::Ipv4Addr;
+
+use libc::{NFT_CMP_EQ, NFT_CMP_NEQ, NFT_REG_1};
+
+use crate::netlink::{Body, Message, Netlink};
+use crate::range::{Range, Ranges};
+
+const ESTABLISHED_OR_RELATED: u32 = 0b110;
+const INVALID_OR_UNTRACKED: u32 = 0b100_0001;
+const ICMP_PROHIBITED: u8 = 13;
+/// The number by which `nft list` knows to print a set's keys as addresses.
+const ADDRESS_TYPE: i32 = 7;
+/// Keeps a list of elements within the 16-bit length of its attribute.
+const ELEMENTS_PER_MESSAGE: usize = 1024;
+
+/// Applies the changes in one transaction.
+pub fn commit(netlink: &mut Netlink, mut changes: Vec<Message>) -> io::Result<()> {
+    let boundary =
+        |kind| Message { kind: kind as u16, flags: 0, body: Body::new(&[0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8]) };
+    // Errors are reported unasked, so one acknowledgement at the end is enough.
+    let Some(last) = changes.last_mut() else { return Ok(()) };
+    last.flags |= libc::NLM_F_ACK;
+    let (begin, end) = (boundary(libc::NFNL_MSG_BATCH_BEGIN), boundary(libc::NFNL_MSG_BATCH_END));
+    netlink.request([begin].into_iter().chain(changes).chain([end])).map(drop)
+}
+
+/// Makes the messages that change one table.
+#[derive(Clone, Copy)]
+pub struct Table<'a> {
+    family: i32,
+    name: &'a str,
+}
+
+impl<'a> Table<'a> {
+    pub const fn ipv4(name: &'a str) -> Self {
+        Self { family: libc::NFPROTO_IPV4, name }
+    }
+
+    pub const fn inet(name: &'a str) -> Self {
+        Self { family: libc::NFPROTO_INET, name }
+    }
+
+    fn body(self) -> Body {
+        Body::new(&[self.family as u8, 0, 0, 0]).text(1, self.name)
+    }
+
+    pub fn create(self) -> Message {
+        add(libc::NFT_MSG_NEWTABLE, self.body())
+    }
+
+    pub fn delete(self) -> Message {
+        message(libc::NFT_MSG_DELTABLE, 0, self.body())
+    }
+
+    pub fn has_chain(self, netlink: &mut Netlink, name: &str) -> io::Result<bool> {
+        match netlink.request([message(libc::NFT_MSG_GETCHAIN, libc::NLM_F_ACK, self.body().text(3, name))]) {
+            Err(error) if error.raw_os_error() == Some(libc::ENOENT) => Ok(false),
+            result => result.map(|_| true),
+        }
+    }
+
+    /// A chain that packets enter by themselves.
+    pub fn hook(
+        self,
+        name: &str,
+        kind: &str,
+        hook: i32,
+        priority: i32,
+        rules: impl IntoIterator<Item = Rule>,
+    ) -> Vec<Message> {
+        let hook = Body::default().big_endian(1, hook).big_endian(2, priority);
+        self.fill(add(libc::NFT_MSG_NEWCHAIN, self.body().text(3, name).nested(4, hook).text(7, kind)), name, rules)
+    }
+
+    /// A chain to jump to.
+    pub fn chain(self, name: &str, rules: impl IntoIterator<Item = Rule>) -> Vec<Message> {
+        self.fill(add(libc::NFT_MSG_NEWCHAIN, self.body().text(3, name)), name, rules)
+    }
+
+    pub fn replace_rules(self, chain: &str, rules: impl IntoIterator<Item = Rule>) -> Vec<Message> {
+        self.fill(message(libc::NFT_MSG_DELRULE, 0, self.body().text(2, chain)), chain, rules)
+    }
+
+    fn fill(self, first: Message, chain: &str, rules: impl IntoIterator<Item = Rule>) -> Vec<Message> {
+        let append = |rule: Rule| add(libc::NFT_MSG_NEWRULE, self.body().text(2, chain).nested(4, rule.0));
+        [first].into_iter().chain(rules.into_iter().map(append)).collect()
+    }
+
+    fn set(self, name: &str, flags: i32) -> Message {
+        let keys = self.body().text(2, name).big_endian(3, flags).big_endian(4, ADDRESS_TYPE).big_endian(5, 4);
+        // The kernel insists on an ID, though rules find the set by its name.
+        add(libc::NFT_MSG_NEWSET, keys.big_endian(10, 0))
+    }
+
+    pub fn address_set(self, name: &str) -> Message {
+        self.set(name, 0)
+    }
+
+    pub fn range_set(self, name: &str, ranges: &Ranges) -> Vec<Message> {
+        let bounds = ranges.spans().iter().flat_map(|&(first, last)| {
+            let end = last.checked_add(1).map(|end| key(end).big_endian(3, libc::NFT_SET_ELEM_INTERVAL_END));
+            [key(first)].into_iter().chain(end)
+        });
+        let elements = self.elements(libc::NFT_MSG_NEWSETELEM, libc::NLM_F_CREATE, name, bounds);
+        [self.set(name, libc::NFT_SET_INTERVAL)].into_iter().chain(elements).collect()
+    }
+
+    pub fn add_addresses(self, set: &str, addresses: impl IntoIterator<Item = Ipv4Addr>) -> Vec<Message> {
+        let keys = addresses.into_iter().map(|address| key(address.to_bits()));
+        self.elements(libc::NFT_MSG_NEWSETELEM, libc::NLM_F_CREATE, set, keys)
+    }
+
+    pub fn remove_addresses(self, set: &str, addresses: impl IntoIterator<Item = Ipv4Addr>) -> Vec<Message> {
+        self.elements(libc::NFT_MSG_DELSETELEM, 0, set, addresses.into_iter().map(|address| key(address.to_bits())))
+    }
+
+    fn elements(self, kind: i32, flags: i32, set: &str, elements: impl Iterator<Item = Body>) -> Vec<Message> {
+        let (mut elements, mut messages) = (elements.peekable(), Vec::new());
+        while elements.peek().is_some() {
+            let some = elements.by_ref().take(ELEMENTS_PER_MESSAGE);
+            let list = some.fold(Body::default(), |list, element| list.nested(1, element));
+            messages.push(message(kind, flags, self.body().text(2, set).nested(3, list)));
+        }
+        messages
+    }
+}
+
+fn message(kind: i32, flags: i32, body: Body) -> Message {
+    Message { kind: (libc::NFNL_SUBSYS_NFTABLES << 8 | kind) as u16, flags, body }
+}
+
+fn add(kind: i32, body: Body) -> Message {
+    message(kind, libc::NLM_F_CREATE | libc::NLM_F_APPEND, body)
+}
+
+fn key(address: u32) -> Body {
+    Body::default().nested(1, value(&address.to_be_bytes()))
+}
+
+/// A list of expressions, each of which loads the first register or acts on it.
+#[derive(Default)]
+pub struct Rule(Body);
+
+impl Rule {
+    fn expression(self, name: &str, data: Body) -> Self {
+        Self(self.0.nested(1, Body::default().text(1, name).nested(2, data)))
+    }
+
+    pub fn meta(self, key: i32) -> Self {
+        self.expression("meta", register().big_endian(2, key))
+    }
+
+    fn payload(self, header: i32, offset: i32, length: i32) -> Self {
+        self.expression("payload", register().big_endian(2, header).big_endian(3, offset).big_endian(4, length))
+    }
+
+    pub fn source(self) -> Self {
+        self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER, 12, 4)
+    }
+
+    pub fn destination_port(self) -> Self {
+        self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2)
+    }
+
+    pub fn compare(self, operator: i32, bytes: &[u8]) -> Self {
+        self.expression("cmp", register().big_endian(2, operator).nested(3, value(bytes)))
+    }
+
+    fn mask(self, mask: [u8; 4]) -> Self {
+        let operands = register().big_endian(2, NFT_REG_1).big_endian(3, 4);
+        self.expression("bitwise", operands.nested(4, value(&mask)).nested(5, value(&[0; 4])))
+    }
+
+    fn in_state(self, states: u32) -> Self {
+        let state = self.expression("ct", register().big_endian(2, libc::NFT_CT_STATE));
+        state.mask(states.to_ne_bytes()).compare(NFT_CMP_NEQ, &[0; 4])
+    }
+
+    pub fn known_connection(self) -> Self {
+        self.in_state(ESTABLISHED_OR_RELATED)
+    }
+
+    pub fn no_connection(self) -> Self {
+        self.in_state(INVALID_OR_UNTRACKED)
+    }
+
+    /// Loads something about the connection's first packet, which is the same in both directions and before any NAT.
+    fn original(self, key: i32) -> Self {
+        self.expression("ct", register().big_endian(2, key).bytes(3, &[0]))
+    }
+
+    /// Matches the packets of connections made to an address in the set.
+    pub fn connected_to_any(self, set: &str) -> Self {
+        self.original(libc::NFT_CT_DST_IP).expression("lookup", Body::default().text(1, set).big_endian(2, NFT_REG_1))
+    }
+
+    pub fn connected_to(self, range: Range) -> Self {
+        self.original(libc::NFT_CT_DST_IP).mask(range.mask().to_be_bytes()).compare(NFT_CMP_EQ, &range.start.octets())
+    }
+
+    pub fn connected_to_port(self, protocol: i32, port: u16) -> Self {
+        let protocol = self.original(libc::NFT_CT_PROTOCOL).compare(NFT_CMP_EQ, &[protocol as u8]);
+        protocol.original(libc::NFT_CT_PROTO_DST).compare(NFT_CMP_EQ, &port.to_be_bytes())
+    }
+
+    pub fn reset_tcp(self) -> Self {
+        let tcp = self.meta(libc::NFT_META_L4PROTO).compare(NFT_CMP_EQ, &[libc::IPPROTO_TCP as u8]);
+        tcp.expression("reject", Body::default().big_endian(1, libc::NFT_REJECT_TCP_RST))
+    }
+
+    pub fn prohibit(self) -> Self {
+        let reply = Body::default().big_endian(1, libc::NFT_REJECT_ICMP_UNREACH).bytes(2, &[ICMP_PROHIBITED]);
+        self.expression("reject", reply)
+    }
+
+    pub fn jump(self, chain: &str) -> Self {
+        self.decide(Body::default().big_endian(1, libc::NFT_JUMP).text(2, chain))
+    }
+
+    pub fn verdict(self, code: i32) -> Self {
+        self.decide(Body::default().big_endian(1, code))
+    }
+
+    fn decide(self, verdict: Body) -> Self {
+        let verdict = Body::default().nested(2, verdict);
+        self.expression("immediate", Body::default().big_endian(1, libc::NFT_REG_VERDICT).nested(2, verdict))
+    }
+
+    pub fn translate_source(self, address: Ipv4Addr) -> Self {
+        let nat = Body::default().big_endian(1, libc::NFT_NAT_SNAT).big_endian(2, libc::NFPROTO_IPV4);
+        self.expression("immediate", register().nested(2, value(&address.octets())))
+            .expression("nat", nat.big_endian(3, NFT_REG_1))
+    }
+}
+
+fn register() -> Body {
+    Body::default().big_endian(1, NFT_REG_1)
+}
+
+fn value(bytes: &[u8]) -> Body {
+    Body::default().bytes(1, bytes)
+}
