@@ -49,6 +49,7 @@ pub fn serve(settings: Settings) -> Result<ExitCode> {
         kernel: settings.kernel.clone(),
         pool_size: settings.pool_size,
         endpoints: settings.allow_endpoints.clone(),
+        build_limits: settings.build_limits,
         program: own_program(),
         agent: AGENT,
     };

@@ -45,6 +45,12 @@ pub struct SettingsArgs {
     /// Machines kept ready for each recently used template; 0 turns the pools off [default: 2]
     #[arg(long, env = "AENV_POOL_SIZE", value_name = "COUNT")]
     pool_size: Option<usize>,
+    /// Template builds that run at once [default: half the CPUs, and at least 2]
+    #[arg(long, env = "AENV_BUILD_CONCURRENCY", value_name = "COUNT")]
+    build_concurrency: Option<std::num::NonZeroU16>,
+    /// How long a template build may run [default: 3600]
+    #[arg(long, env = "AENV_BUILD_TIMEOUT", value_name = "SECONDS")]
+    build_timeout: Option<std::num::NonZeroU32>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum, Deserialize)]
@@ -75,6 +81,7 @@ pub struct Settings {
     pub firecracker: Option<PathBuf>,
     pub kernel: Option<PathBuf>,
     pub pool_size: usize,
+    pub build_limits: aenv_node::BuildLimits,
 }
 
 impl SettingsArgs {
@@ -115,6 +122,10 @@ impl SettingsArgs {
             firecracker: path_setting(self.firecracker, file.firecracker)?,
             kernel: path_setting(self.kernel, file.kernel)?,
             pool_size: self.pool_size.or(file.pool_size).unwrap_or(2),
+            build_limits: aenv_node::BuildLimits::new(
+                self.build_concurrency.or(file.build_concurrency),
+                self.build_timeout.or(file.build_timeout),
+            ),
             home,
         })
     }

@@ -247,6 +247,71 @@ pub struct BuildSummary {
     pub tags: Vec<String>,
 }
 
+/// The query of that route. The filters are lists with commas, and an empty one lets all through.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct BuildQuery {
+    pub statuses: String,
+    pub tags: String,
+    pub limit: Option<u32>,
+    pub next_token: Option<String>,
+}
+
+/// The reply to `GET /v2/templates/{id or name}`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TemplateDetail {
+    #[serde(rename = "templateID")]
+    pub template_id: String,
+    pub names: Vec<String>,
+    pub public: bool,
+    pub is_default: bool,
+    pub created_at: Timestamp,
+    pub updated_at: Timestamp,
+    pub created_by: Option<String>,
+    pub last_spawned_at: Option<Timestamp>,
+    pub spawn_count: u64,
+    pub build_count: u64,
+    /// Of the newest build for the default tag, else of the newest build.
+    pub build_status: Status,
+    /// What the name alone starts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub default_build: Option<BuildSummary>,
+}
+
+/// An entry of `GET /templates/{id or name}/tags`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Tag {
+    pub tag: String,
+    #[serde(rename = "buildID")]
+    pub build_id: Uuid,
+    /// When the build was made.
+    pub created_at: Timestamp,
+}
+
+/// `POST /templates/tags`, answered with 201 and [`AssignedTags`].
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AssignTags {
+    /// `name`, `name:tag` or `name:buildID`.
+    pub target: String,
+    pub tags: Vec<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct AssignedTags {
+    #[serde(rename = "buildID")]
+    pub build_id: Uuid,
+    pub tags: Vec<String>,
+}
+
+/// The body of `DELETE /templates/tags`, answered with 204.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct RemoveTags {
+    pub name: Option<String>,
+    pub tags: Option<Vec<String>>,
+}
+
 /// The reply to `GET /templates/aliases/{name}`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Alias {

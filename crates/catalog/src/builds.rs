@@ -2,12 +2,13 @@
 
 use aenv_api::template::DEFAULT_TAG;
 use jiff::Timestamp;
-use sqlx::{AnyConnection, Row, any::AnyRow};
+use sqlx::{AnyConnection, AssertSqlSafe, Row, any::AnyRow};
 use uuid::Uuid;
 
 use crate::{
     Catalog, Cursor, Page, Released, Result, Snapshot,
     query::{Query, parsed, time},
+    tags::set_tag,
 };
 
 const SELECT_BUILDS: &str = "SELECT b.*, s.manifest, t.name FROM builds b JOIN snapshots s ON s.id = b.snapshot_id
@@ -77,36 +78,25 @@ impl Catalog {
         Ok(query.fetch(&self.readers, Build::read).await?.pop())
     }
 
-    /// Lets users start from `snapshot`, under a name and tag if given. A build that so loses its last tag goes, unless
-    /// it was taken of a sandbox: those stay, by their IDs, until they are deleted.
+    /// Lets users start from `snapshot`, under a name and tag if given.
     pub async fn put_build(
         &self,
         snapshot: &Snapshot,
         name: Option<(&str, &str)>,
         sandbox_id: Option<&str>,
     ) -> Result<(Build, Released)> {
-        let (id, created_at) = (snapshot.id.to_string(), Timestamp::now());
+        let created_at = Timestamp::now();
         let mut transaction = self.writer.begin().await?;
-        snapshot.insert(&mut transaction).await?;
         let mut template = None;
         if let Some((name, _)) = name {
-            let insert =
-                "INSERT INTO templates VALUES ($1, $2, $3) ON CONFLICT (name) DO UPDATE SET name = $2 RETURNING id";
-            let insert = sqlx::query(insert).bind(aenv_api::id::short()).bind(name).bind(created_at.as_microsecond());
-            template = Some((insert.fetch_one(&mut *transaction).await?.try_get::<String, _>(0)?, name.to_owned()));
+            template = Some((insert_template(&mut transaction, name, created_at).await?, name.to_owned()));
         }
         let template_id = template.as_ref().map(|(id, _)| id.as_str());
-        let insert = sqlx::query("INSERT INTO builds VALUES ($1, $2, $3, $4)").bind(&id).bind(template_id);
-        insert.bind(sandbox_id).bind(created_at.as_microsecond()).execute(&mut *transaction).await?;
-
+        insert_build(&mut transaction, snapshot, template_id, sandbox_id, created_at).await?;
         let mut released = Released::default();
         if let Some((template_id, (_, tag))) = template_id.zip(name) {
-            let insert =
-                "INSERT INTO tags VALUES ($1, $2, $3) ON CONFLICT (template_id, tag) DO UPDATE SET snapshot_id = $3";
-            sqlx::query(insert).bind(template_id).bind(tag).bind(&id).execute(&mut *transaction).await?;
-            let untagged = "DELETE FROM builds WHERE template_id = $1 AND sandbox_id IS NULL
-                AND NOT EXISTS (SELECT 1 FROM tags WHERE tags.snapshot_id = builds.snapshot_id) RETURNING *";
-            released = delete_builds(&mut transaction, untagged, template_id).await?;
+            set_tag(&mut transaction, template_id, tag, &snapshot.id.to_string()).await?;
+            released = delete_untagged(&mut transaction, template_id).await?;
         }
         transaction.commit().await?;
         Ok((
@@ -115,23 +105,31 @@ impl Catalog {
         ))
     }
 
-    /// Deletes one build or, given a template without a tag, all of its builds.
+    /// Deletes one build or, given a template without a tag, all of its builds. Unfinished ones count.
     pub async fn delete_builds(&self, reference: Reference<'_>) -> Result<Released> {
-        let (statement, value) = match reference {
-            Reference::Template(name, None) => (
-                "DELETE FROM builds WHERE template_id = COALESCE(
-                 (SELECT id FROM templates WHERE id = $1), (SELECT id FROM templates WHERE name = $1)) RETURNING *",
-                name.to_owned(),
-            ),
-            _ => match self.build(reference).await? {
-                Some(build) => ("DELETE FROM builds WHERE snapshot_id = $1 RETURNING *", build.snapshot.id.to_string()),
+        const OF_TEMPLATE: &str = "template_id = COALESCE(
+            (SELECT id FROM templates WHERE id = $1), (SELECT id FROM templates WHERE name = $1))";
+        let (builds, jobs, value) = match reference {
+            Reference::Template(name, None) => (OF_TEMPLATE, OF_TEMPLATE, name.to_owned()),
+            Reference::Build(id) => ("snapshot_id = $1", "id = $1", id.to_string()),
+            Reference::Template(_, Some(_)) => match self.build(reference).await? {
+                Some(build) => ("snapshot_id = $1", "id = $1", build.snapshot.id.to_string()),
                 None => return Ok(Released::default()),
             },
         };
-        let mut transaction = self.writer.begin().await?;
-        let released = delete_builds(&mut transaction, statement, &value).await?;
+        let (mut transaction, mut released) = (self.writer.begin().await?, Released::default());
+        delete_builds(&mut transaction, &mut released, builds, &value).await?;
+        delete_jobs(&mut transaction, &mut released, jobs, &value).await?;
         transaction.commit().await?;
         Ok(released)
+    }
+
+    /// A template's builds that were pulled, or taken of sandboxes.
+    pub(crate) async fn builds_without_jobs(&self, template_id: &str) -> Result<Vec<Build>> {
+        let mut query = Query::default();
+        query.push(SELECT_BUILDS, []).push("WHERE b.template_id = ?", [template_id.into()]);
+        query.push("AND NOT EXISTS (SELECT 1 FROM jobs WHERE jobs.id = b.snapshot_id)", []);
+        query.fetch(&self.readers, Build::read).await
     }
 
     /// The builds taken of sandboxes, newest first.
@@ -164,14 +162,7 @@ impl Catalog {
         Ok(Page::new(builds, limit, |build| Cursor(build.created_at.as_microsecond(), build.snapshot.id.to_string())))
     }
 
-    /// The tags that point at a build.
-    pub async fn tags(&self, build: Uuid) -> Result<Vec<String>> {
-        let mut query = Query::default();
-        query.push("SELECT tag FROM tags WHERE snapshot_id = ? ORDER BY tag", [build.to_string().as_str().into()]);
-        query.fetch(&self.readers, |row| Ok(row.try_get(0)?)).await
-    }
-
-    /// Templates in the order of their names.
+    /// The templates that have a finished build, in the order of their names.
     pub async fn templates(&self, name: Option<&str>, after: Option<Cursor>, limit: u32) -> Result<Page<Template>> {
         let mut query = Query::default();
         query.push(
@@ -205,15 +196,72 @@ impl Catalog {
     }
 }
 
-/// Runs a statement that deletes builds and returns them, then removes what only they kept.
-async fn delete_builds(connection: &mut AnyConnection, statement: &'static str, value: &str) -> Result<Released> {
+/// Returns the ID of the template with this name, which is added if it is new.
+pub(crate) async fn insert_template(connection: &mut AnyConnection, name: &str, now: Timestamp) -> Result<String> {
+    let insert = "INSERT INTO templates VALUES ($1, $2, $3) ON CONFLICT (name) DO UPDATE SET name = $2 RETURNING id";
+    let insert = sqlx::query(insert).bind(aenv_api::id::short()).bind(name).bind(now.as_microsecond());
+    Ok(insert.fetch_one(connection).await?.try_get(0)?)
+}
+
+pub(crate) async fn insert_build(
+    connection: &mut AnyConnection,
+    snapshot: &Snapshot,
+    template_id: Option<&str>,
+    sandbox_id: Option<&str>,
+    now: Timestamp,
+) -> Result<()> {
+    snapshot.insert(connection).await?;
+    let insert = sqlx::query("INSERT INTO builds VALUES ($1, $2, $3, $4)").bind(snapshot.id.to_string());
+    insert.bind(template_id).bind(sandbox_id).bind(now.as_microsecond()).execute(connection).await?;
+    Ok(())
+}
+
+/// A pulled build goes with its last tag. One that a job made stays until the job expires, since its client may be about
+/// to start it by its ID, and one that was taken of a sandbox stays until it is deleted.
+pub(crate) async fn delete_untagged(connection: &mut AnyConnection, template_id: &str) -> Result<Released> {
+    let untagged = "template_id = $1 AND sandbox_id IS NULL
+        AND NOT EXISTS (SELECT 1 FROM tags WHERE tags.snapshot_id = builds.snapshot_id)
+        AND NOT EXISTS (SELECT 1 FROM jobs WHERE jobs.id = builds.snapshot_id)";
     let mut released = Released::default();
-    for row in sqlx::query(statement).bind(value).fetch_all(&mut *connection).await? {
+    delete_builds(connection, &mut released, untagged, template_id).await?;
+    Ok(released)
+}
+
+/// Deletes the builds that meet a condition on `value`, then what only they kept.
+pub(crate) async fn delete_builds(
+    connection: &mut AnyConnection,
+    released: &mut Released,
+    condition: &'static str,
+    value: &str,
+) -> Result<()> {
+    let delete = sqlx::query(AssertSqlSafe(format!("DELETE FROM builds WHERE {condition} RETURNING *")));
+    for row in delete.bind(value).fetch_all(&mut *connection).await? {
         let id: Uuid = parsed(&row, "snapshot_id")?;
         released.builds.push(id);
         released.collect(connection, &id.to_string()).await?;
-        let empty = "DELETE FROM templates WHERE id = $1 AND NOT EXISTS (SELECT 1 FROM builds WHERE template_id = $1)";
-        sqlx::query(empty).bind(row.try_get::<Option<String>, _>("template_id")?).execute(&mut *connection).await?;
+        delete_empty_template(connection, &row).await?;
     }
-    Ok(released)
+    Ok(())
+}
+
+/// Likewise for jobs.
+pub(crate) async fn delete_jobs(
+    connection: &mut AnyConnection,
+    released: &mut Released,
+    condition: &'static str,
+    value: &str,
+) -> Result<()> {
+    let delete = sqlx::query(AssertSqlSafe(format!("DELETE FROM jobs WHERE {condition} RETURNING *")));
+    for row in delete.bind(value).fetch_all(&mut *connection).await? {
+        released.builds.push(parsed(&row, "id")?);
+        delete_empty_template(connection, &row).await?;
+    }
+    Ok(())
+}
+
+async fn delete_empty_template(connection: &mut AnyConnection, deleted: &AnyRow) -> Result<()> {
+    let empty = "DELETE FROM templates WHERE id = $1 AND NOT EXISTS (SELECT 1 FROM builds WHERE template_id = $1)
+        AND NOT EXISTS (SELECT 1 FROM jobs WHERE template_id = $1)";
+    sqlx::query(empty).bind(deleted.try_get::<Option<String>, _>("template_id")?).execute(connection).await?;
+    Ok(())
 }

@@ -3,9 +3,12 @@
 //! A method that changes anything is one transaction, durable on return.
 
 mod builds;
+mod jobs;
 mod query;
 mod sandboxes;
 mod snapshots;
+mod steps;
+mod tags;
 
 use std::path::Path;
 
@@ -14,13 +17,15 @@ use sqlx::{AnyPool, Row, any::AnyPoolOptions};
 
 pub use crate::{
     builds::{Build, Reference, Template},
+    jobs::Job,
     query::{Cursor, Page},
     sandboxes::{Event, Idempotency, OnTimeout, Options, Sandbox, SandboxFilter, State},
     snapshots::{Released, Snapshot},
+    tags::TemplateName,
 };
 
 /// Entry `n` takes the schema from version `n` to `n + 1`. A released entry never changes.
-const MIGRATIONS: &[&str] = &[include_str!("../migrations/1.sql"), include_str!("../migrations/4.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("../migrations/1.sql"), include_str!("../migrations/3.sql"), include_str!("../migrations/4.sql")];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

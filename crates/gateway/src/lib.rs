@@ -1,5 +1,6 @@
 //! The HTTP API and the proxy to sandboxes, on one listener.
 
+mod builds;
 mod error;
 mod extract;
 mod idempotency;
@@ -67,6 +68,7 @@ pub async fn serve(listener: TcpListener, node: Node, config: Config, stop: Canc
         signature_search: Default::default(),
     });
     let api = routes().layer(from_fn_with_state(gateway.clone(), authenticate));
+    let api = api.merge(builds::keyless_routes());
     let router = api.route("/health", get(async || StatusCode::NO_CONTENT)).with_state(node.clone());
     // Routing headers come before the path, since some paths exist on both sides.
     let router = Router::new().fallback_service(router).layer(from_fn_with_state((node, gateway), proxy::intercept));
@@ -120,6 +122,7 @@ fn routes() -> Router<Node> {
         .route("/templates/pull", post(templates::pull).delete(templates::delete))
         .route("/templates/import", post(templates::import).delete(templates::delete))
         .route("/templates/{name}", delete(templates::delete))
+        .merge(builds::routes())
         .route("/nodes", get(async |State(node): State<Node>| Json([node.info()])))
         .merge(unsupported::routes())
         .fallback(unknown)

@@ -60,6 +60,7 @@ pub async fn image_snapshot(
         memory: None,
         defaults: image.map(Image::defaults).unwrap_or_default(),
         image: image.and_then(Image::reference),
+        startup: None,
     };
     Ok(Pinned::create(&services.pins, manifest)?)
 }

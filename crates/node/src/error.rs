@@ -12,6 +12,8 @@ pub enum ErrorKind {
     NotFound,
     /// The sandbox is in the wrong state for it.
     Conflict,
+    /// A limit is reached, and waiting frees it.
+    TooMany,
     /// Trying again may help.
     Unavailable,
     Internal,
@@ -52,7 +54,11 @@ impl Error {
     pub(crate) fn no_template(name: &str) -> Self {
         let advice = match name {
             "base" => "make it with `scripts/quickstart` or `aenv pull IMAGE --name base`",
-            _ => "see `aenv template list` and `aenv snapshot list`, or make it with `aenv pull IMAGE --name NAME`",
+            // Harbor waits for the build when it reads "does not exist".
+            _ => {
+                "it does not exist, or its build has not finished; see `aenv template list` and `aenv snapshot list`, \
+                 or make it with `aenv pull IMAGE --name NAME`"
+            }
         };
         Self::new(ErrorKind::NotFound, format!("template or snapshot '{name}' was not found; {advice}"))
     }

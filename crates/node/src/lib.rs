@@ -9,6 +9,7 @@
 
 mod access;
 mod agent;
+mod build;
 mod capture;
 mod chain;
 mod collector;
@@ -43,6 +44,7 @@ use tokio::sync::mpsc;
 
 pub use crate::{
     access::Entrance,
+    build::{BuildLimits, LARGEST_UPLOAD, Uploads},
     error::{Error, ErrorKind, Result},
     home::Home,
     link::Link,
@@ -72,18 +74,21 @@ pub struct Create {
 pub struct Node {
     services: Arc<Services>,
     tasks: Tasks,
+    builds: Arc<build::Builds>,
 }
 
 impl Node {
     /// Opens a home, and takes over the sandboxes that an earlier server left running in it.
     pub async fn open(home: Home, config: Config) -> anyhow::Result<Self> {
+        let build_limits = config.build_limits;
         let services = Services::open(home, config).await?;
         let tasks = Tasks::new(services.clone());
         for (record, run) in recovery::recover(&services).await? {
             tasks.adopt(record, run);
         }
         tokio::spawn(pool::expire(services.clone()));
-        let node = Self { services, tasks };
+        let builds = build::Builds::open(services.clone(), build_limits).await;
+        let node = Self { services, tasks, builds };
         tokio::spawn(node.clone().expire_paused());
         Ok(node)
     }

@@ -5,20 +5,20 @@ use std::{path::Path, sync::Arc};
 use aenv_api::template::{NewTemplate, PullEvent, RegistryCredentials};
 use aenv_catalog::Build;
 use aenv_image::Image;
+use aenv_store::Manifest;
 use tokio::sync::mpsc;
 
 use crate::{
-    Error, Phases, Result,
+    Error, Result,
+    build::startup,
     convert::image_snapshot,
     names,
     pool::{Pool, Stock},
-    run::{Run, Supply},
     services::Services,
-    trace::finish_template,
 };
 
-const DEFAULT_CPUS: u32 = 1;
-const DEFAULT_MEMORY_MIB: u32 = 1024;
+pub const DEFAULT_CPUS: u32 = 1;
+pub const DEFAULT_MEMORY_MIB: u32 = 1024;
 
 pub enum Source {
     Registry {
@@ -41,6 +41,7 @@ pub async fn pull(
     let shape =
         names::shape(request.cpu_count.unwrap_or(DEFAULT_CPUS), request.memory_mb.unwrap_or(DEFAULT_MEMORY_MIB))?;
     let name = request.name.as_deref().map(names::template).transpose()?;
+    let startup = startup::checked(request.start_cmd, request.ready_cmd, request.probe)?;
 
     step("Reading the image");
     let image = match &source {
@@ -57,11 +58,9 @@ pub async fn pull(
 
     let disk = image_snapshot(services, Some(&image), shape, report).await?;
 
-    step("Booting");
-    let mut run = Run::start(services, Arc::new(disk), Supply::Fresh, &Phases::start()).await?;
-    run.greet(None).await?;
-    step("Saving the snapshot");
-    let snapshot = Arc::new(finish_template(run).await?);
+    step(if startup.is_some() { "Booting, and waiting until it is ready" } else { "Booting" });
+    let manifest = Manifest { startup, ..disk.manifest.clone() };
+    let snapshot = Arc::new(startup::make_template(services, manifest, &step).await?);
 
     let (build, released) = services.catalog.put_build(&snapshot, Some((&name, &tag)), None).await?;
     services.release(released);

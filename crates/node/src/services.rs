@@ -36,6 +36,8 @@ pub struct Config {
     /// What every sandbox may reach.
     #[serde(skip)]
     pub endpoints: Vec<aenv_net::Endpoint>,
+    #[serde(skip)]
+    pub build_limits: crate::BuildLimits,
     /// The `aenv` binary, for the roles that are processes of their own.
     #[serde(skip)]
     pub program: PathBuf,

@@ -22,6 +22,16 @@ pub struct Manifest {
     pub defaults: ProcessDefaults,
     /// The image that it descends from, pinned by digest.
     pub image: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub startup: Option<Startup>,
+}
+
+/// What a template runs after booting, and how it is known to be ready.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Startup {
+    pub command: Option<String>,
+    pub ready_command: Option<String>,
+    pub probe: Option<String>,
 }
 
 /// The state of a running machine.

@@ -1,0 +1,254 @@
+//! The routes that build templates, and those that describe and tag their builds.
+
+use aenv_api::{
+    build::{
+        Alias, AssignTags, AssignedTags, BuildCreated, BuildQuery, NewBuild, Plan, Progress, ProgressQuery, RemoveTags,
+        Status, Tag, TemplateDetail, Upload,
+    },
+    sandbox::ENVD_VERSION,
+    template::{DEFAULT_TAG, Template},
+};
+use aenv_catalog::{Job, TemplateName};
+use aenv_node::{LARGEST_UPLOAD, Node};
+use axum::{
+    Json, Router,
+    extract::State,
+    response::Response,
+    routing::{get, post, put},
+};
+use http::{
+    HeaderMap, StatusCode, Uri,
+    header::{CONTENT_LENGTH, HOST},
+};
+use serde::Deserialize;
+
+use crate::{
+    error::{Error, Result},
+    extract::{Body, Name, Query, decode, page, paging},
+};
+
+const LOG_PAGE: u32 = 100;
+const LONGEST_LOG_PAGE: u32 = 1000;
+
+pub fn routes() -> Router<Node> {
+    Router::new()
+        .route("/v3/templates", post(announce))
+        .route("/v2/templates", post(announce_older))
+        .route("/v2/templates/{name}", get(detail))
+        .route("/v2/templates/{name}/builds/{build}", post(start))
+        .route("/templates/{name}/files/{hash}", get(offer_upload))
+        .route("/templates/{name}/builds", get(list))
+        .route("/templates/{name}/builds/{build}/status", get(progress))
+        .route("/templates/{name}/tags", get(tags))
+        .route("/templates/aliases/{name}", get(alias))
+        .route("/templates/tags", post(assign_tags).delete(remove_tags))
+}
+
+/// The routes whose URLs carry their own authority.
+pub fn keyless_routes() -> Router<Node> {
+    Router::new().route("/uploads/{hash}", put(upload))
+}
+
+/// The path's segment that has `after` others behind it.
+fn segment(uri: &Uri, after: usize) -> String {
+    decode(uri.path().rsplit('/').nth(after).unwrap_or_default())
+}
+
+fn no_template(name: &str) -> Error {
+    Error::new(StatusCode::NOT_FOUND, format!("template '{name}' was not found; see `aenv template list`"))
+}
+
+async fn find_template(node: &Node, name: &str) -> Result<TemplateName> {
+    node.catalog().template_name(name).await?.ok_or_else(|| no_template(name))
+}
+
+async fn find_job(node: &Node, template: &str, id: &str) -> Result<Job> {
+    let template = find_template(node, template).await?;
+    let job = match id.parse() {
+        Ok(id) => node.catalog().job(id).await?,
+        Err(_) => None,
+    };
+    job.filter(|job| job.template_id == template.id).ok_or_else(|| {
+        let message = format!("build '{id}' of '{}' was not found; it may have been deleted", template.name);
+        Error::new(StatusCode::NOT_FOUND, message)
+    })
+}
+
+async fn announce(State(node): State<Node>, Body(request): Body<NewBuild>) -> Result<(StatusCode, Json<BuildCreated>)> {
+    let (Job { id, template_id, tags, .. }, name) = node.announce_build(request).await?;
+    let (names, aliases) = (vec![name.clone()], vec![name]);
+    Ok((StatusCode::ACCEPTED, Json(BuildCreated { template_id, build_id: id, public: false, names, aliases, tags })))
+}
+
+async fn announce_older(
+    State(node): State<Node>,
+    Body(request): Body<NewBuild>,
+) -> Result<(StatusCode, Json<Template>)> {
+    let (job, name) = node.announce_build(request).await?;
+    let template = Template {
+        build_count: node.catalog().history(&job.template_id).await?.len() as u64,
+        template_id: job.template_id,
+        build_id: job.id,
+        names: vec![name.clone()],
+        aliases: vec![name],
+        tags: job.tags,
+        image_ref: None,
+        cpu_count: job.cpus,
+        memory_mb: job.memory_mib,
+        disk_size_mb: 0,
+        public: false,
+        created_at: job.created_at,
+        updated_at: job.updated_at,
+        created_by: None,
+        last_spawned_at: None,
+        spawn_count: 0,
+        envd_version: ENVD_VERSION.to_owned(),
+        build_status: "waiting".to_owned(),
+    };
+    Ok((StatusCode::ACCEPTED, Json(template)))
+}
+
+async fn offer_upload(
+    State(node): State<Node>,
+    Name(name): Name,
+    uri: Uri,
+    headers: HeaderMap,
+) -> Result<(StatusCode, Json<Upload>)> {
+    find_template(&node, &name).await?;
+    let hash = segment(&uri, 0);
+    let present = node.uploads().find(&hash)?.is_some();
+    // The client reaches this server by whatever way it just did.
+    let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok()?.split(',').next());
+    let scheme = header("x-forwarded-proto").or(uri.scheme_str()).unwrap_or("http");
+    let host = header("x-forwarded-host").or(header(HOST.as_str())).or(uri.authority().map(|host| host.as_str()));
+    let host = host.ok_or_else(|| Error::invalid("the request has no Host header"))?;
+    let url = format!("{scheme}://{host}/uploads/{hash}?ticket={}", node.uploads().ticket(&hash));
+    Ok((StatusCode::CREATED, Json(Upload { present, url })))
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct UploadQuery {
+    ticket: String,
+}
+
+async fn upload(
+    State(node): State<Node>,
+    Query(query): Query<UploadQuery>,
+    uri: Uri,
+    headers: HeaderMap,
+    body: axum::body::Body,
+) -> Result<StatusCode> {
+    let hash = segment(&uri, 0);
+    if !node.uploads().admits(&hash, &query.ticket) {
+        return Err(Error::new(StatusCode::FORBIDDEN, "this upload URL is wrong or has expired; ask for a new one"));
+    }
+    if headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok()) > Some(LARGEST_UPLOAD) {
+        let message = format!("the files are over {} GiB; copy them in parts", LARGEST_UPLOAD >> 30);
+        return Err(Error::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+    }
+    node.uploads().receive(&hash, body).await?;
+    Ok(StatusCode::OK)
+}
+
+async fn start(State(node): State<Node>, Name(name): Name, uri: Uri, Body(plan): Body<Plan>) -> Result<StatusCode> {
+    node.start_build(find_job(&node, &name, &segment(&uri, 0)).await?, plan).await?;
+    Ok(StatusCode::ACCEPTED)
+}
+
+async fn progress(
+    State(node): State<Node>,
+    Name(name): Name,
+    uri: Uri,
+    Query(query): Query<ProgressQuery>,
+) -> Result<Json<Progress>> {
+    // The status comes first, so that a final one is never paired with an unfinished log.
+    let Job { id, template_id, status, reason, .. } = find_job(&node, &name, &segment(&uri, 1)).await?;
+    let limit = query.limit.unwrap_or(LOG_PAGE).min(LONGEST_LOG_PAGE);
+    let log_entries = node.catalog().log(id, query.logs_offset, limit).await?;
+    Ok(Json(Progress { template_id, build_id: id, status, logs: Vec::new(), log_entries, reason }))
+}
+
+async fn list(State(node): State<Node>, Name(name): Name, Query(query): Query<BuildQuery>) -> Result<Response> {
+    let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
+    let statuses = query.statuses.split_terminator(',').map(|status| serde_json::from_value(status.into()));
+    let statuses: Vec<Status> = statuses
+        .collect::<std::result::Result<_, _>>()
+        .map_err(|error| Error::invalid(format!("statuses: {error}")))?;
+    let wanted = |job: &Job| {
+        (statuses.is_empty() || statuses.contains(&job.status))
+            && (query.tags.is_empty() || query.tags.split(',').any(|wanted| job.tags.iter().any(|tag| tag == wanted)))
+    };
+    let found = node.catalog().history_page(&find_template(&node, &name).await?.id, wanted, after, limit).await?;
+    Ok(page(found.items.into_iter().map(Job::summary).collect(), found.next))
+}
+
+async fn detail(State(node): State<Node>, Name(name): Name) -> Result<Json<TemplateDetail>> {
+    let template = find_template(&node, &name).await?;
+    let history = node.catalog().history(&template.id).await?;
+    let mut defaults = history.iter().filter(|job| job.tags.iter().any(|tag| tag == DEFAULT_TAG));
+    let latest = defaults.clone().next().or(history.first()).ok_or_else(|| no_template(&name))?;
+    Ok(Json(TemplateDetail {
+        template_id: template.id,
+        names: vec![template.name],
+        public: false,
+        is_default: false,
+        created_at: template.created_at,
+        updated_at: history.iter().map(|job| job.updated_at).fold(template.created_at, Ord::max),
+        created_by: None,
+        last_spawned_at: None,
+        spawn_count: 0,
+        build_count: history.len() as u64,
+        build_status: latest.status,
+        default_build: defaults.find(|job| job.status == Status::Ready).cloned().map(Job::summary),
+    }))
+}
+
+/// A template's builds that are ready or have started, newest first. Clients build what they cannot find, so a template
+/// whose builds all failed or were abandoned counts as absent.
+async fn live_builds(node: &Node, name: &str) -> Result<Vec<Job>> {
+    let mut history = node.catalog().history(&find_template(node, name).await?.id).await?;
+    history.retain(|job| matches!(job.status, Status::Building | Status::Ready));
+    if history.is_empty() { Err(no_template(name)) } else { Ok(history) }
+}
+
+async fn alias(State(node): State<Node>, uri: Uri) -> Result<Json<Alias>> {
+    let given = segment(&uri, 0);
+    let (name, tag) = given.split_once(':').map_or((given.as_str(), None), |(name, tag)| (name, Some(tag)));
+    let has_tag = |job: &Job| tag.is_none_or(|tag| job.tags.iter().any(|own| own == tag) || job.id.to_string() == tag);
+    let job = live_builds(&node, name).await?.into_iter().find(has_tag).ok_or_else(|| no_template(&given))?;
+    Ok(Json(Alias { template_id: job.template_id, public: false }))
+}
+
+/// A tag that no finished build has yet is listed with the newest build that is to get it.
+async fn tags(State(node): State<Node>, Name(name): Name) -> Result<Json<Vec<Tag>>> {
+    let mut builds = live_builds(&node, &name).await?;
+    builds.sort_by_key(|job| job.status != Status::Ready);
+    let mut tags = Vec::new();
+    for Job { id, tags: names, created_at, .. } in builds {
+        tags.extend(names.into_iter().map(|tag| Tag { tag, build_id: id, created_at }));
+    }
+    tags.sort_by(|one, other| one.tag.cmp(&other.tag));
+    tags.dedup_by(|later, earlier| later.tag == earlier.tag);
+    Ok(Json(tags))
+}
+
+async fn assign_tags(
+    State(node): State<Node>,
+    Body(request): Body<AssignTags>,
+) -> Result<(StatusCode, Json<AssignedTags>)> {
+    let (build_id, tags) = node.tag_build(&request.target, request.tags).await?;
+    Ok((StatusCode::CREATED, Json(AssignedTags { build_id, tags })))
+}
+
+async fn remove_tags(State(node): State<Node>, Body(request): Body<RemoveTags>) -> Result<StatusCode> {
+    match request {
+        // Without a body, this is the route that deletes a template, which happens to be called `tags`.
+        RemoveTags { name: None, tags: None } => node.delete_template("tags").await?,
+        RemoveTags { name, tags } => {
+            let template = find_template(&node, &name.unwrap_or_default()).await?;
+            node.remove_tags(&template.id, tags.unwrap_or_default()).await?;
+        }
+    }
+    Ok(StatusCode::NO_CONTENT)
+}

@@ -1,0 +1,123 @@
+//! A build's log, which reaches the catalog in batches.
+
+use std::{collections::VecDeque, time::Duration};
+
+use aenv_api::build::{Level, LogEntry, Reason};
+use aenv_catalog::Catalog;
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use uuid::Uuid;
+
+const INTERVAL: Duration = Duration::from_millis(250);
+/// How much of its commands' output a log keeps.
+const MOST_LINES: usize = 20_000;
+const MOST_BYTES: usize = 4 << 20;
+/// How many of a step's last lines the reason for its failure repeats.
+const TAIL: usize = 10;
+
+pub struct Log {
+    job: Uuid,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    stored: usize,
+    pending: Vec<LogEntry>,
+    /// The lines and bytes of output so far.
+    output: (usize, usize),
+    /// The current step as clients number it, and its title.
+    step: Option<(String, String)>,
+    tail: VecDeque<String>,
+}
+
+impl State {
+    fn push(&mut self, level: Level, message: &str) {
+        let step = self.step.as_ref().map_or("base", |(step, _)| step).to_owned();
+        self.pending.push(LogEntry { timestamp: Timestamp::now(), level, message: message.to_owned(), step });
+    }
+
+    fn is_full(&self) -> bool {
+        self.output.0 >= MOST_LINES || self.output.1 >= MOST_BYTES
+    }
+}
+
+impl Log {
+    pub fn new(job: Uuid) -> Self {
+        Self { job, state: Mutex::default() }
+    }
+
+    pub fn begin(&self, step: &str, title: &str) {
+        let mut state = self.state.lock();
+        state.step = Some((step.to_owned(), title.to_owned()));
+        state.tail.clear();
+        state.push(Level::Info, title);
+    }
+
+    pub fn say(&self, level: Level, message: &str) {
+        self.state.lock().push(level, message);
+    }
+
+    /// Adds a line that a command wrote.
+    pub fn output(&self, line: &str) {
+        let mut state = self.state.lock();
+        if state.tail.len() == TAIL {
+            state.tail.pop_front();
+        }
+        state.tail.push_back(line.to_owned());
+        if !state.is_full() {
+            state.output = (state.output.0 + 1, state.output.1 + line.len());
+            state.push(Level::Info, line);
+            if state.is_full() {
+                state.push(Level::Warn, "The log is full, so further output of commands is left out");
+            }
+        }
+    }
+
+    /// Blames the current step.
+    pub fn fail(&self, cause: &str) -> Reason {
+        let mut state = self.state.lock();
+        let (step, title) = state.step.clone().unzip();
+        let mut message = title.map_or(cause.to_owned(), |title| format!("{title}: {cause}"));
+        state.push(Level::Error, &message.replace('\n', " "));
+        message.extend(state.tail.iter().flat_map(|line| ["\n  ", line]));
+        Reason { message, step }
+    }
+
+    /// Writes what is pending. After a failure it stays so.
+    pub async fn store(&self, catalog: &Catalog) -> aenv_catalog::Result<()> {
+        let (stored, pending) = {
+            let state = self.state.lock();
+            (state.stored, state.pending.clone())
+        };
+        if !pending.is_empty() {
+            catalog.append_log(self.job, stored, &pending).await?;
+            let mut state = self.state.lock();
+            state.stored += pending.len();
+            state.pending.drain(..pending.len());
+        }
+        Ok(())
+    }
+
+    /// Keeps the catalog up to date until `work` is done. Gives it up if the job is deleted.
+    pub async fn store_during<T>(&self, catalog: &Catalog, work: impl Future<Output = T>) -> Option<T> {
+        let done = tokio_util::sync::CancellationToken::new();
+        let work = async {
+            let result = done.run_until_cancelled(work).await;
+            done.cancel();
+            result
+        };
+        // A write is never dropped half way, since it would be unknown whether it happened.
+        let storing = async {
+            while done.run_until_cancelled(tokio::time::sleep(INTERVAL)).await.is_some() {
+                if let Err(error) = self.store(catalog).await {
+                    tracing::warn!(build = %self.job, "cannot store its log: {error}");
+                }
+                if matches!(catalog.job(self.job).await, Ok(None)) {
+                    done.cancel();
+                }
+            }
+        };
+        tokio::join!(work, storing).0
+    }
+}

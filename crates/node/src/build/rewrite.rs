@@ -1,0 +1,249 @@
+//! Reading tars from clients and guests, and writing the ones that a guest unpacks. Nothing is unpacked on the host.
+
+use std::{
+    cell::Cell,
+    collections::BTreeMap,
+    fs::File,
+    io::{self, BufRead, BufReader, Read, Seek, Write},
+    path::{Component, Path, PathBuf},
+};
+
+use tar::{Archive, Builder, EntryType, Header};
+
+use super::{pattern::Pattern, uploads::LARGEST_UPLOAD};
+
+/// The `tar` crate holds an entry's headers in memory, whatever their size.
+const LONGEST_HEADERS: u64 = 1 << 20;
+const MOST_PICKED: usize = 100_000;
+
+/// Something that a pattern picks.
+pub enum Picked {
+    File,
+    Directory,
+    /// A file that is itself a tar, and its contents.
+    Archive(File),
+}
+
+/// Where what is picked goes, relative to the directory that the new tar is unpacked in.
+pub struct Placement {
+    /// Replaces the name of a file that is picked itself.
+    pub name: Option<PathBuf>,
+    pub mode: Option<u32>,
+}
+
+/// Lists what `pattern` picks, by path. Archives count as such only if there is a `scratch` directory to put them in.
+pub fn survey(tar: &File, pattern: &Pattern, scratch: Option<&Path>) -> io::Result<BTreeMap<PathBuf, Picked>> {
+    let mut found = BTreeMap::new();
+    each_entry(tar, |path, entry| {
+        let Some((picked, below)) = pattern.split(path) else { return Ok(()) };
+        let kind = match (entry.header().entry_type(), scratch) {
+            (kind, _) if kind.is_dir() || below != Path::new("") => Picked::Directory,
+            (EntryType::Regular, Some(scratch)) if entry.size() <= LARGEST_UPLOAD => {
+                let mut file = tempfile::tempfile_in(scratch)?;
+                io::copy(entry, &mut file)?;
+                if is_archive(&file) { Picked::Archive(file) } else { Picked::File }
+            }
+            _ => Picked::File,
+        };
+        found.insert(picked, kind);
+        match found.len() {
+            ..=MOST_PICKED => Ok(()),
+            _ => Err(io::Error::other(format!("over {MOST_PICKED} files match; copy their directory instead"))),
+        }
+    })?;
+    Ok(found)
+}
+
+/// Writes a tar of what `pattern` picks, but for the paths in `skipped`. A directory stands for its contents.
+pub fn rewrite(
+    tar: &File,
+    pattern: &Pattern,
+    skipped: &[PathBuf],
+    placement: &Placement,
+    output: impl Write,
+) -> io::Result<()> {
+    let place = |path: &Path, is_directory: bool| match pattern.split(path)? {
+        (picked, _) if skipped.contains(&picked) => None,
+        (_, below) if below != Path::new("") => Some(below.to_owned()),
+        _ if is_directory => Some(".".into()),
+        (picked, _) => placement.name.clone().or(picked.file_name().map(PathBuf::from)),
+    };
+    let mut builder = Builder::new(output);
+    each_entry(tar, |path, entry| {
+        let (old, mut header) = (entry.header().clone(), Header::new_gnu());
+        let kind = old.entry_type();
+        let Some(name) = place(path, kind.is_dir()) else { return Ok(()) };
+        header.set_entry_type(kind);
+        header.set_mode(placement.mode.map_or_else(|| old.mode(), Ok)? & 0o7777);
+        header.set_uid(old.uid().unwrap_or(0));
+        header.set_gid(old.gid().unwrap_or(0));
+        header.set_mtime(old.mtime().unwrap_or(0));
+        header.set_size(0);
+        let target = entry.link_name()?.unwrap_or_default().into_owned();
+        match kind {
+            EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
+                header.set_entry_type(EntryType::Regular);
+                header.set_size(entry.size());
+                builder.append_data(&mut header, name, entry)
+            }
+            EntryType::Link => {
+                let outside = || io::Error::other(format!("{path:?} is a hard link to {target:?}; copy both at once"));
+                builder.append_link(&mut header, name, place(&relative(&target)?, false).ok_or_else(outside)?)
+            }
+            // The builder would tidy a short target, and it keeps a long one as it is.
+            EntryType::Symlink => match header.set_link_name_literal(target.as_os_str().as_encoded_bytes()) {
+                Ok(()) => builder.append_data(&mut header, name, io::empty()),
+                Err(_) => builder.append_link(&mut header, name, target),
+            },
+            _ => {
+                header.set_device_major(old.device_major().ok().flatten().unwrap_or(0))?;
+                header.set_device_minor(old.device_minor().ok().flatten().unwrap_or(0))?;
+                builder.append_data(&mut header, name, io::empty())
+            }
+        }
+    })?;
+    builder.into_inner()?.flush()
+}
+
+/// A tar of files, each a name, a mode and contents. A name that ends in a slash makes a directory.
+pub fn pack<'a>(files: impl IntoIterator<Item = (&'a str, u32, &'a [u8])>) -> io::Result<Vec<u8>> {
+    let mut builder = Builder::new(Vec::new());
+    for (name, mode, contents) in files {
+        let mut header = Header::new_gnu();
+        header.set_entry_type(if name.ends_with('/') { EntryType::Directory } else { EntryType::Regular });
+        header.set_mode(mode);
+        header.set_uid(0);
+        header.set_gid(0);
+        header.set_mtime(jiff::Timestamp::now().as_second().unsigned_abs());
+        header.set_size(contents.len() as u64);
+        builder.append_data(&mut header, name, contents)?;
+    }
+    builder.into_inner()
+}
+
+type Entry<'a, 'b> = tar::Entry<'a, Rationed<'b>>;
+
+fn each_entry(tar: &File, mut visit: impl FnMut(&Path, &mut Entry) -> io::Result<()>) -> io::Result<()> {
+    let left = Cell::new(LONGEST_HEADERS);
+    let mut archive = Archive::new(Rationed { stream: decompressed(tar)?, left: &left });
+    for entry in archive.entries()? {
+        // The crate's message would quote the header's bytes.
+        let mut entry = entry.map_err(|_| io::Error::other("the archive is damaged, or is not a tar"))?;
+        left.set(aenv_image::DISK_SIZE);
+        if entry.header().entry_type() != EntryType::XGlobalHeader {
+            visit(&relative(&entry.path()?)?, &mut entry)?;
+        }
+        io::copy(&mut entry, &mut io::sink())?;
+        left.set(LONGEST_HEADERS);
+    }
+    Ok(())
+}
+
+/// A stream that gives no more than `left`, and may not end, since a whole tar says where it does.
+struct Rationed<'a> {
+    stream: Box<dyn Read + 'a>,
+    left: &'a Cell<u64>,
+}
+
+impl Read for Rationed<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.stream.read(buffer)?;
+        if count == 0 && !buffer.is_empty() {
+            return Err(io::Error::other("the archive is cut short"));
+        }
+        self.left
+            .set(self.left.get().checked_sub(count as u64).ok_or_else(|| io::Error::other("a file is too large"))?);
+        Ok(count)
+    }
+}
+
+fn relative(path: &Path) -> io::Result<PathBuf> {
+    if path.components().any(|component| component == Component::ParentDir) {
+        return Err(io::Error::other(format!("{path:?} leads out of the archive")));
+    }
+    Ok(path.components().filter(|component| matches!(component, Component::Normal(_))).collect())
+}
+
+fn decompressed<'a>(mut file: &'a File) -> io::Result<Box<dyn Read + 'a>> {
+    file.rewind()?;
+    let mut stream = BufReader::with_capacity(64 << 10, file);
+    Ok(match stream.fill_buf()? {
+        [0x1f, 0x8b, 8, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(stream)),
+        [b'B', b'Z', b'h', _, 0x31, 0x41, ..] => Box::new(bzip2::bufread::MultiBzDecoder::new(stream)),
+        [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Box::new(lzma_rust2::XzReader::new(stream, true)),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(stream)?),
+        _ => Box::new(stream),
+    })
+}
+
+/// As in Docker, the contents decide and the name does not.
+fn is_archive(file: &File) -> bool {
+    let mut header = Header::new_old();
+    if decompressed(file).and_then(|mut stream| stream.read_exact(header.as_mut_bytes())).is_err() {
+        return false;
+    }
+    let stated = header.cksum().ok();
+    header.set_cksum();
+    stated.is_some() && stated == header.cksum().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn file(bytes: &[u8]) -> File {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(bytes).unwrap();
+        file
+    }
+
+    fn rewritten(tar: &[u8], pattern: &str, name: Option<&str>) -> io::Result<Vec<String>> {
+        let (mut output, mut names) = (Vec::new(), Vec::new());
+        let placement = Placement { name: name.map(PathBuf::from), mode: None };
+        rewrite(&file(tar), &Pattern::new(pattern), &[], &placement, &mut output)?;
+        each_entry(&file(&output), |path, _| {
+            names.push(path.display().to_string());
+            Ok(())
+        })?;
+        Ok(names)
+    }
+
+    #[test]
+    fn a_directory_stands_for_its_contents_and_a_file_for_itself() {
+        let tar = pack(["a/", "a/b/", "a/b/c", "a/d", "e"].map(|name| (name, 0o644, &[][..]))).unwrap();
+        assert_eq!(rewritten(&tar, "a", None).unwrap(), ["", "b", "b/c", "d"]);
+        assert_eq!(rewritten(&tar, "a/*", None).unwrap(), ["", "c", "d"]);
+        assert_eq!(rewritten(&tar, "a/b/c", Some("new")).unwrap(), ["new"]);
+        assert_eq!(rewritten(&tar, ".", None).unwrap(), ["a", "a/b", "a/b/c", "a/d", "e"]);
+    }
+
+    #[test]
+    fn a_tar_that_is_cut_anywhere_or_leads_outside_is_refused() {
+        let mut tar = pack([("aa/b", 0o644, &[7; 600][..])]).unwrap();
+        for length in [0, 100, 512, 700, 1536] {
+            assert!(rewritten(&tar[..length], ".", None).is_err(), "{length}");
+        }
+        let mut header = Header::from_byte_slice(&tar[..512]).clone();
+        header.as_old_mut().name[..2].copy_from_slice(b"..");
+        header.set_cksum();
+        tar[..512].copy_from_slice(header.as_bytes());
+        assert!(rewritten(&tar, ".", None).unwrap_err().to_string().contains("leads out"));
+    }
+
+    #[test]
+    fn archives_are_known_by_their_contents() {
+        let inner = pack([("inner", 0o644, &b"text"[..])]).unwrap();
+        let compress = |program: &str, bytes: &[u8]| {
+            let mut input = file(bytes);
+            input.rewind().unwrap();
+            std::process::Command::new(program).stdin(input).output().unwrap().stdout
+        };
+        for program in ["cat", "gzip", "bzip2", "xz", "zstd"] {
+            let (archive, text) = (compress(program, &inner), compress(program, &[b'0'; 2000]));
+            let outer = file(&pack([("a.txt", 0o644, &archive[..]), ("b.tar", 0o644, &text[..])]).unwrap());
+            let found = survey(&outer, &Pattern::new("*"), Some(&std::env::temp_dir())).unwrap();
+            assert!(matches!(Vec::from_iter(found.values())[..], [Picked::Archive(_), Picked::File]), "{program}");
+            assert_eq!(rewritten(&archive, ".", None).unwrap(), ["inner"]);
+        }
+    }
+}
