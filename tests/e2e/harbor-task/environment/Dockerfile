@@ -1,0 +1,5 @@
+FROM e2bdev/base
+ENV ANSWER=/task/answer
+WORKDIR /task
+COPY data data
+RUN chmod a-w data/numbers.txt
