@@ -25,7 +25,8 @@ pub use crate::{
 };
 
 /// Entry `n` takes the schema from version `n` to `n + 1`. A released entry never changes.
-const MIGRATIONS: &[&str] = &[include_str!("../migrations/1.sql"), include_str!("../migrations/3.sql"), include_str!("../migrations/4.sql")];
+const MIGRATIONS: &[&str] =
+    &[include_str!("../migrations/1.sql"), include_str!("../migrations/3.sql"), include_str!("../migrations/4.sql")];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -1,5 +1,7 @@
 //! The routes that build templates, and those that describe and tag their builds.
 
+use std::sync::Arc;
+
 use aenv_api::{
     build::{
         Alias, AssignTags, AssignedTags, BuildCreated, BuildQuery, NewBuild, Plan, Progress, ProgressQuery, RemoveTags,
@@ -11,7 +13,7 @@ use aenv_api::{
 use aenv_catalog::{Job, TemplateName};
 use aenv_node::{LARGEST_UPLOAD, Node};
 use axum::{
-    Json, Router,
+    Extension, Json, Router,
     extract::State,
     response::Response,
     routing::{get, post, put},
@@ -23,6 +25,7 @@ use http::{
 use serde::Deserialize;
 
 use crate::{
+    Gateway,
     error::{Error, Result},
     extract::{Body, Name, Query, decode, page, paging},
 };
@@ -110,6 +113,7 @@ async fn announce_older(
 
 async fn offer_upload(
     State(node): State<Node>,
+    Extension(gateway): Extension<Arc<Gateway>>,
     Name(name): Name,
     uri: Uri,
     headers: HeaderMap,
@@ -119,7 +123,7 @@ async fn offer_upload(
     let present = node.uploads().find(&hash)?.is_some();
     // The client reaches this server by whatever way it just did.
     let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok()?.split(',').next());
-    let scheme = header("x-forwarded-proto").or(uri.scheme_str()).unwrap_or("http");
+    let scheme = header("x-forwarded-proto").unwrap_or(if gateway.has_tls { "https" } else { "http" });
     let host = header("x-forwarded-host").or(header(HOST.as_str())).or(uri.authority().map(|host| host.as_str()));
     let host = host.ok_or_else(|| Error::invalid("the request has no Host header"))?;
     let url = format!("{scheme}://{host}/uploads/{hash}?ticket={}", node.uploads().ticket(&hash));
