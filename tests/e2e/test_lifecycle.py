@@ -104,9 +104,9 @@ def test_expiry_pauses_when_asked(server):
 
 
 def test_a_paused_sandbox_does_not_expire(sandbox):
-    sandbox.set_timeout(2 * SLOWNESS)
+    sandbox.set_timeout(5)
     sandbox.pause()
-    time.sleep(2 * SLOWNESS + 1)
+    time.sleep(6)
     assert run(sandbox.connect(), "echo alive") == "alive"
 
 

@@ -229,7 +229,7 @@ async fn cause(process: &Process, console: &Console) -> String {
     if let Some(panic) = output.lines().find_map(|line| line.split_once("Kernel panic - not syncing: ")) {
         return format!("the guest's kernel panicked: {}", panic.1.trim());
     }
-    if output.contains("reboot: ") {
+    if output.contains("reboot: ") || status == "exited with status 0" && !output.contains("terminating on signal") {
         return "the guest rebooted or powered off".to_owned();
     }
     let routine =

@@ -9,6 +9,7 @@ import time
 SLOWNESS = 15 if os.environ.get("AENV_TEST_LAB") == "1" else 1
 PATIENCE = 60 * SLOWNESS
 MIB = 1 << 20
+LONG = os.environ.get("AENV_TEST_LONG") == "1"
 
 
 def wait_for(condition, what, patience=PATIENCE):

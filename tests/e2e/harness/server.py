@@ -13,7 +13,7 @@ from pathlib import Path
 
 import httpx
 
-from . import PATIENCE, free_port, wait_for
+from . import PATIENCE, catalog, free_port, wait_for
 
 
 def binary():
@@ -77,6 +77,10 @@ class Server:
         self.process.terminate()
         assert self.process.wait(PATIENCE) == 0
 
+    def crash(self):
+        self.process.kill()
+        self.process.wait()
+
     def restart(self):
         self.terminate()
         self.start()
@@ -119,10 +123,31 @@ class Server:
         """The PIDs of the sandboxes' machines, and of those that wait in pools."""
         return [pid for pid, name in self.processes().items() if name.startswith(("qemu", "firecracker"))]
 
+    def machine_of(self, sandbox_id):
+        """The root directory and the PID of a running sandbox's hypervisor."""
+        root = (
+            self.home
+            / "run/machines"
+            / catalog.query(self, "SELECT detail FROM sandboxes WHERE id = ?", sandbox_id)[0][0]
+        )
+        for pid in self.hypervisors():
+            with contextlib.suppress(OSError):
+                if root.samefile(f"/proc/{pid}/root"):
+                    return root, pid
+        raise AssertionError(f"{sandbox_id} has no hypervisor")
+
+    def machines_in_use(self):
+        """How many hypervisors there are outside the pools, once the server is idle."""
+        self.settle()
+        return len(self.hypervisors()) - self.api("GET", "/nodes").json()[0]["pooledMachines"]
+
     def blobs(self):
         """The bytes on disk of each sealed layer, by path."""
         files = (path for path in (self.home / "local/blobs").rglob("*") if path.is_file())
         return {path: path.stat().st_blocks * 512 for path in files}
+
+    def blob_size(self, blob_id):
+        return (self.home / "local/blobs" / blob_id).stat().st_size
 
     def settle(self):
         """Waits until the server has nothing to do in the background."""

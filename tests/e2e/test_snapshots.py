@@ -1,0 +1,235 @@
+"""Snapshots, forks and rollbacks hold exactly what they should."""
+
+import json
+import time
+
+import pytest
+from e2b import Sandbox
+
+from harness import LONG, MIB, PATIENCE, catalog, wait_for
+from harness.guest import ask_witness, background, create, run, start_witness, succeeds
+from harness.server import assert_refused
+
+
+def snapshot(server, sandbox, **body):
+    return server.api("POST", f"/sandboxes/{sandbox.sandbox_id}/snapshots", 201, json=body).json()["snapshotID"]
+
+
+def test_a_snapshot_leaves_commands_and_streams_running(server, sandbox):
+    secret = start_witness(sandbox)
+    run(sandbox, "mkfifo /tmp/go")
+    command = background(sandbox, "echo before; read -r </tmp/go; echo after")
+    taken = sandbox.create_snapshot()
+    assert ask_witness(sandbox) == (secret, 2)
+    run(sandbox, "echo >/tmp/go; touch later")
+    assert command.wait().stdout == "before\nafter\n"
+
+    clone = create(taken.snapshot_id)
+    assert ask_witness(clone) == (secret, 2)
+    assert not succeeds(clone, "test -e later")
+    assert [item.snapshot_id for item in sandbox.list_snapshots().next_items()] == [taken.snapshot_id]
+    assert Sandbox.delete_snapshot(taken.snapshot_id)
+    assert not Sandbox.delete_snapshot(taken.snapshot_id)
+    sandbox.kill()
+    clone.pause()
+    assert ask_witness(clone.connect()) == (secret, 3)
+
+
+@pytest.mark.host_only
+def test_the_command_line_snapshots_forks_and_rolls_back(server):
+    sandbox = server.start_sandbox("base")
+
+    def note(sandbox, *text):
+        script = 'echo "$1" >note' if text else "cat note"
+        return server.cli("exec", sandbox, "sh", "-c", script, "-", *text).stdout.strip()
+
+    note(sandbox, "first")
+    first = server.json("snapshot", "create", sandbox, "--name", "prepared")["snapshotID"]
+    note(sandbox, "second")
+    second = server.json("snapshot", "create", sandbox, "--name", "prepared")["snapshotID"]
+    listed = [
+        (item["snapshotID"], item["names"]) for item in server.json("snapshot", "list") if item["sandboxID"] == sandbox
+    ]
+    assert listed == [(second, ["prepared:default"]), (first, [])]
+    assert note(server.start_sandbox("prepared")) == "second"
+
+    server.cli("rollback", sandbox, first)
+    assert [note(child["sandbox"]["sandboxID"]) for child in server.json("fork", sandbox, "-n", "2")] == ["first"] * 2
+    server.cli("snapshot", "delete", first, second)
+    assert_refused(server.cli("rollback", sandbox, first, check=False), first, "not found")
+    assert_refused(server.cli("start", "-d", "prepared", check=False), "not found")
+    assert note(sandbox) == "first"
+
+
+@pytest.mark.parametrize("parent_is", ["running", "paused"])
+def test_children_share_a_past_and_nothing_else(server, parent_is):
+    parent = create(envs={"KEPT": "yes"}, metadata={"group": "7"})
+    secret = start_witness(parent)
+    if parent_is == "paused":
+        parent.pause()
+    before = server.info(parent.sandbox_id)
+    count = 100 if LONG and parent_is == "running" else 3
+    results = server.api("POST", f"/sandboxes/{parent.sandbox_id}/fork", 201, json={"count": count, "timeout": 3600})
+    assert server.info(parent.sandbox_id) == before
+    children = [Sandbox.connect(result["sandbox"]["sandboxID"]) for result in results.json()]
+
+    draws = [
+        run(child, "head -c 16 /dev/urandom | base64; echo $KEPT $E2B_SANDBOX_ID | tee own").split()
+        for child in children
+    ]
+    assert [draw[1:] for draw in draws] == [["yes", child.sandbox_id] for child in children]
+    assert len({draw[0] for draw in draws}) == count
+    assert len({server.info(child.sandbox_id)["envdAccessToken"] for child in children}) == count
+    for child in children[:3]:
+        assert server.agent(child.sandbox_id, before["envdAccessToken"], "GET", "/envs").status_code == 401
+        assert server.info(child.sandbox_id)["metadata"] == {"group": "7"}
+        assert (ask_witness(child), run(child, "cat own")) == ((secret, 2), f"yes {child.sandbox_id}")
+    assert ask_witness(parent.connect()) == (secret, 2)
+    assert not succeeds(parent, "test -e own")
+
+
+def test_the_sdk_forks(sandbox):
+    secret = start_witness(sandbox)
+    assert [ask_witness(child) for child in sandbox.fork(count=2)] == [(secret, 2)] * 2
+
+
+def test_a_rollback_keeps_the_id_token_and_deadline(server, sandbox):
+    secret = start_witness(sandbox)
+    earlier = snapshot(server, sandbox)
+    before = server.info(sandbox.sandbox_id)
+    for paused in (False, True):
+        assert ask_witness(sandbox) == (secret, 2)
+        run(sandbox, "test ! -e later && touch later && sync")
+        if paused:
+            sandbox.pause()
+        server.api("POST", f"/sandboxes/{sandbox.sandbox_id}/rollback", 200, json={"snapshotID": earlier})
+        assert paused or server.info(sandbox.sandbox_id) == before
+    assert (ask_witness(sandbox), run(sandbox, "ls")) == ((secret, 2), "")
+    assert server.machines_in_use() == 1
+
+
+def test_the_disk_alone_has_files_that_were_only_cached(server, sandbox):
+    def rebooted_with(sandbox):
+        assert not succeeds(sandbox, "test -e /dev/shm/memory")
+        return run(sandbox, "cat cached; touch /dev/shm/memory").split()
+
+    run(sandbox, "touch /dev/shm/memory; echo one >>cached")
+    disk = snapshot(server, sandbox, memory=False)
+    run(sandbox, "test -e /dev/shm/memory && echo two >>cached && sync")
+    assert rebooted_with(create(disk)) == ["one"]
+
+    run(sandbox, "echo three >>cached")
+    server.api("POST", f"/sandboxes/{sandbox.sandbox_id}/pause", 204, json={"memory": False})
+    assert rebooted_with(sandbox.connect()) == ["one", "two", "three"]
+
+    run(sandbox, "echo four >>cached")
+    sandbox.pause()
+    connect = f"/v2/sandboxes/{sandbox.sandbox_id}/connect"
+    server.api("POST", connect, 400, json={"memoryMB": 256})
+    assert server.api("POST", connect, 201, json={"memory": False, "memoryMB": 256}).json()["memoryMB"] == 256
+    assert rebooted_with(sandbox) == ["one", "two", "three", "four"]
+
+
+def test_each_snapshot_of_a_running_source_holds_only_its_changes(server, sandbox):
+    def stored_by_snapshot():
+        taken = snapshot(server, sandbox)
+        manifest = catalog.manifest(server, taken)
+        layers = {layer["id"] for layer in manifest["disk"] + manifest["memory"]["layers"]}
+        return taken, layers
+
+    def size(layers):
+        return sum(server.blob_size(layer) for layer in layers)
+
+    run(sandbox, "head -c 24M /dev/urandom >/dev/shm/noise; head -c 8M /dev/urandom >noise; sync")
+    _, first = stored_by_snapshot()
+    # Zeros written over data are data.
+    run(sandbox, "for file in /dev/shm/noise noise; do dd if=/dev/zero of=$file bs=1M count=2 conv=notrunc,fsync; done")
+    digests = run(sandbox, "md5sum /dev/shm/noise noise")
+    taken, second = stored_by_snapshot()
+    assert first < second
+    assert 2 * MIB < size(second - first) < 16 * MIB
+    clone = create(taken)
+    assert run(clone, "echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null; md5sum /dev/shm/noise noise") == digests
+
+
+@pytest.mark.timeout(20 * PATIENCE)
+def test_a_long_line_of_pauses_and_snapshots_loses_nothing_and_stays_shallow(server, sandbox):
+    secret, cycles = start_witness(sandbox), 500 if LONG else 50
+    for cycle in range(cycles):
+        step = f"echo {cycle} >>log; sync log; echo >/tmp/question; cat /tmp/answer"
+        assert run(sandbox, step).split() == [secret, str(cycle + 2)]
+        # Stretches of each, since a source that keeps running swaps merged layers in under its open disk.
+        if cycle % 50 < 20:
+            Sandbox.delete_snapshot(snapshot(server, sandbox))
+        else:
+            sandbox.pause()
+            manifest = catalog.manifest(server, catalog.snapshot_of(server, sandbox.sandbox_id))
+            assert len(manifest["disk"]) - manifest["image_layers"] <= 32
+            assert len(manifest["memory"]["layers"]) <= 33
+            sandbox.connect()
+    log = run(sandbox, "echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null; cat log")
+    assert log.split() == [str(cycle) for cycle in range(cycles)]
+
+
+def test_a_guest_above_3_gib_keeps_both_of_its_memory_regions(server):
+    created = server.api("POST", "/v2/sandboxes", 201, json={"templateID": "base", "memoryMB": 4096, "timeout": 3600})
+    sandbox = Sandbox.connect(created.json()["sandboxID"])
+    # More than the upper region holds, with a mark on every page.
+    holder = """
+import ctypes, mmap, os, struct
+memory, marks = mmap.mmap(-1, 1100 << 20, mmap.MAP_PRIVATE), os.urandom(1100 << 8)
+memory.madvise(mmap.MADV_HUGEPAGE)
+memory[::4096] = marks
+start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+with open("/proc/self/pagemap", "rb", 0) as pagemap:
+    entries = [os.pread(pagemap.fileno(), 8, (start + (mib << 20)) // 4096 * 8) for mib in range(1100)]
+above = {struct.unpack("Q", entry)[0] % 2**55 >= 2**20 for entry in entries}
+while True:
+    open("/tmp/question").read()
+    open("/tmp/answer", "w").write(f"{len(above)} {memory[::4096] == marks}")
+"""
+    run(sandbox, "mkfifo /tmp/question /tmp/answer", user="root")
+    background(sandbox, 'python3 -c "$HOLDER"', envs={"HOLDER": holder}, user="root").disconnect()
+    for _ in range(2):
+        assert run(sandbox, "echo >/tmp/question; cat /tmp/answer", user="root") == "2 True"
+        sandbox.pause()
+        sandbox.connect()
+    assert run(sandbox, "echo >/tmp/question; cat /tmp/answer", user="root") == "2 True"
+
+
+def test_memory_that_was_freed_or_never_touched_restores_correctly(server, sandbox):
+    digest = run(sandbox, "head -c 8M /dev/urandom >/dev/shm/kept; md5sum /dev/shm/kept")
+    fill = 'python3 -c \'block = b"x" * (350 << 20); print(block.count(b"y"), len(block) >> 20)\''
+    assert run(sandbox, fill) == "0 350"
+    _, pid = server.machine_of(sandbox.sandbox_id)
+
+    def private_mib():
+        with open(f"/proc/{pid}/status") as status:
+            return next(int(line.split()[1]) for line in status if line.startswith("RssAnon")) >> 10
+
+    wait_for(lambda: private_mib() < 250, "the balloon to hand the freed memory back")
+    # The second clone descends from one that touched almost nothing.
+    clone = create(snapshot(server, create(snapshot(server, sandbox))))
+    assert (run(clone, fill), run(clone, "md5sum /dev/shm/kept")) == ("0 350", digest)
+    assert run(create(), "echo the template is intact") == "the template is intact"
+
+
+def test_a_sleep_begun_before_a_pause_finishes(sandbox):
+    pid = background(sandbox, "sleep 3; echo woke").pid
+    sandbox.pause()
+    time.sleep(1)
+    assert sandbox.connect().commands.connect(pid, timeout=0).wait().stdout == "woke\n"
+
+
+@pytest.mark.host_only
+def test_memory_from_another_kind_of_host_is_refused_and_the_disk_still_boots(server, sandbox):
+    run(sandbox, "echo kept >file; sync")
+    sandbox.pause()
+    paused_as = catalog.snapshot_of(server, sandbox.sandbox_id)
+    manifest = catalog.manifest(server, paused_as)
+    manifest["memory"]["host"]["cpu_features"].append("avx1024")
+    catalog.query(server, "UPDATE snapshots SET manifest = ? WHERE id = ?", json.dumps(manifest), paused_as)
+
+    assert_refused(server.cli("resume", sandbox.sandbox_id, check=False), "avx1024", "memory: false")
+    server.api("POST", f"/v2/sandboxes/{sandbox.sandbox_id}/connect", 201, json={"memory": False})
+    assert run(sandbox, "cat file") == "kept"
