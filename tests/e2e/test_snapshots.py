@@ -134,7 +134,7 @@ def test_each_snapshot_of_a_running_source_holds_only_its_changes(server, sandbo
     def stored_by_snapshot():
         taken = snapshot(server, sandbox)
         manifest = catalog.manifest(server, taken)
-        layers = {layer["id"] for layer in manifest["disk"] + manifest["memory"]["layers"]}
+        layers = {layer["id"] for layer in manifest["disk"]["layers"] + manifest["memory"]["layers"]}
         return taken, layers
 
     def size(layers):
@@ -147,7 +147,7 @@ def test_each_snapshot_of_a_running_source_holds_only_its_changes(server, sandbo
     digests = run(sandbox, "md5sum /dev/shm/noise noise")
     taken, second = stored_by_snapshot()
     assert first < second
-    assert 2 * MIB < size(second - first) < 16 * MIB
+    assert 0 < size(second - first) < 6 * MIB
     clone = create(taken)
     assert run(clone, "echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null; md5sum /dev/shm/noise noise") == digests
 
@@ -164,8 +164,8 @@ def test_a_long_line_of_pauses_and_snapshots_loses_nothing_and_stays_shallow(ser
         else:
             sandbox.pause()
             manifest = catalog.manifest(server, catalog.snapshot_of(server, sandbox.sandbox_id))
-            assert len(manifest["disk"]) - manifest["image_layers"] <= 32
-            assert len(manifest["memory"]["layers"]) <= 33
+            assert len(manifest["disk"]["layers"]) - manifest["disk"]["image_layers"] <= 32
+            assert len(manifest["memory"]["layers"]) <= 32 + manifest["memory"]["template_layers"]
             sandbox.connect()
     log = run(sandbox, "echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null; cat log")
     assert log.split() == [str(cycle) for cycle in range(cycles)]

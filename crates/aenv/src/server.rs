@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, Write},
-    os::unix::fs::OpenOptionsExt,
+    os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::PathBuf,
     process::ExitCode,
 };
@@ -48,6 +48,10 @@ pub fn serve(settings: Settings) -> Result<ExitCode> {
         hypervisor: choice.binary,
         kernel: settings.kernel.clone(),
         pool_size: settings.pool_size,
+        store: settings.store.clone(),
+        cache_size: settings.cache_size.map_or_else(|| default_cache_size(&home), Ok)?,
+        disk_transport: settings.disk_transport,
+        stopping: false,
         endpoints: settings.allow_endpoints.clone(),
         build_limits: settings.build_limits,
         program: own_program(),
@@ -62,8 +66,12 @@ pub fn serve(settings: Settings) -> Result<ExitCode> {
             )
         })?;
         let scheme = if tls.is_some() { "https" } else { "http" };
-        let gateway =
-            aenv_gateway::Config { api_key: api_key(&settings, &home)?, domain: settings.domain.clone(), tls };
+        let gateway = aenv_gateway::Config {
+            api_key: api_key(&settings, &home)?,
+            domain: settings.domain.clone(),
+            tls,
+            image_metadata_key: settings.image_metadata_key.clone(),
+        };
         let node = Node::open(home, config).await?;
         choice.notice.iter().for_each(|notice| tracing::warn!("{notice}"));
         tracing::info!("listening on {scheme}://{} with the {} engine", listener.local_addr()?, choice.engine);
@@ -98,7 +106,9 @@ pub fn stop(StopArgs { settings, force }: StopArgs) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     };
     runtime()?.block_on(async {
-        let node = Node::open(home, Config { pool_size: 0, program: own_program(), agent: AGENT, ..config }).await?;
+        let node =
+            Node::open(home, Config { pool_size: 0, stopping: true, program: own_program(), agent: AGENT, ..config })
+                .await?;
         let pause = async |id: String| match node.pause(&id, true, Phases::start()).await {
             Ok(()) => eprintln!("Paused {id}."),
             Err(error) if matches!(error.kind, ErrorKind::NotFound | ErrorKind::Conflict) => {}
@@ -106,6 +116,10 @@ pub fn stop(StopArgs { settings, force }: StopArgs) -> Result<ExitCode> {
             Err(error) => eprintln!("error: {error}"),
         };
         futures::stream::iter(node.running()).for_each_concurrent(8, pause).await;
+        let unstored = node.catalog().unstored_count().await?;
+        if unstored > 0 {
+            eprintln!("{unstored} snapshots are only in this home so far. The next server stores them.");
+        }
         let left = node.close().await?;
         ensure!(
             left == 0,
@@ -114,6 +128,17 @@ pub fn stop(StopArgs { settings, force }: StopArgs) -> Result<ExitCode> {
         eprintln!("Stopped.");
         Ok(ExitCode::SUCCESS)
     })
+}
+
+/// A quarter of the disk that is free or in the cache already. A block server that still runs keeps the size it has.
+fn default_cache_size(home: &Home) -> Result<u64> {
+    if let Some(last) = Config::last_used(home) {
+        return Ok(last.cache_size);
+    }
+    let (disk, files) = (rustix::fs::statvfs(home.root())?, std::fs::read_dir(home.root().join("cache")));
+    let cached: u64 =
+        files.into_iter().flatten().flatten().flat_map(|file| file.metadata()).map(|file| file.blocks() * 512).sum();
+    Ok((disk.f_bavail * disk.f_frsize + cached) / 4)
 }
 
 /// This very binary, even after an upgrade has replaced its file.

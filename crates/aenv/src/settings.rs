@@ -2,6 +2,7 @@
 
 use std::{io, net::SocketAddr, path::PathBuf};
 
+use aenv_block::Transport;
 use aenv_net::Endpoint;
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
@@ -33,6 +34,18 @@ pub struct SettingsArgs {
     /// Addresses, CIDR blocks or names that every sandbox may reach, even private ones and with no internet
     #[arg(long, env = "AENV_ALLOW_ENDPOINTS", value_delimiter = ',', value_name = "HOST[:PORT],...")]
     allow_endpoints: Option<Vec<Endpoint>>,
+    /// The key of a new sandbox's metadata that, if present, names an image to start from
+    #[arg(long, env = "AENV_IMAGE_METADATA_KEY", value_name = "KEY")]
+    image_metadata_key: Option<String>,
+    /// Where snapshots are kept: a directory, or s3://BUCKET/PREFIX [default: store/ in the home]
+    #[arg(long, env = "AENV_STORE", value_name = "LOCATION")]
+    store: Option<String>,
+    /// Bound on cache/ in the home, such as 20GiB [default: a quarter of the free disk]
+    #[arg(long, env = "AENV_CACHE_SIZE", value_name = "SIZE")]
+    cache_size: Option<String>,
+    /// How guests' disks are served [default: auto, which is ublk where it works]
+    #[arg(long, env = "AENV_DISK_TRANSPORT", value_parser = ["auto", "ublk", "fuse"])]
+    disk_transport: Option<String>,
     /// What runs the guests [default: auto]
     #[arg(long, env = "AENV_HYPERVISOR")]
     hypervisor: Option<HypervisorChoice>,
@@ -77,6 +90,11 @@ pub struct Settings {
     /// The certificate and its key.
     pub tls: Option<(PathBuf, PathBuf)>,
     pub allow_endpoints: Vec<Endpoint>,
+    pub image_metadata_key: Option<String>,
+    /// A URL, or an absolute path.
+    pub store: String,
+    pub cache_size: Option<u64>,
+    pub disk_transport: Transport,
     pub hypervisor: HypervisorChoice,
     pub firecracker: Option<PathBuf>,
     pub kernel: Option<PathBuf>,
@@ -112,7 +130,21 @@ impl SettingsArgs {
             let is_valid = domain.bytes().all(is_plain) && domain.starts_with(char::is_alphanumeric);
             ensure!(is_valid, "domain is {domain:?}; give a name with no scheme or wildcard, such as example.com:8000");
         }
+        let store = match (self.store, file.store) {
+            (Some(url), _) | (None, Some(url)) if url.contains("://") => url,
+            (given, configured) => {
+                let directory = path_setting(given.map(PathBuf::from), configured.map(PathBuf::from))?;
+                directory.unwrap_or(home.join("store")).to_str().context("the store's path must be UTF-8")?.to_owned()
+            }
+        };
+        let transport = self.disk_transport.or(file.disk_transport).map(toml::Value::String);
+        let disk_transport =
+            transport.map(Transport::deserialize).transpose().context("disk_transport needs correcting")?;
         Ok(Settings {
+            store,
+            cache_size: self.cache_size.or(file.cache_size).as_deref().map(parse_size).transpose()?,
+            disk_transport: disk_transport.unwrap_or_default(),
+            image_metadata_key: self.image_metadata_key.or(file.image_metadata_key),
             domain,
             tls,
             allow_endpoints: self.allow_endpoints.or(file.allow_endpoints).unwrap_or_default(),
@@ -128,5 +160,33 @@ impl SettingsArgs {
             ),
             home,
         })
+    }
+}
+
+/// Bytes, or a whole number with a unit.
+fn parse_size(text: &str) -> Result<u64> {
+    let (number, unit) = text.trim().split_at(text.trim().bytes().take_while(u8::is_ascii_digit).count());
+    let unit = unit.trim().to_ascii_uppercase();
+    let power =
+        ["K", "M", "G", "T"].iter().zip(1..).find_map(|(prefix, power)| Some((unit.strip_prefix(prefix)?, power)));
+    let scale = match power {
+        None if matches!(unit.as_str(), "" | "B") => Some(1),
+        Some(("" | "I" | "IB", power)) => Some(1024_u64.pow(power)),
+        Some(("B", power)) => Some(1000_u64.pow(power)),
+        _ => None,
+    };
+    let size = scale.and_then(|scale| number.parse::<u64>().ok()?.checked_mul(scale));
+    size.with_context(|| format!("{text:?} is not a size; write a whole number with a unit, such as 512MiB or 20GiB"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_take_binary_and_decimal_units() {
+        let sizes = ["4096", "20GiB", "20 gib", "2Gi", "512M", "1GB"].map(|text| parse_size(text).unwrap());
+        assert_eq!(sizes, [4096, 20 << 30, 20 << 30, 2 << 30, 512 << 20, 1_000_000_000]);
+        assert!(["", "GiB", "1.5GiB", "-1", "3 pages", "99999999999TiB"].iter().all(|text| parse_size(text).is_err()));
     }
 }

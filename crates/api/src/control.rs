@@ -42,6 +42,9 @@ pub struct Init {
     /// Needed only after a boot. Those that are mounted already stay as they are.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub drives: Vec<Drive>,
+    /// Needed only after a boot: how many bytes may be added to the root filesystem.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub room: Option<u64>,
 }
 
 fn yes() -> bool {
@@ -62,6 +65,8 @@ pub struct Drive {
     pub read_only: bool,
     /// The directory of the drive that appears at `mount_path`, instead of its top.
     pub sub_path: Option<String>,
+    /// How many bytes may be added to it.
+    pub room: Option<u64>,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

@@ -10,6 +10,7 @@ pub mod network;
 pub mod node;
 pub mod observation;
 pub mod sandbox;
+pub mod storage;
 pub mod template;
 
 use serde::{Deserialize, Serialize};

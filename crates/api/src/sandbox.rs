@@ -171,7 +171,7 @@ pub struct SandboxInfo {
     pub pause_mode: Option<PauseMode>,
     /// Where a paused sandbox's data is kept.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub storage: Option<String>,
+    pub storage: Option<crate::storage::Storage>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

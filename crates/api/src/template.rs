@@ -122,6 +122,7 @@ pub struct Snapshot {
     /// The sandbox it was taken of.
     #[serde(rename = "sandboxID")]
     pub sandbox_id: String,
+    pub storage: crate::storage::Storage,
     /// Whether it holds memory as well as the disk.
     pub memory: bool,
     pub cpu_count: u32,

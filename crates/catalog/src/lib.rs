@@ -8,6 +8,7 @@ mod query;
 mod sandboxes;
 mod snapshots;
 mod steps;
+mod stored;
 mod tags;
 
 use std::path::Path;
@@ -21,12 +22,17 @@ pub use crate::{
     query::{Cursor, Page},
     sandboxes::{Event, Idempotency, OnTimeout, Options, Sandbox, SandboxFilter, State},
     snapshots::{Released, Snapshot},
+    stored::{Entry, Unstored},
     tags::TemplateName,
 };
 
 /// Entry `n` takes the schema from version `n` to `n + 1`. A released entry never changes.
-const MIGRATIONS: &[&str] =
-    &[include_str!("../migrations/1.sql"), include_str!("../migrations/3.sql"), include_str!("../migrations/4.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("../migrations/1.sql"),
+    include_str!("../migrations/2.sql"),
+    include_str!("../migrations/3.sql"),
+    include_str!("../migrations/4.sql"),
+];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -53,7 +59,7 @@ impl Catalog {
     /// Opens the SQLite file, making or migrating it as needed.
     pub async fn open(file: &Path) -> Result<Self> {
         sqlx::any::install_default_drivers();
-        let url = format!("sqlite:{}?mode=rwc", percent_encode(file.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC));
+        let url = url(file);
         let pool = |connections| {
             let options = AnyPoolOptions::new().max_connections(connections).test_before_acquire(false);
             options.idle_timeout(None).max_lifetime(None).connect(&url)
@@ -69,6 +75,11 @@ impl Catalog {
         self.readers.close().await;
         self.writer.close().await;
     }
+}
+
+/// How sqlx names a SQLite file.
+pub fn url(file: &Path) -> String {
+    format!("sqlite:{}?mode=rwc", percent_encode(file.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC))
 }
 
 async fn migrate(pool: &AnyPool) -> Result<()> {

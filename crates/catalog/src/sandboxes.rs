@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use aenv_api::{network::Network, observation::Ending};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use sqlx::{Row, any::AnyRow};
+use sqlx::{AnyConnection, Row, any::AnyRow};
 use uuid::Uuid;
 
 use crate::{
@@ -16,7 +16,8 @@ use crate::{
 /// The history is rewritten with every change, so it is short.
 const MOST_EVENTS: usize = 32;
 
-#[derive(Clone, PartialEq)]
+/// A paused one is also kept in the store, in this form: fields are only ever added, with defaults.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Sandbox {
     pub id: String,
     pub state: State,
@@ -78,14 +79,25 @@ pub struct Event {
     pub is_console: bool,
 }
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum State {
-    Running { machine: String, origin: Uuid },
-    Paused { snapshot: Uuid },
-    Ended { ending: Ending, cause: String },
+    Running {
+        machine: String,
+        origin: Uuid,
+    },
+    Paused {
+        snapshot: Uuid,
+    },
+    #[serde(skip)]
+    Ended {
+        ending: Ending,
+        cause: String,
+    },
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum OnTimeout {
     Kill,
     Pause { memory: bool },
@@ -116,7 +128,60 @@ impl Sandbox {
         self.history.drain(..self.history.len().saturating_sub(MOST_EVENTS));
     }
 
-    fn read(row: &AnyRow) -> Result<Self> {
+    pub(crate) async fn replace(&self, connection: &mut AnyConnection, released: &mut Released) -> Result<()> {
+        let (state, detail, snapshot_id) = match &self.state {
+            State::Running { machine, origin } => ("running", machine.as_str(), Some(origin.to_string())),
+            State::Paused { snapshot } => ("paused", "", Some(snapshot.to_string())),
+            State::Ended { cause, .. } => ("ended", cause.as_str(), None),
+        };
+        let ending = if let State::Ended { ending, .. } = self.state { Some(ending) } else { None };
+        // A request that failed may be tried again under its key.
+        let idempotency = self.options.idempotency.as_ref().filter(|_| ending != Some(Ending::StartFailed));
+        let previous = sqlx::query("DELETE FROM sandboxes WHERE id = $1 RETURNING snapshot_id").bind(&self.id);
+        let previous = previous.fetch_all(&mut *connection).await?.pop();
+        sqlx::query(
+            "INSERT INTO sandboxes (id, state, detail, snapshot_id, template_id, alias, access_token, cpus, memory_mib,
+                disk_size, metadata, env, on_timeout, auto_resume, started_at, end_at, options, history, ending,
+                paused_with_memory, idempotency_key, expires_at)
+            VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21,
+                $22)",
+        )
+        .bind(&self.id)
+        .bind(state)
+        .bind(detail)
+        .bind(snapshot_id.as_deref())
+        .bind(&self.template_id)
+        .bind(self.alias.as_deref())
+        .bind(&self.access_token)
+        .bind(i64::from(self.cpus))
+        .bind(i64::from(self.memory_mib))
+        .bind(self.disk_size.cast_signed())
+        .bind(encode_metadata(&self.metadata))
+        .bind(serde_json::to_string(&self.env).map_err(damaged)?)
+        .bind(match self.on_timeout {
+            OnTimeout::Kill => "kill",
+            OnTimeout::Pause { memory: true } => "pause",
+            OnTimeout::Pause { memory: false } => "pause-disk",
+        })
+        .bind(i64::from(self.auto_resume))
+        .bind(self.started_at.as_microsecond())
+        .bind(self.end_at.as_microsecond())
+        .bind(serde_json::to_string(&self.options).map_err(damaged)?)
+        .bind(serde_json::to_string(&self.history).map_err(damaged)?)
+        .bind(ending.map(Ending::code))
+        .bind(i64::from(self.paused_with_memory))
+        .bind(idempotency.map(|idempotency| idempotency.key.as_str()))
+        .bind(self.expires_at().map(Timestamp::as_microsecond))
+        .execute(&mut *connection)
+        .await?;
+        let previous = previous.map(|row| row.try_get::<Option<String>, _>(0)).transpose()?.flatten();
+        if let Some(previous) = previous.filter(|previous| Some(previous) != snapshot_id.as_ref()) {
+            released.collect(connection, &previous).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn read(row: &AnyRow) -> Result<Self> {
         let text = |column| row.try_get::<String, _>(column);
         Ok(Self {
             id: text("id")?,
@@ -183,60 +248,12 @@ impl Catalog {
 
     /// Adds or replaces a sandbox, together with the snapshot that its state names if that may be new.
     pub async fn put_sandbox(&self, sandbox: &Sandbox, snapshot: Option<&Snapshot>) -> Result<Released> {
-        let (state, detail, snapshot_id) = match &sandbox.state {
-            State::Running { machine, origin } => ("running", machine.as_str(), Some(origin.to_string())),
-            State::Paused { snapshot } => ("paused", "", Some(snapshot.to_string())),
-            State::Ended { cause, .. } => ("ended", cause.as_str(), None),
-        };
-        let ending = if let State::Ended { ending, .. } = sandbox.state { Some(ending) } else { None };
-        // A request that failed may be tried again under its key.
-        let idempotency = sandbox.options.idempotency.as_ref().filter(|_| ending != Some(Ending::StartFailed));
         let mut transaction = self.writer.begin().await?;
         if let Some(snapshot) = snapshot {
             snapshot.insert(&mut transaction).await?;
         }
-        let previous = sqlx::query("DELETE FROM sandboxes WHERE id = $1 RETURNING snapshot_id").bind(&sandbox.id);
-        let previous = previous.fetch_all(&mut *transaction).await?.pop();
-        sqlx::query(
-            "INSERT INTO sandboxes (id, state, detail, snapshot_id, template_id, alias, access_token, cpus, memory_mib,
-                disk_size, metadata, env, on_timeout, auto_resume, started_at, end_at, options, history, ending,
-                paused_with_memory, idempotency_key, expires_at)
-            VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21,
-                $22)",
-        )
-        .bind(&sandbox.id)
-        .bind(state)
-        .bind(detail)
-        .bind(snapshot_id.as_deref())
-        .bind(&sandbox.template_id)
-        .bind(sandbox.alias.as_deref())
-        .bind(&sandbox.access_token)
-        .bind(i64::from(sandbox.cpus))
-        .bind(i64::from(sandbox.memory_mib))
-        .bind(sandbox.disk_size.cast_signed())
-        .bind(encode_metadata(&sandbox.metadata))
-        .bind(serde_json::to_string(&sandbox.env).map_err(damaged)?)
-        .bind(match sandbox.on_timeout {
-            OnTimeout::Kill => "kill",
-            OnTimeout::Pause { memory: true } => "pause",
-            OnTimeout::Pause { memory: false } => "pause-disk",
-        })
-        .bind(i64::from(sandbox.auto_resume))
-        .bind(sandbox.started_at.as_microsecond())
-        .bind(sandbox.end_at.as_microsecond())
-        .bind(serde_json::to_string(&sandbox.options).map_err(damaged)?)
-        .bind(serde_json::to_string(&sandbox.history).map_err(damaged)?)
-        .bind(ending.map(Ending::code))
-        .bind(i64::from(sandbox.paused_with_memory))
-        .bind(idempotency.map(|idempotency| idempotency.key.as_str()))
-        .bind(sandbox.expires_at().map(Timestamp::as_microsecond))
-        .execute(&mut *transaction)
-        .await?;
         let mut released = Released::default();
-        let previous = previous.map(|row| row.try_get::<Option<String>, _>(0)).transpose()?.flatten();
-        if let Some(previous) = previous.filter(|previous| Some(previous) != snapshot_id.as_ref()) {
-            released.collect(&mut transaction, &previous).await?;
-        }
+        sandbox.replace(&mut transaction, &mut released).await?;
         transaction.commit().await?;
         Ok(released)
     }

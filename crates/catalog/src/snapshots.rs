@@ -89,8 +89,12 @@ impl Catalog {
         Ok(())
     }
 
+    /// Forgets where a blob is and what it was made from.
     pub async fn forget_blob(&self, blob: Uuid) -> Result<()> {
-        sqlx::query("DELETE FROM conversions WHERE blob_id = $1").bind(blob.to_string()).execute(&self.writer).await?;
-        Ok(())
+        let mut transaction = self.writer.begin().await?;
+        for statement in ["DELETE FROM conversions WHERE blob_id = $1", "DELETE FROM locations WHERE blob_id = $1"] {
+            sqlx::query(statement).bind(blob.to_string()).execute(&mut *transaction).await?;
+        }
+        Ok(transaction.commit().await?)
     }
 }

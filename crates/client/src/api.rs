@@ -24,7 +24,7 @@ const CHANGE_TIMEOUT: Duration = Duration::from_secs(900);
 /// A client of one server. Clones share their connections.
 #[derive(Clone)]
 pub struct Client {
-    endpoint: Endpoint,
+    pub(crate) endpoint: Endpoint,
 }
 
 impl Client {
@@ -117,7 +117,7 @@ impl Client {
         send(request.query(template).header(CONTENT_TYPE, "application/x-tar").body(archive)).await.map(PullEvents::new)
     }
 
-    fn read(&self, path: &[&str]) -> Result<RequestBuilder> {
+    pub(crate) fn read(&self, path: &[&str]) -> Result<RequestBuilder> {
         Ok(self.endpoint.request(Method::GET, path)?.timeout(READ_TIMEOUT))
     }
 

@@ -5,9 +5,11 @@ mod api;
 mod endpoint;
 mod error;
 mod pull;
+mod storage;
 
 pub use agent::{Agent, Events, Output, exit_code};
 pub use api::Client;
 pub use endpoint::is_loopback;
 pub use error::{Error, Result};
 pub use pull::PullEvents;
+pub use storage::Saved;

@@ -5,7 +5,6 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use aenv_api::sandbox::NewSandbox;
 use aenv_catalog::{Idempotency, Sandbox as Record};
 use aenv_node::{Create, Node, Phases};
 use http::{HeaderMap, StatusCode};
@@ -18,7 +17,7 @@ use crate::error::{Error, Result};
 #[derive(Default)]
 pub struct Keys(parking_lot::Mutex<HashMap<String, Weak<Mutex<()>>>>);
 
-pub fn read(headers: &HeaderMap, request: &NewSandbox) -> Result<Option<Idempotency>> {
+pub fn read(headers: &HeaderMap, request: &impl serde::Serialize) -> Result<Option<Idempotency>> {
     let Some(key) = headers.get("idempotency-key") else { return Ok(None) };
     let is_valid = |key: &&str| {
         (1..=255).contains(&key.len()) && key.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))

@@ -7,6 +7,7 @@ mod idempotency;
 mod observation;
 mod proxy;
 mod sandboxes;
+mod storage;
 mod target;
 mod templates;
 mod tls;
@@ -41,6 +42,8 @@ pub struct Config {
     /// What clients are told that sandboxes' ports are under.
     pub domain: Option<String>,
     pub tls: Option<Tls>,
+    /// The key of a new sandbox's metadata that, if present, names the image to start from.
+    pub image_metadata_key: Option<String>,
 }
 
 /// What requests share, besides the node.
@@ -48,6 +51,7 @@ struct Gateway {
     key_digest: [u8; 32],
     domain: Option<String>,
     has_tls: bool,
+    image_metadata_key: Option<String>,
     idempotency: idempotency::Keys,
     signature_search: tokio::sync::Mutex<()>,
 }
@@ -63,6 +67,7 @@ pub async fn serve(listener: TcpListener, node: Node, config: Config, stop: Canc
     let gateway = Arc::new(Gateway {
         key_digest: Sha256::digest(config.api_key).into(),
         domain: config.domain,
+        image_metadata_key: config.image_metadata_key,
         has_tls: config.tls.is_some(),
         idempotency: Default::default(),
         signature_search: Default::default(),
@@ -124,6 +129,8 @@ fn routes() -> Router<Node> {
         .route("/templates/{name}", delete(templates::delete))
         .merge(builds::routes())
         .route("/nodes", get(async |State(node): State<Node>| Json([node.info()])))
+        .route("/sandboxes-cold", post(sandboxes::create_cold).layer(map_response(forbid_retry)))
+        .merge(storage::routes())
         .merge(unsupported::routes())
         .fallback(unknown)
         .method_not_allowed_fallback(wrong_method)

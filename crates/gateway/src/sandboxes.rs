@@ -5,9 +5,10 @@ use std::{sync::Arc, time::Duration};
 use aenv_api::{
     network::NetworkUpdate,
     sandbox::{self as wire, DEFAULT_TIMEOUT, ENVD_VERSION, ListQuery, MAX_FORK_COUNT},
+    storage::ColdSandbox,
 };
-use aenv_catalog::{OnTimeout, Options, Sandbox as Record, SandboxFilter};
-use aenv_node::{Connect, Create, Node, Phases};
+use aenv_catalog::{Idempotency, OnTimeout, Options, Sandbox as Record, SandboxFilter};
+use aenv_node::{Cold, Connect, Create, Node, Origin, Phases};
 use axum::{Extension, Json, extract::State, response::Response};
 use http::{HeaderMap, StatusCode};
 
@@ -15,7 +16,7 @@ use crate::{
     Gateway,
     error::{Error, Result},
     extract::{Body, Name, Query, decode, page, paging},
-    idempotency, unsupported,
+    idempotency, storage, unsupported,
 };
 
 /// Ten years.
@@ -49,10 +50,10 @@ fn describe(gateway: &Gateway, record: &Record) -> wire::Sandbox {
     }
 }
 
-fn describe_fully(gateway: &Gateway, record: Record) -> Result<wire::SandboxInfo> {
-    let state = match &record.state {
-        aenv_catalog::State::Running { .. } => wire::State::Running,
-        aenv_catalog::State::Paused { .. } => wire::State::Paused,
+async fn describe_fully(node: &Node, gateway: &Gateway, record: Record) -> Result<wire::SandboxInfo> {
+    let (state, storage) = match &record.state {
+        aenv_catalog::State::Running { .. } => (wire::State::Running, None),
+        aenv_catalog::State::Paused { snapshot } => (wire::State::Paused, Some(storage::of(node, *snapshot).await?)),
         aenv_catalog::State::Ended { ending, cause } => {
             return Err(aenv_node::Error::ended(&record.id, *ending, cause).into());
         }
@@ -72,7 +73,7 @@ fn describe_fully(gateway: &Gateway, record: Record) -> Result<wire::SandboxInfo
         allow_internet_access: record.options.internet,
         network: Some(record.options.network).filter(|network| *network != Default::default()),
         pause_mode: (state == wire::State::Paused).then_some(pause_mode),
-        storage: None,
+        storage,
     })
 }
 
@@ -83,8 +84,41 @@ pub async fn create(
     headers: HeaderMap,
     Body(request): Body<wire::NewSandbox>,
 ) -> Reply<wire::Sandbox> {
-    unsupported::check_sandbox(&request)?;
+    let image = gateway.image_metadata_key.as_ref().and_then(|key| request.metadata.as_ref()?.get(key));
+    let source = match (image, &request.template_id) {
+        (Some(image), _) => Origin::Image(image.clone()),
+        (None, name) => Origin::Name(name.clone().unwrap_or_else(|| "base".to_owned())),
+    };
+    start(node, &gateway, source, idempotency::read(&headers, &request)?, request, phases).await
+}
+
+pub async fn create_cold(
+    State(node): State<Node>,
+    Extension(phases): Extension<Phases>,
+    gateway: Shared,
+    headers: HeaderMap,
+    Body(request): Body<ColdSandbox>,
+) -> Reply<wire::Sandbox> {
     let idempotency = idempotency::read(&headers, &request)?;
+    let cold = Cold {
+        image: request.image,
+        credentials: request.credentials,
+        disk_mib: request.disk_size_mb,
+        boot_arguments: request.extra_boot_args.unwrap_or_default(),
+        drives: request.attached_drives.unwrap_or_default(),
+    };
+    start(node, &gateway, Origin::Cold(Box::new(cold)), idempotency, request.sandbox, phases).await
+}
+
+async fn start(
+    node: Node,
+    gateway: &Gateway,
+    source: Origin,
+    idempotency: Option<Idempotency>,
+    request: wire::NewSandbox,
+    phases: Phases,
+) -> Reply<wire::Sandbox> {
+    unsupported::check_sandbox(&request)?;
     let on_timeout = match request.auto_pause {
         Some(true) => OnTimeout::Pause { memory: request.auto_pause_memory.unwrap_or(true) },
         _ => OnTimeout::Kill,
@@ -94,7 +128,7 @@ pub async fn create(
         return Err(Error::invalid("autoResume needs the sandbox's memory; leave out `autoPauseMemory: false`"));
     }
     let create = Create {
-        template: request.template_id.unwrap_or_else(|| "base".to_owned()),
+        source,
         cpus: request.cpu_count,
         memory_mib: request.memory_mb,
         timeout: timeout(request.timeout)?,
@@ -111,7 +145,7 @@ pub async fn create(
         },
     };
     let record = gateway.idempotency.create(node, create, phases).await?;
-    Ok((StatusCode::CREATED, Json(describe(&gateway, &record))))
+    Ok((StatusCode::CREATED, Json(describe(gateway, &record))))
 }
 
 pub async fn connect(
@@ -158,7 +192,7 @@ async fn have_running(
 
 pub async fn get(State(node): State<Node>, gateway: Shared, Name(id): Name) -> Result<Json<wire::SandboxInfo>> {
     let record = node.catalog().sandbox(&id).await?.ok_or_else(|| aenv_node::Error::no_sandbox(&id, None))?;
-    describe_fully(&gateway, record).map(Json)
+    describe_fully(&node, &gateway, record).await.map(Json)
 }
 
 pub async fn delete(State(node): State<Node>, Name(id): Name) -> Result<StatusCode> {
@@ -269,7 +303,8 @@ async fn respond(
 ) -> Result<Response> {
     let found = node.catalog().sandboxes(&filter, after, limit).await?;
     let mut items =
-        found.items.into_iter().map(|record| describe_fully(gateway, record)).collect::<Result<Vec<_>>>()?;
+        futures::future::try_join_all(found.items.into_iter().map(|record| describe_fully(node, gateway, record)))
+            .await?;
     for item in &mut items {
         (item.sandbox.envd_access_token, item.sandbox.traffic_access_token, item.network) = (None, None, None);
     }

@@ -33,7 +33,7 @@ fn describe(Template { id, name, created_at, tags, build_count, build }: Templat
         image_ref: manifest.image,
         cpu_count: manifest.cpus,
         memory_mb: manifest.memory_mib,
-        disk_size_mb: manifest.disk_size >> 20,
+        disk_size_mb: manifest.disk.size >> 20,
         public: false,
         created_at,
         updated_at: build.created_at,
@@ -55,11 +55,12 @@ async fn describe_snapshot(node: &Node, build: Build) -> Result<wire::Snapshot> 
     Ok(wire::Snapshot {
         snapshot_id: build.snapshot.id.to_string(),
         names,
+        storage: crate::storage::of(node, build.snapshot.id).await?,
         sandbox_id: build.sandbox_id.unwrap_or_default(),
         memory: manifest.memory.is_some(),
         cpu_count: manifest.cpus,
         memory_mb: manifest.memory_mib,
-        disk_size_mb: manifest.disk_size >> 20,
+        disk_size_mb: manifest.disk.size >> 20,
         created_at: build.created_at,
     })
 }

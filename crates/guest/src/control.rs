@@ -13,7 +13,7 @@ use rustix::time::{ClockId, Timespec, clock_settime};
 use tokio::sync::Mutex;
 
 use crate::agent::{Agent, Identity};
-use crate::boot::disks::Disks;
+use crate::boot::disks::{Disks, leave_room};
 use crate::boot::localhost::Localhost;
 use crate::boot::network::Interface;
 use crate::error::{Code, Context, Error, Result, blocking, checked};
@@ -39,7 +39,8 @@ pub async fn call(agent: &Agent, connection: &Connection, path: &str, body: &[u8
 }
 
 async fn init(agent: &Agent, connection: &Connection, init: Init) -> Result<()> {
-    let Init { clock, entropy, sandbox_id, template_id, access_token, defaults, mtu, expose_localhost, drives } = init;
+    let Init { clock, entropy, sandbox_id, template_id, access_token, defaults, mtu, expose_localhost, drives, room } =
+        init;
     if let Some(machine) = &agent.machine {
         set_clock(clock)?;
         machine.reseed(entropy).or_reply("reseed the random number generator")?;
@@ -55,6 +56,9 @@ async fn init(agent: &Agent, connection: &Connection, init: Init) -> Result<()> 
         }
         if let Some(localhost) = &machine.localhost {
             localhost.borrow_mut().set_exposed(expose_localhost).or_reply("expose loopback listeners")?;
+        }
+        if let Some(room) = room.filter(|_| !machine.bounded.replace(true)) {
+            leave_room(Path::new("/"), &machine.disks.root, room).or_reply("bound the disk")?;
         }
         machine.mount(drives).await?;
     }
@@ -78,6 +82,8 @@ fn set_clock(clock: Clock) -> Result<()> {
 pub struct Machine {
     random: File,
     disks: Disks,
+    /// Whether the root filesystem has been given its room.
+    bounded: Cell<bool>,
     /// The indexes of the drives that are mounted.
     mounted: RefCell<Vec<u32>>,
     /// The writable ones. Locked for as long as a freeze takes, so that a thaw cannot overtake it.
@@ -115,6 +121,7 @@ impl Machine {
         Ok(Self {
             random: File::open("/dev/urandom")?,
             disks,
+            bounded: Cell::new(false),
             mounted: RefCell::default(),
             filesystems: Arc::new(Mutex::new(vec![root])),
             interface,

@@ -15,13 +15,15 @@ use aenv_store::{
 };
 use aenv_vm::{MappedMemory, PAGE_SIZE};
 use anyhow::{Context, Result, bail};
+use futures::future::join_all;
 use twox_hash::XxHash3_128;
 use uuid::Uuid;
 
 use crate::{
-    Phases,
+    Phases, blobs,
+    chain::Chain,
     run::Run,
-    services::{self, Services},
+    services::Services,
     snapshot::{Pinned, reference},
 };
 
@@ -41,18 +43,20 @@ impl Run {
             bail!("{reason}");
         }
         self.shorten().await?;
-        let [disk, memory, devices] = [(); 3].map(|()| self.services.pins.reserve());
-        self.write_record([Some(disk.id()), Some(memory.id())])?;
+        let (mut layers, devices): (Vec<_>, _) =
+            (self.chains.iter().map(|_| self.services.pins.reserve()).collect(), self.services.pins.reserve());
+        self.write_record(&layers)?;
+        let memory = layers.pop().context("a run has a chain of memory")?;
         phases.mark("prepare");
 
         let state = match with_memory {
-            true => Some(self.save_machine(disk, memory, then, phases).await?),
+            true => Some(self.save_machine(layers, memory, then, phases).await?),
             false => {
                 // Without the memory, whatever the guest has only cached would be missing.
                 self.tell(control::FREEZE_PATH).await?;
                 phases.mark("freeze");
-                let sealed = seal(&self.services, self.machine.parts.disk, disk).await?;
-                self.extend(sealed, None);
+                let sealed = seal_all(&self.services, &self.machine.parts.disks, layers).await;
+                self.extend(sealed)?;
                 None
             }
         };
@@ -71,20 +75,21 @@ impl Run {
         if then == Then::Continue {
             self.tidy();
         }
-        let origin = &self.origin.manifest;
-        let memory = state.map(|_| Memory {
-            layers: self.memory.references(),
+        let mut manifest =
+            Manifest { version: VERSION, defaults: self.defaults.clone(), ..self.origin.manifest.clone() };
+        let mut chains = self.chains.iter().map(Chain::references);
+        manifest.disks_mut().zip(&mut chains).for_each(|(disk, layers)| disk.layers = layers);
+        let earlier = manifest.memory.take();
+        manifest.memory = state.and(chains.next()).map(|layers| Memory {
+            layers,
+            template_layers: earlier.as_ref().map_or(0, |memory| memory.template_layers),
             devices: reference(&devices),
             modules: reference(&self.modules),
-            wake_trace: origin.memory.as_ref().and_then(|memory| memory.wake_trace),
+            wake_trace: earlier.and_then(|memory| memory.wake_trace),
             guest: self.guest.clone(),
             host: self.services.hypervisor.host().clone(),
         });
-        let (disk, defaults) = (self.disk.references(), self.defaults.clone());
-        Ok(Pinned::create(
-            &self.services.pins,
-            Manifest { version: VERSION, disk, memory, defaults, ..origin.clone() },
-        )?)
+        Ok(Pinned::create(&self.services.pins, manifest)?)
     }
 
     /// Lets the guest go on after a capture. It does no harm if the guest was not frozen.
@@ -94,22 +99,22 @@ impl Run {
 
     /// Starts any merges that are due.
     pub fn tidy(&mut self) {
-        self.disk.tidy(&self.services);
-        self.memory.tidy(&self.services);
+        self.chains.iter_mut().for_each(|chain| chain.tidy(&self.services));
     }
 
-    /// Saves devices, memory and disk as of one moment, and returns the devices' state.
-    async fn save_machine(&mut self, disk: Pin, memory: Pin, then: Then, phases: &Phases) -> Result<Vec<u8>> {
-        let (services, parts, vm) = (&self.services, self.machine.parts, &mut self.machine.vm);
+    /// Saves devices, memory and disks as of one moment, and returns the devices' state.
+    async fn save_machine(&mut self, disks: Vec<Pin>, memory: Pin, then: Then, phases: &Phases) -> Result<Vec<u8>> {
+        let (services, parts, vm) = (&self.services, &self.machine.parts, &mut self.machine.vm);
         vm.pause().await?;
         phases.mark("freeze");
-        let (state, disk, memory) = match parts.sink {
+        let disks = seal_all(services, &parts.disks, disks);
+        let (state, mut sealed, memory) = match parts.sink {
             Some(sink) => {
                 // The hypervisor forgets what it wrote, but the sink keeps it until a seal succeeds.
                 let state = vm.save().await?;
                 phases.mark("dump");
-                let (disk, memory) = tokio::join!(seal(services, parts.disk, disk), seal(services, sink, memory));
-                (Ok(state), disk, memory)
+                let (disks, memory) = tokio::join!(disks, seal(services, sink, memory));
+                (Ok(state), disks, memory)
             }
             None => {
                 // Left empty by a failure, which only makes the next layer larger.
@@ -119,30 +124,37 @@ impl Run {
                 let copy = tokio::task::spawn_blocking(move || {
                     saved.save(mapped, &blobs, memory.id(), size, then).map(|()| (saved, memory))
                 });
-                let (state, disk, copy) = tokio::join!(vm.save(), seal(services, parts.disk, disk), copy);
+                let (state, disks, copy) = tokio::join!(vm.save(), disks, copy);
                 let memory = copy.unwrap_or_else(|error| Err(error.into())).context("cannot save the guest's memory");
                 let memory = memory.map(|(saved, layer)| {
                     self.saved_pages = saved;
                     Some(layer)
                 });
-                (state, disk, memory)
+                (state, disks, memory)
             }
         };
-        // What was sealed belongs to the chains, whatever else failed.
-        let sealed = |layer: &Result<Option<Pin>>| layer.as_ref().ok().cloned().flatten();
-        self.extend(sealed(&disk), sealed(&memory));
-        disk.and(memory).and(state)
+        sealed.push(memory);
+        self.extend(sealed).and(state)
     }
 
-    fn extend(&mut self, disk: Option<Pin>, memory: Option<Pin>) {
-        for (chain, layer) in [(&mut self.disk, disk), (&mut self.memory, memory)] {
-            self.unsynced.extend(layer.clone());
-            layer.into_iter().for_each(|layer| chain.push(layer));
+    /// What was sealed belongs to its chain, whatever else failed. Returns the first failure.
+    fn extend(&mut self, sealed: Vec<Result<Option<Pin>>>) -> Result<()> {
+        let mut result = Ok(());
+        for (chain, layer) in self.chains.iter_mut().zip(sealed) {
+            match layer {
+                Ok(Some(layer)) => {
+                    self.unsynced.push(layer.clone());
+                    chain.push(layer);
+                }
+                Ok(None) => {}
+                Err(error) => result = result.and(Err(error)),
+            }
         }
+        result
     }
 
     async fn sync(&mut self) -> Result<()> {
-        if let Err(error) = services::sync(self.services.pins.blobs(), self.unsynced.iter().map(Pin::id)).await {
+        if let Err(error) = blobs::sync(self.services.pins.blobs(), self.unsynced.iter().map(Pin::id)).await {
             // The kernel reports lost writes only once, so a second attempt would succeed and mean nothing.
             if error.kind() != io::ErrorKind::NotFound
                 && !matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
@@ -158,20 +170,23 @@ impl Run {
 
     /// Puts finished merges to use.
     async fn shorten(&mut self) -> Result<()> {
-        let parts = self.machine.parts;
-        if let Some(disk) = self.disk.shortened(&self.services).await {
-            self.services.block.attach(vec![(parts.disk, disk.ids())]).await?;
-            let _replaced = std::mem::replace(&mut self.disk, disk);
-            self.write_record([None; 2])?;
-        }
-        if let Some(memory) = self.memory.shortened(&self.services).await {
-            // Nobody reads the sink, so this only closes the layers that it sealed.
-            self.services.block.attach(parts.sink.map(|sink| (sink, Vec::new())).into_iter().collect()).await?;
-            let _replaced = std::mem::replace(&mut self.memory, memory);
-            self.write_record([None; 2])?;
+        for index in 0..self.chains.len() {
+            let Some(shortened) = self.chains[index].shortened(&self.services).await else { continue };
+            let export = match self.machine.parts.disks.get(index) {
+                Some(disk) => Some((*disk, shortened.ids())),
+                // Nobody reads the sink, so this only closes the layers that it sealed.
+                None => self.machine.parts.sink.map(|sink| (sink, Vec::new())),
+            };
+            self.services.block.attach(export.into_iter().collect()).await?;
+            let _replaced = std::mem::replace(&mut self.chains[index], shortened);
+            self.write_record(&[])?;
         }
         Ok(())
     }
+}
+
+async fn seal_all(services: &Services, exports: &[ExportId], layers: Vec<Pin>) -> Vec<Result<Option<Pin>>> {
+    join_all(exports.iter().zip(layers).map(|(export, layer)| seal(services, *export, layer))).await
 }
 
 /// Returns the layer, unless nothing was written.

@@ -2,10 +2,10 @@
 //!
 //! Merging changes no snapshot. It makes a new layer, which the chain's later snapshots use in place of several.
 
-use std::{io, ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc};
 
-use aenv_overlaybd::{Layer, LayerWriter};
 use aenv_store::{Pin, manifest::BlobRef};
+use anyhow::Result;
 use tokio::sync::oneshot;
 use uuid::Uuid;
 
@@ -21,7 +21,7 @@ pub struct Chain {
     /// How many of the bottom layers are shared widely, and so are left as they are.
     floor: usize,
     size: u64,
-    merge: Option<(Range<usize>, oneshot::Receiver<io::Result<Pin>>)>,
+    merge: Option<(Range<usize>, oneshot::Receiver<Result<Pin>>)>,
 }
 
 impl Chain {
@@ -47,16 +47,19 @@ impl Chain {
         if self.merge.is_some() || own.len() < MERGE_FROM {
             return;
         }
-        let size = |layer: &Pin| std::fs::metadata(services.pins.blobs().path(layer.id())).map_or(0, |file| file.len());
+        let size = |layer: &Pin| layer.size().unwrap_or_default();
         let Some(count) = top_layers_to_merge(&own.iter().map(size).collect::<Vec<_>>()) else { return };
         let range = self.layers.len() - count..self.layers.len();
         let (sender, receiver) = oneshot::channel();
         let (shared, layers, size) = (services.clone(), self.layers[range.clone()].to_vec(), self.size);
         services.jobs.spawn(async move {
             let _turn = shared.merging.acquire().await;
-            if !sender.is_closed() && !shared.closing.is_cancelled() {
-                let services = shared.clone();
-                let _ = tokio::task::spawn_blocking(move || drop(sender.send(merge(&services, &layers, size)))).await;
+            if !sender.is_closed() {
+                let merged = shared.pins.reserve();
+                let merge = shared.block.merge(layers.iter().map(Pin::id).collect(), size, merged.id());
+                if let Some(result) = shared.closing.run_until_cancelled(merge).await {
+                    let _ = sender.send(result.map(|()| merged));
+                }
             }
         });
         self.merge = Some((range, receiver));
@@ -69,7 +72,7 @@ impl Chain {
             self.tidy(services);
         }
         let (range, merged) = self.merge.take_if(|(_, merged)| must_wait || !merged.is_empty())?;
-        let merged = merged.await.ok()?.inspect_err(|error| tracing::warn!("cannot merge layers: {error}")).ok()?;
+        let merged = merged.await.ok()?.inspect_err(|error| tracing::warn!("cannot merge layers: {error:#}")).ok()?;
         let mut layers = self.layers.clone();
         layers.splice(range, [merged]);
         Some(Self::new(layers, self.floor, self.size))
@@ -90,15 +93,6 @@ fn top_layers_to_merge(sizes: &[u64]) -> Option<usize> {
         (count, total) = (count + 1, total + size);
     }
     (count >= MERGE_FROM).then_some(count)
-}
-
-fn merge(services: &Services, layers: &[Pin], size: u64) -> io::Result<Pin> {
-    let (blobs, merged) = (services.pins.blobs(), services.pins.reserve());
-    let open = |layer: &Pin| Ok(Arc::new(Layer::open_file(&blobs.path(layer.id()))?));
-    let layers = layers.iter().map(open).collect::<io::Result<Vec<_>>>()?;
-    let write = |file| aenv_overlaybd::merge(&layers, LayerWriter::create(file, merged.id(), size)?)?.sync_data();
-    blobs.create(merged.id(), write)?;
-    Ok(merged)
 }
 
 #[cfg(test)]

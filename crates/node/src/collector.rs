@@ -1,49 +1,25 @@
-//! Removes the blobs that nothing needs, and the records of sandboxes that ended long ago.
+//! Removes local blobs that nothing needs or that the store has, and the records of sandboxes that ended long ago.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use aenv_catalog::Catalog;
-use aenv_store::Pins;
+use anyhow::Result;
 use jiff::Timestamp;
-use tokio::sync::mpsc;
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio::{sync::mpsc, task::spawn_blocking};
+use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
+
+use crate::services::Services;
 
 /// How long the cause of a sandbox's end can be asked for.
 const REMEMBER_ENDED: Duration = Duration::from_secs(24 * 3600);
 
+#[derive(Default)]
 pub struct Collector {
     finishing: CancellationToken,
     finished: CancellationToken,
 }
 
 impl Collector {
-    pub fn start(
-        catalog: Catalog,
-        pins: Pins,
-        mut candidates: mpsc::UnboundedReceiver<Uuid>,
-        jobs: TaskTracker,
-    ) -> Self {
-        let collector = Self { finishing: CancellationToken::new(), finished: CancellationToken::new() };
-        let (finishing, finished) = (collector.finishing.clone(), collector.finished.clone().drop_guard());
-        tokio::spawn(async move {
-            let _finished = finished;
-            let mut hourly = tokio::time::interval(Duration::from_secs(3600));
-            loop {
-                let result = tokio::select! {
-                    biased;
-                    Some(blob) = candidates.recv() => jobs.track_future(collect(&catalog, &pins, blob)).await,
-                    () = finishing.cancelled() => return,
-                    _ = hourly.tick() => catalog.forget_ended(Timestamp::now() - REMEMBER_ENDED).await.map_err(Into::into),
-                };
-                if let Err(error) = result {
-                    tracing::warn!("cannot remove unused data: {error:#}");
-                }
-            }
-        });
-        collector
-    }
-
     /// Works through the candidates so far, and stops.
     pub async fn finish(&self) {
         self.finishing.cancel();
@@ -51,14 +27,46 @@ impl Collector {
     }
 }
 
-async fn collect(catalog: &Catalog, pins: &Pins, blob: Uuid) -> anyhow::Result<()> {
-    let Some(doomed) = pins.doom(blob) else { return Ok(()) };
-    let path = pins.blobs().path(blob);
-    if path.exists() && !catalog.refers_to(blob).await? {
-        tokio::task::spawn_blocking(|| doomed.remove()).await??;
-        if !path.exists() {
-            catalog.forget_blob(blob).await?;
+/// Only once the layers of adopted runs are pinned.
+pub async fn run(services: Arc<Services>, mut candidates: mpsc::UnboundedReceiver<Uuid>) {
+    let _finished = services.collector.finished.drop_guard_ref();
+    let mut hourly = tokio::time::interval(Duration::from_secs(3600));
+    loop {
+        let result = tokio::select! {
+            biased;
+            Some(blob) = candidates.recv() => services.jobs.track_future(collect(&services, blob)).await,
+            () = services.collector.finishing.cancelled() => return,
+            _ = hourly.tick() => services.catalog.forget_ended(Timestamp::now() - REMEMBER_ENDED).await.map_err(Into::into),
+        };
+        if let Err(error) = result {
+            tracing::warn!("cannot remove unused data: {error:#}");
         }
     }
-    Ok(())
+}
+
+async fn collect(services: &Services, blob: Uuid) -> Result<()> {
+    let Some(mut doomed) = services.pins.doom(blob) else { return Ok(()) };
+    let catalog = &services.catalog;
+    let (is_local, is_remote) =
+        (services.pins.blobs().path(blob).exists(), !catalog.locations(&[blob]).await?.is_empty());
+    if is_remote {
+        // Whoever pins it from now on locates it again, and after this.
+        let _turn = services.locating.write().await;
+        if doomed.is_unpinned() {
+            services.block.forget(vec![blob]).await?;
+        }
+    }
+    if !is_local && !is_remote {
+        return Ok(());
+    }
+    if !catalog.refers_to(blob).await? {
+        if !doomed.condemn() {
+            return Ok(());
+        }
+        catalog.forget_blob(blob).await?;
+        services.publisher.wake();
+    } else if !is_local || !is_remote || catalog.needs_holding(blob).await? {
+        return Ok(());
+    }
+    Ok(spawn_blocking(|| doomed.remove_file()).await??)
 }

@@ -51,7 +51,7 @@ impl Error {
         Self::new(ErrorKind::NotFound, format!("sandbox {id} was not found{reason}")).with_code("sandbox_not_found")
     }
 
-    pub(crate) fn no_template(name: &str) -> Self {
+    pub fn no_template(name: &str) -> Self {
         let advice = match name {
             "base" => "make it with `scripts/quickstart` or `aenv pull IMAGE --name base`",
             // Harbor waits for the build when it reads "does not exist".
@@ -91,6 +91,13 @@ macro_rules! internal {
     )*};
 }
 internal!(aenv_catalog::Error, std::io::Error, tokio::task::JoinError);
+
+impl From<aenv_store::Error> for Error {
+    fn from(error: aenv_store::Error) -> Self {
+        let passing = matches!(error, aenv_store::Error::Unavailable(_));
+        Self::new(if passing { ErrorKind::Unavailable } else { ErrorKind::Internal }, error.to_string())
+    }
+}
 
 impl From<aenv_image::Error> for Error {
     fn from(error: aenv_image::Error) -> Self {

@@ -9,6 +9,7 @@
 
 mod access;
 mod agent;
+mod blobs;
 mod build;
 mod capture;
 mod chain;
@@ -20,16 +21,21 @@ mod link;
 mod machine;
 mod metrics;
 mod names;
+mod origin;
 mod phases;
 mod pool;
+mod publisher;
 mod pull;
+mod push;
 mod recovery;
 mod run;
 mod sandbox;
 mod services;
 mod snapshot;
+mod storage;
 mod tasks;
 mod trace;
+mod turns;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -48,17 +54,17 @@ pub use crate::{
     error::{Error, ErrorKind, Result},
     home::Home,
     link::Link,
+    origin::{Cold, Source as Origin},
     phases::Phases,
     pull::Source,
     sandbox::Connect,
-    services::Config,
+    services::{Config, MODULES_SIZE},
 };
 use crate::{run::Supply, services::Services, tasks::Tasks};
 
 /// A request for a new sandbox.
 pub struct Create {
-    /// A template's name or ID, or a snapshot's ID.
-    pub template: String,
+    pub source: Origin,
     pub cpus: Option<u32>,
     pub memory_mib: Option<u32>,
     pub timeout: Duration,
@@ -80,13 +86,18 @@ pub struct Node {
 impl Node {
     /// Opens a home, and takes over the sandboxes that an earlier server left running in it.
     pub async fn open(home: Home, config: Config) -> anyhow::Result<Self> {
-        let build_limits = config.build_limits;
-        let services = Services::open(home, config).await?;
+        let (build_limits, stopping) = (config.build_limits, config.stopping);
+        let (services, candidates) = Services::open(home, config).await?;
         let tasks = Tasks::new(services.clone());
         for (record, run) in recovery::recover(&services).await? {
             tasks.adopt(record, run);
         }
+        tokio::spawn(collector::run(services.clone(), candidates));
         tokio::spawn(pool::expire(services.clone()));
+        if !stopping {
+            tokio::spawn(publisher::run(services.clone()));
+            tokio::spawn(storage::collect_periodically(services.clone()));
+        }
         let builds = build::Builds::open(services.clone(), build_limits).await;
         let node = Self { services, tasks, builds };
         tokio::spawn(node.clone().expire_paused());
@@ -127,9 +138,7 @@ impl Node {
     /// Makes a template of an image, reporting progress to `events`.
     pub async fn pull(&self, source: Source, template: NewTemplate, events: mpsc::Sender<PullEvent>) -> Result<Build> {
         let services = self.services.clone();
-        let pull =
-            async move { services.closing.run_until_cancelled(pull::pull(&services, source, template, events)).await };
-        self.services.jobs.spawn(pull).await?.ok_or_else(Error::closing)?
+        self.services.detach(async move { pull::pull(&services, source, template, events).await }).await
     }
 
     /// Deletes a template or a snapshot. Sandboxes that came from it are unaffected.
@@ -147,17 +156,9 @@ impl Node {
     pub async fn create(&self, request: Create, phases: Phases) -> Result<Record> {
         names::check_environment(&request.env)?;
         sandbox::options::check(&request.options)?;
-        let (build, snapshot) = self.services.find_build(&request.template).await?;
-        let own = snapshot.shape();
-        let shape = names::shape(request.cpus.unwrap_or(own.cpus), request.memory_mib.unwrap_or(own.memory_mib))?;
-        let snapshot = match (shape == own, &build.sandbox_id, &snapshot.manifest.memory) {
-            (true, ..) => snapshot,
-            (false, Some(_), Some(_)) => return Err(Error::resize(own)),
-            // A template's disk was synced, and it has no programs of its user's running.
-            (false, ..) => Arc::new(snapshot.disk_only(shape)),
-        };
+        let origin = origin::resolve(&self.services, &request).await?;
         phases.mark("catalog");
-        let record = sandbox::new_record(&build, &request);
+        let (record, snapshot) = (sandbox::new_record(&origin, &request), origin.snapshot);
         self.tasks.start(record, snapshot, Supply::Pooled, request.timeout, phases).await
     }
 

@@ -4,8 +4,9 @@ use std::{os::fd::AsFd, sync::Arc};
 
 use aenv_block::{ExportId, Kind};
 use aenv_net::{Namespace, Slot};
-use aenv_vm::{Launch, Process, Shape, Vm};
+use aenv_vm::{Boot, Drive, Launch, Process, Shape, Vm};
 use anyhow::{Context, Result};
+use futures::future::{OptionFuture, join_all};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -25,10 +26,11 @@ pub struct Machine {
 }
 
 /// How another server finds a machine's resources.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Parts {
     pub slot: u32,
-    pub disk: ExportId,
+    /// The root disk, then the drives.
+    pub disks: Vec<ExportId>,
     pub modules: ExportId,
     pub memory: ExportId,
     /// Present for an engine that tracks changes.
@@ -36,7 +38,7 @@ pub struct Parts {
 }
 
 impl Machine {
-    /// A machine that any snapshot of its size can be [attached](Self::attach) to. Its memory file is its own.
+    /// A machine that any snapshot of its size, with the usual disk and no drives, can be [attached](Self::attach) to. Its memory file is its own.
     pub async fn blank(services: &Arc<Services>, shape: Shape) -> Result<Self> {
         Self::launch(services, shape, None).await
     }
@@ -44,6 +46,7 @@ impl Machine {
     /// A machine that has loaded `snapshot` and is paused or, for a disk alone, is booting. It maps the same memory
     /// file as all others of that snapshot.
     pub async fn of(services: &Arc<Services>, snapshot: &Arc<Pinned>, phases: &Phases) -> Result<Self> {
+        trace::fetch(services, snapshot).await?;
         let mut machine = Self::launch(services, snapshot.shape(), Some(snapshot)).await?;
         phases.mark("launch");
         machine.load(services, snapshot).await?;
@@ -53,9 +56,10 @@ impl Machine {
     /// Makes a blank machine load a snapshot that has memory.
     pub async fn attach(&mut self, services: &Arc<Services>, snapshot: &Arc<Pinned>, phases: &Phases) -> Result<()> {
         let memory = snapshot.manifest.memory.as_ref().context("the snapshot has no memory")?;
-        let Parts { disk, modules, memory: mapped, .. } = self.parts;
+        trace::fetch(services, snapshot).await?;
+        let (mapped, disk) = (self.parts.memory, ids(&snapshot.manifest.disk.layers));
         let layers =
-            [(mapped, ids(&memory.layers)), (disk, ids(&snapshot.manifest.disk)), (modules, vec![memory.modules.id])];
+            [(mapped, ids(&memory.layers)), (self.parts.disks[0], disk), (self.parts.modules, vec![memory.modules.id])];
         services.block.attach(layers.into()).await?;
         self.origin = Some(snapshot.clone());
         trace::prefetch(services, snapshot, mapped);
@@ -65,7 +69,7 @@ impl Machine {
 
     async fn load(&mut self, services: &Services, snapshot: &Pinned) -> Result<()> {
         let Some(memory) = &snapshot.manifest.memory else { return Ok(()) };
-        self.vm.load(&fs_err::read(services.pins.blobs().path(memory.devices.id))?).await
+        self.vm.load(&services.read_blob(memory.devices.id).await?).await
     }
 
     async fn launch(services: &Arc<Services>, shape: Shape, snapshot: Option<&Arc<Pinned>>) -> Result<Self> {
@@ -73,36 +77,49 @@ impl Machine {
         let manifest = snapshot.map(|snapshot| &snapshot.manifest);
         let saved = manifest.map(|manifest| manifest.memory.as_ref());
         let open = |kind, size, layers| services.block.open(&lease.name, kind, size, layers);
-        let exports = async {
+        let memory = async {
             let layers = saved.map(|memory| memory.map_or(Vec::new(), |memory| ids(&memory.layers)));
             let memory = open(Kind::Memory, shape.memory_bytes(), layers).await?;
-            if let Some(snapshot) = snapshot {
-                trace::prefetch(services, snapshot, memory);
-            }
-            let size = manifest.map_or(aenv_image::DISK_SIZE, |manifest| manifest.disk_size);
-            let disk = open(Kind::Disk, size, manifest.map(|manifest| ids(&manifest.disk))).await?;
-            let layers = saved.map(|memory| vec![memory.map_or(services.modules.id(), |memory| memory.modules.id)]);
-            let modules = open(Kind::ReadOnlyDisk, MODULES_SIZE, layers).await?;
-            let sink = match services.hypervisor.engine().tracks_changes() {
-                true => Some(open(Kind::Sink, shape.memory_bytes(), Some(Vec::new())).await?),
-                false => None,
-            };
-            anyhow::Ok((disk, modules, memory, sink))
+            snapshot.iter().for_each(|snapshot| trace::prefetch(services, snapshot, memory));
+            anyhow::Ok(memory)
         };
-        let (exports, slot) = tokio::join!(exports, services.network.create_slot());
+        let disks: Vec<_> = match manifest {
+            Some(manifest) => manifest.disks().map(|disk| (disk.size, Some(ids(&disk.layers)))).collect(),
+            None => vec![(aenv_image::DISK_SIZE, None)],
+        };
+        let disks =
+            join_all(disks.into_iter().map(|(size, layers)| services.block.open_device(&lease.name, size, layers)));
+        let layers = saved.map(|memory| vec![memory.map_or(services.modules.id(), |memory| memory.modules.id)]);
+        let modules = open(Kind::ReadOnlyDisk, MODULES_SIZE, layers);
+        let sink = services
+            .hypervisor
+            .engine()
+            .tracks_changes()
+            .then(|| open(Kind::Sink, shape.memory_bytes(), Some(Vec::new())));
+        // All run to their ends, so that the lease releases whatever was made.
+        let (memory, disks, modules, sink, slot) =
+            tokio::join!(memory, disks, modules, OptionFuture::from(sink), services.network.create_slot());
         let slot = lease.slot.insert(slot?);
-        let (disk, modules, memory, sink) = exports?;
-        let (network, parts) = (slot.namespace().clone(), Parts { slot: slot.index(), disk, modules, memory, sink });
+        let (disks, mut paths): (_, Vec<_>) = disks.into_iter().collect::<Result<_>>()?;
+        let parts = Parts { slot: slot.index(), disks, modules: modules?, memory: memory?, sink: sink.transpose()? };
+        let (network, drives) = (slot.namespace().clone(), manifest.iter().flat_map(|manifest| &manifest.drives));
         let vm = services.hypervisor.launch(Launch {
             directory: services.home.machines().join(&lease.name),
             own_root: true,
             shape,
             network: network.as_fd().try_clone_to_owned()?,
-            disk: services.block.path(disk),
-            modules: services.block.path(modules),
-            memory: services.block.path(memory),
-            changes: sink.map(|sink| services.block.path(sink)),
-            boot: matches!(saved, Some(None)).then(|| services.guest.clone()),
+            disk: paths.remove(0),
+            modules: services.block.path(parts.modules),
+            drives: paths
+                .into_iter()
+                .zip(drives)
+                .map(|(path, drive)| Drive { path, read_only: drive.read_only })
+                .collect(),
+            memory: services.block.path(parts.memory),
+            changes: parts.sink.map(|sink| services.block.path(sink)),
+            boot: manifest
+                .filter(|manifest| manifest.memory.is_none())
+                .map(|manifest| Boot { files: services.guest.clone(), arguments: manifest.boot_arguments.clone() }),
         });
         let vm = vm.await?;
         lease.process = Some(vm.process().clone());

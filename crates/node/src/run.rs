@@ -5,7 +5,10 @@ use std::sync::Arc;
 use aenv_api::control::{self, Init, ProcessDefaults};
 use aenv_catalog::{Sandbox as Record, Snapshot};
 use aenv_net::Policy;
-use aenv_store::{Manifest, Pin, manifest::Guest};
+use aenv_store::{
+    Manifest, Pin,
+    manifest::{Drive, Guest},
+};
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -43,8 +46,8 @@ pub struct Run {
     pub modules: Pin,
     /// The origin's, with the sandbox's variables on top.
     pub defaults: ProcessDefaults,
-    pub disk: Chain,
-    pub memory: Chain,
+    /// The root disk's, those of the drives, and last the memory's.
+    pub chains: Vec<Chain>,
     pub saved_pages: SavedPages,
     /// The blobs made since the last sync.
     pub unsynced: Vec<Pin>,
@@ -61,10 +64,9 @@ struct RunRecord {
     origin: Manifest,
     guest: Guest,
     modules: Uuid,
-    disk: Vec<Uuid>,
-    memory: Vec<Uuid>,
-    /// The layers that the disk and the memory were about to gain. Each counts if its file exists.
-    coming: [Option<Uuid>; 2],
+    chains: Vec<Vec<Uuid>>,
+    /// The layers that the chains were about to gain. Each counts if its file exists.
+    coming: Vec<Uuid>,
 }
 
 impl Run {
@@ -103,9 +105,9 @@ impl Run {
                 (machine, Guest { kernel, agent, protocol: control::VERSION }, services.modules.id(), Vec::new())
             }
         };
-        let disk = ids(&origin.manifest.disk);
-        let run = Self::new(services, machine, origin, guest, modules, [disk, memory])?;
-        run.write_record([None; 2])?;
+        let chains = origin.manifest.disks().map(|disk| ids(&disk.layers)).chain([memory]).collect();
+        let run = Self::new(services, machine, origin, guest, modules, chains)?;
+        run.write_record(&[])?;
         Ok(run)
     }
 
@@ -113,16 +115,16 @@ impl Run {
     pub async fn adopt(services: &Arc<Services>, lease: Lease) -> Result<Self> {
         ensure!(lease.process.is_some(), "its hypervisor ended, or the host restarted, while no server was running");
         let record: RunRecord = serde_json::from_slice(&fs_err::read(services.home.run_records().join(&lease.name))?)?;
-        let origin = Arc::new(Pinned::new(&services.pins, Snapshot { id: record.origin_id, manifest: record.origin })?);
+        let origin = Pinned::locate(services, Snapshot { id: record.origin_id, manifest: record.origin }).await?;
         let mut machine = Machine::adopt(services, lease, record.parts, origin.clone()).await?;
-        let mut chains = [record.disk, record.memory];
-        for (chain, coming) in chains.iter_mut().zip(record.coming) {
-            chain.extend(coming.filter(|layer| services.pins.blobs().path(*layer).exists()));
-        }
+        let is_local = |layer: &Uuid| services.pins.blobs().path(*layer).exists();
+        let mut chains = record.chains;
+        chains.iter_mut().zip(record.coming).for_each(|(chain, coming)| chain.extend(Some(coming).filter(is_local)));
         // The earlier server may have died while it had the guest paused, or while it was swapping layers.
-        services.block.attach(vec![(record.parts.disk, chains[0].clone())]).await?;
+        services.block.attach(machine.parts.disks.iter().copied().zip(chains.clone()).collect()).await?;
         machine.vm.resume().await?;
-        let unsynced = chains.iter().flatten().map(|layer| services.pins.pin(*layer)).collect::<Result<_, _>>()?;
+        let local = chains.iter().flatten().copied().filter(is_local);
+        let unsynced = local.map(|layer| services.pins.pin(layer)).collect::<Result<_, _>>()?;
         Ok(Self { unsynced, ..Self::new(services, machine, origin, record.guest, record.modules, chains)? })
     }
 
@@ -139,10 +141,19 @@ impl Run {
         origin: Arc<Pinned>,
         guest: Guest,
         modules: Uuid,
-        [disk, memory]: [Vec<Uuid>; 2],
+        chains: Vec<Vec<Uuid>>,
     ) -> Result<Self> {
-        let pin =
-            |layers: Vec<Uuid>| layers.into_iter().map(|layer| services.pins.pin(layer)).collect::<Result<_, _>>();
+        let shared_memory = origin.manifest.memory.as_ref().map_or(0, |memory| memory.template_layers);
+        let disks = origin.manifest.disks().map(|disk| (disk.image_layers, disk.size));
+        let chain = |(layers, (floor, size)): (Vec<Uuid>, _)| {
+            Ok(Chain::new(
+                layers.into_iter().map(|layer| services.pins.pin(layer)).collect::<Result<_, _>>()?,
+                floor,
+                size,
+            ))
+        };
+        let chains = chains.into_iter().zip(disks.chain([(shared_memory, origin.shape().memory_bytes())]));
+        let chains = chains.map(chain).collect::<Result<_>>()?;
         let cut = CancellationToken::new();
         Ok(Self {
             services: services.clone(),
@@ -150,9 +161,7 @@ impl Run {
             _cut: cut.drop_guard(),
             modules: services.pins.pin(modules)?,
             defaults: origin.manifest.defaults.clone(),
-            disk: Chain::new(pin(disk)?, origin.manifest.image_layers, origin.manifest.disk_size),
-            // The bottom layer is the memory as it was after booting.
-            memory: Chain::new(pin(memory)?, 1, origin.shape().memory_bytes()),
+            chains,
             saved_pages: SavedPages::default(),
             unsynced: Vec::new(),
             spoiled: None,
@@ -162,17 +171,16 @@ impl Run {
         })
     }
 
-    pub fn write_record(&self, coming: [Option<Uuid>; 2]) -> Result<()> {
+    pub fn write_record(&self, coming: &[Pin]) -> Result<()> {
         let record = RunRecord {
             version: RECORD_VERSION,
-            parts: self.machine.parts,
+            parts: self.machine.parts.clone(),
             origin_id: self.origin.id,
             origin: self.origin.manifest.clone(),
             guest: self.guest.clone(),
             modules: self.modules.id(),
-            disk: self.disk.ids(),
-            memory: self.memory.ids(),
-            coming,
+            chains: self.chains.iter().map(Chain::ids).collect(),
+            coming: coming.iter().map(Pin::id).collect(),
         };
         let path = self.services.home.run_records().join(&self.machine.lease.name);
         let partial = path.with_extension("partial");
@@ -183,6 +191,14 @@ impl Run {
     /// Gives the guest the time, fresh randomness and the identity of `sandbox`, or none while a template is made.
     pub async fn greet(&mut self, sandbox: Option<&Record>) -> Result<()> {
         self.defaults.env.extend(sandbox.iter().flat_map(|sandbox| sandbox.env.clone()));
+        let booted = Some(&self.origin.manifest).filter(|manifest| manifest.memory.is_none());
+        let drive = |(drive, index): (&Drive, u32)| control::Drive {
+            index,
+            mount_path: drive.mount_path.clone(),
+            read_only: drive.read_only,
+            sub_path: drive.sub_path.clone(),
+            room: drive.disk.room,
+        };
         let init = Init {
             clock: agent::clock(),
             entropy: aenv_api::id::random(),
@@ -192,7 +208,8 @@ impl Run {
             defaults: self.defaults.clone(),
             mtu: self.services.network.mtu(),
             expose_localhost: sandbox.is_none_or(|record| record.options.network.expose_localhost_ports != Some(false)),
-            drives: Vec::new(),
+            drives: booted.iter().flat_map(|manifest| &manifest.drives).zip(0..).map(drive).collect(),
+            room: booted.and_then(|manifest| manifest.disk.room),
         };
         self.while_alive(agent::init(&self.link, &init)).await
     }
@@ -205,7 +222,15 @@ impl Run {
     pub async fn while_alive(&self, call: impl Future<Output = Result<()>>) -> Result<()> {
         tokio::select! {
             result = call => result,
-            cause = self.machine.vm.ended() => Err(anyhow!(cause)),
+            cause = self.machine.vm.ended() => Err(anyhow!(self.explain(cause).await)),
+        }
+    }
+
+    /// Adds to the cause of the guest's end any data that could not be read for it.
+    pub async fn explain(&self, cause: String) -> String {
+        match self.services.block.failure(&self.machine.lease.name).await {
+            Ok(Some(failure)) => format!("its disk or memory could not be read: {failure} ({cause})"),
+            _ => cause,
         }
     }
 }
@@ -219,7 +244,11 @@ async fn restore(
 ) -> Result<Machine> {
     let stock = match supply {
         Supply::Pooled => Some(Stock::Loaded(snapshot.clone())),
-        Supply::Blank if snapshot.manifest.disk_size == aenv_image::DISK_SIZE => Some(Stock::Blank(snapshot.shape())),
+        Supply::Blank
+            if snapshot.manifest.disk.size == aenv_image::DISK_SIZE && snapshot.manifest.drives.is_empty() =>
+        {
+            Some(Stock::Blank(snapshot.shape()))
+        }
         _ => None,
     };
     let resume = async |mut machine: Machine| {

@@ -15,6 +15,7 @@ use crate::{
     capture::Then,
     metrics::{Meter, Series},
     names,
+    origin::Origin,
     pool::{Pool, Stock},
     run::{Run, Supply},
     services::Services,
@@ -49,13 +50,13 @@ pub struct Sandbox {
     series: Series,
 }
 
-pub fn new_record(build: &Build, request: &Create) -> Record {
+pub fn new_record(origin: &Origin, request: &Create) -> Record {
     let now = Timestamp::now();
     Record {
         id: aenv_api::id::short(),
         state: not_started(),
-        template_id: build.template.as_ref().map_or(build.snapshot.id.to_string(), |(id, _)| id.clone()),
-        alias: build.template.as_ref().map(|(_, name)| name.clone()),
+        template_id: origin.template_id.clone(),
+        alias: origin.alias.clone(),
         access_token: aenv_api::id::access_token(),
         cpus: 0,
         memory_mib: 0,
@@ -123,7 +124,8 @@ impl Sandbox {
     pub async fn next_event(&self) -> Option<String> {
         let Some(run) = &self.run else { return std::future::pending().await };
         let left = self.record.end_at.duration_since(Timestamp::now()).try_into().unwrap_or_default();
-        tokio::time::timeout(left, run.machine.vm.ended()).await.ok()
+        let cause = tokio::time::timeout(left, run.machine.vm.ended()).await.ok()?;
+        Some(run.explain(cause).await)
     }
 
     /// Acts on what [`Self::next_event`] returned.
@@ -175,7 +177,8 @@ impl Sandbox {
         });
         record.state = State::Running { machine: run.machine.lease.name.clone(), origin: snapshot.id };
         let manifest = &snapshot.manifest;
-        (record.cpus, record.memory_mib, record.disk_size) = (manifest.cpus, manifest.memory_mib, manifest.disk_size);
+        (record.cpus, record.memory_mib, record.disk_size) =
+            (manifest.cpus, manifest.memory_mib, manifest.disk.room.unwrap_or(manifest.disk.size));
         if let Some(timeout) = timeout {
             record.started_at = Timestamp::now();
             record.end_at = record.started_at + timeout;
@@ -368,21 +371,8 @@ impl Sandbox {
         Error::new(error.kind, format!("the {operation} failed, and sandbox {} {outcome}: {error}", self.record.id))
     }
 
-    /// A snapshot whose disk holds all of the sandbox's files. Some may be only in the saved guest's cache, so that guest
-    /// is woken to write them, where it can be.
     async fn flushed(&self, snapshot: Arc<Pinned>) -> Result<Arc<Pinned>> {
-        if snapshot
-            .manifest
-            .memory
-            .as_ref()
-            .is_none_or(|memory| self.services.hypervisor.obstacle(&memory.host).is_some())
-        {
-            return Ok(snapshot);
-        }
-        let (policy, phases) = (options::policy(&self.record.options)?, Phases::start());
-        let mut run = Run::start_under(&self.services, snapshot, Supply::Blank, &policy, &phases).await?;
-        run.greet(Some(&self.record)).await?;
-        Ok(Arc::new(run.capture(false, Then::Stop, &phases).await?))
+        Ok(snapshot.flushed(&self.services, &options::policy(&self.record.options)?).await?)
     }
 
     async fn paused_as(&self) -> Result<Option<Arc<Pinned>>> {

@@ -1,26 +1,35 @@
 //! What all of a node's tasks share.
 
 use std::{
-    collections::HashMap,
-    io::{self, Read},
+    io::Read,
     path::{Path, PathBuf},
-    sync::{Arc, Weak},
+    sync::Arc,
 };
 
+use aenv_block::{Storage, Transport};
 use aenv_catalog::{Build, Catalog, Reference, Released};
 use aenv_net::Network;
 use aenv_overlaybd::LayerWriter;
-use aenv_store::{LocalBlobs, Pin, Pins};
+use aenv_store::{LocalBlobs, Pin, Pins, Store};
 use aenv_vm::{Engine, GuestFiles, Hypervisor};
 use anyhow::{Context, ensure};
-use futures::future::try_join_all;
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::{process::Command, sync::Semaphore, task::spawn_blocking};
+use tokio::{
+    process::Command,
+    sync::{RwLock, Semaphore, mpsc},
+};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use uuid::Uuid;
 
-use crate::{Error, Home, Result, collector, pool::Pool, snapshot::Pinned};
+use crate::{
+    Error, Home, Result,
+    blobs::{Logins, sync},
+    collector::Collector,
+    pool::Pool,
+    publisher::Publisher,
+    snapshot::Pinned,
+    turns::Turns,
+};
 
 /// The size of every modules drive, so that a machine can be made before it is known which one it gets.
 pub const MODULES_SIZE: u64 = 1 << 30;
@@ -38,6 +47,13 @@ pub struct Config {
     pub endpoints: Vec<aenv_net::Endpoint>,
     #[serde(skip)]
     pub build_limits: crate::BuildLimits,
+    /// A directory, or `s3://bucket/prefix`.
+    pub store: String,
+    pub cache_size: u64,
+    pub disk_transport: Transport,
+    /// Leaves the block server's settings and the store as they are, for a node that only stops things.
+    #[serde(skip)]
+    pub stopping: bool,
     /// The `aenv` binary, for the roles that are processes of their own.
     #[serde(skip)]
     pub program: PathBuf,
@@ -69,14 +85,21 @@ pub struct Services {
     pub jobs: TaskTracker,
     /// Lets one merge run at a time.
     pub merging: Semaphore,
-    /// A lock for each conversion under way, by its input.
-    pub converting: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    pub turns: Turns,
+    pub store: Store,
+    pub publisher: Publisher,
+    pub logins: Logins,
+    /// Orders telling the block server where a blob is after telling it to forget.
+    pub locating: RwLock<()>,
     pub closing: CancellationToken,
-    collector: collector::Collector,
+    pub collector: Collector,
 }
 
 impl Services {
-    pub async fn open(home: Home, config: Config) -> anyhow::Result<Arc<Self>> {
+    /// Also returns the blobs that may have become garbage, for the collector.
+    pub async fn open(home: Home, config: Config) -> anyhow::Result<(Arc<Self>, mpsc::UnboundedReceiver<Uuid>)> {
+        let (store, logins) =
+            (Store::open(&config.store).await?, Logins::open(home.secrets().join("registries.json"))?);
         let hypervisor = Hypervisor::new(config.engine, &config.hypervisor)?;
         let initramfs = home.local().join("initramfs");
         let guest = GuestFiles::prepare(&home.root().join("guest"), config.kernel.as_deref(), config.agent, initramfs)?;
@@ -94,7 +117,16 @@ impl Services {
             let paths = aenv_block::Paths { run: home.run().join("block"), local: home.local() };
             let mut keeper = Command::new(&config.program);
             keeper.arg0("aenv").arg("block-server").arg(&paths.run).arg(&paths.local).env_clear();
-            anyhow::Ok((network, aenv_block::Client::start(paths, keeper).await?))
+            let block = aenv_block::Client::start(paths, keeper).await?;
+            if !config.stopping
+                && let Err(error) = block.configure(storage(&home, &config)).await
+            {
+                if !was_active {
+                    block.stop().await?;
+                }
+                return Err(error);
+            }
+            anyhow::Ok((network, block))
         };
         let (network, block) = match host.await {
             Err(error) if !was_active => {
@@ -103,14 +135,16 @@ impl Services {
             }
             result => result?,
         };
-        let jobs = TaskTracker::new();
-        Ok(Arc::new(Self {
-            collector: collector::Collector::start(catalog.clone(), pins.clone(), candidates, jobs.clone()),
+        let services = Self {
+            collector: Collector::default(),
+            publisher: Publisher::default(),
+            locating: RwLock::default(),
+            jobs: TaskTracker::new(),
             pool: Pool::new(config.pool_size),
             program: config.program,
             guest: Arc::new(guest),
             merging: Semaphore::new(1),
-            converting: Mutex::default(),
+            turns: Turns::default(),
             closing: CancellationToken::new(),
             home,
             catalog,
@@ -119,8 +153,10 @@ impl Services {
             network,
             hypervisor,
             modules,
-            jobs,
-        }))
+            store,
+            logins,
+        };
+        Ok((Arc::new(services), candidates))
     }
 
     /// Waits for background work. With `everything`, also ends what would outlive the server.
@@ -138,12 +174,17 @@ impl Services {
         Ok(())
     }
 
+    /// Runs work that goes on if its caller leaves, and is given up if the server stops.
+    pub async fn detach<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+        self.jobs.spawn(self.closing.clone().run_until_cancelled_owned(work)).await?.ok_or_else(Error::closing)?
+    }
+
     pub async fn find_build(&self, name: &str) -> Result<(Build, Arc<Pinned>)> {
         let mut previous = None;
         loop {
             let build = self.catalog.build(Reference::parse(name)).await?.ok_or_else(|| Error::no_template(name))?;
-            match Pinned::new(&self.pins, build.snapshot.clone()) {
-                Ok(snapshot) => return Ok((build, Arc::new(snapshot))),
+            match Pinned::locate(self, build.snapshot.clone()).await {
+                Ok(snapshot) => return Ok((build, snapshot)),
                 // It may have been replaced or deleted just now.
                 Err(_) if previous.replace(build.snapshot.id) != Some(build.snapshot.id) => {}
                 Err(error) => {
@@ -155,23 +196,30 @@ impl Services {
 
     pub async fn find_snapshot(&self, id: Uuid) -> anyhow::Result<Arc<Pinned>> {
         let snapshot = self.catalog.snapshot(id).await?.with_context(|| format!("the catalog lacks snapshot {id}"))?;
-        Ok(Arc::new(Pinned::new(&self.pins, snapshot).context("its snapshot is damaged, so it can only be deleted")?))
+        Pinned::locate(self, snapshot).await.context("its snapshot is damaged, so it can only be deleted")
     }
 
-    /// Frees what the catalog let go of.
+    /// Follows every change to the catalog: frees what it let go of, and has the rest stored.
     pub fn release(&self, released: Released) {
+        self.publisher.wake();
         released.builds.iter().for_each(|build| self.pool.discard(*build));
         released.blobs.iter().for_each(|blob| self.pins.suspect(*blob));
     }
 }
 
-/// Makes blobs durable. Syncing all at once lets the filesystem commit them together.
-pub async fn sync(blobs: &LocalBlobs, ids: impl IntoIterator<Item = Uuid>) -> io::Result<()> {
-    let syncs = ids.into_iter().map(Some).chain([None]).map(|id| {
-        let blobs = blobs.clone();
-        async move { spawn_blocking(move || id.map_or_else(|| blobs.sync_names(), |id| blobs.sync(id))).await? }
-    });
-    try_join_all(syncs).await.map(drop)
+fn storage(home: &Home, config: &Config) -> Storage {
+    let is_wanted = |name: &str| {
+        name.starts_with("AWS_") || name.starts_with("SSL_CERT_") || name.to_lowercase().ends_with("_proxy")
+    };
+    let variables =
+        std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+    Storage {
+        store: config.store.clone(),
+        cache: home.root().join("cache"),
+        cache_size: config.cache_size,
+        environment: variables.filter(|(name, _)| is_wanted(name)).collect(),
+        transport: config.disk_transport,
+    }
 }
 
 /// The modules drive as a layer, which snapshots can keep after `aenv setup` has replaced the file.
@@ -179,7 +227,8 @@ async fn import_modules(catalog: &Catalog, pins: &Pins, image: &Path) -> anyhow:
     let mut file = fs_err::File::open(image).context("the guest's modules are missing; run `aenv setup`")?;
     let metadata = file.metadata()?;
     let input = format!("modules {} {}", metadata.len(), jiff::Timestamp::try_from(metadata.modified()?)?);
-    if let Some(pin) = catalog.conversion(&input).await?.and_then(|blob| pins.pin(blob).ok()) {
+    let known = catalog.conversion(&input).await?.and_then(|blob| pins.pin(blob).ok());
+    if let Some(pin) = known.filter(|pin| pin.size().is_some()) {
         return Ok(pin);
     }
     let pin = pins.reserve();

@@ -1,11 +1,19 @@
 //! A snapshot whose blobs stay in place.
 
-use std::{collections::HashMap, io, ops::Deref};
+use std::{collections::HashMap, io, ops::Deref, sync::Arc};
 
 use aenv_catalog::Snapshot;
+use aenv_net::Policy;
 use aenv_store::{Manifest, Pin, Pins, manifest::BlobRef};
 use aenv_vm::Shape;
 use uuid::Uuid;
+
+use crate::{
+    Phases,
+    capture::Then,
+    run::{Run, Supply},
+    services::Services,
+};
 
 pub struct Pinned {
     snapshot: Snapshot,
@@ -13,6 +21,19 @@ pub struct Pinned {
 }
 
 impl Pinned {
+    /// Pins a snapshot from the catalog, and makes all its blobs readable.
+    pub async fn locate(services: &Services, snapshot: Snapshot) -> anyhow::Result<Arc<Self>> {
+        let pinned = Self::new(&services.pins, snapshot)?;
+        services.locate(pinned.pins.values()).await?;
+        Ok(Arc::new(pinned))
+    }
+
+    /// The bytes that one of its blobs takes.
+    pub fn size(&self, blob: &BlobRef) -> Option<u64> {
+        self.pins.get(&blob.id)?.size()
+    }
+
+    /// Enough for blobs that are pinned already, or that will not be read.
     pub fn new(pins: &Pins, snapshot: Snapshot) -> io::Result<Self> {
         let pins = snapshot.manifest.blobs().map(|blob| Ok((blob, pins.pin(blob)?))).collect::<io::Result<_>>()?;
         Ok(Self { snapshot, pins })
@@ -25,6 +46,17 @@ impl Pinned {
 
     pub fn shape(&self) -> Shape {
         Shape { cpus: self.manifest.cpus, memory_mib: self.manifest.memory_mib }
+    }
+
+    /// A snapshot whose disks hold all of this one's files. Some may be only in the saved guest's cache, so that guest is
+    /// woken to write them, where it can be.
+    pub async fn flushed(self: Arc<Self>, services: &Arc<Services>, policy: &Policy) -> anyhow::Result<Arc<Self>> {
+        if self.manifest.memory.as_ref().is_none_or(|memory| services.hypervisor.obstacle(&memory.host).is_some()) {
+            return Ok(self);
+        }
+        let phases = Phases::start();
+        let mut run = Run::start_under(services, self, Supply::Blank, policy, &phases).await?;
+        Ok(Arc::new(run.capture(false, Then::Stop, &phases).await?))
     }
 
     /// A snapshot that boots this one's disk.

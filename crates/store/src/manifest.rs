@@ -12,11 +12,11 @@ pub struct Manifest {
     pub version: u32,
     pub cpus: u32,
     pub memory_mib: u32,
-    pub disk_size: u64,
-    /// The root disk's layers, bottom first.
-    pub disk: Vec<BlobRef>,
-    /// How many of the bottom layers came from the image. Other images share them, so they are never merged.
-    pub image_layers: usize,
+    /// The root filesystem.
+    pub disk: Disk,
+    pub drives: Vec<Drive>,
+    /// Added to the kernel's command line whenever it boots.
+    pub boot_arguments: String,
     /// Absent if the snapshot holds the disk only, and so starts by booting.
     pub memory: Option<Memory>,
     pub defaults: ProcessDefaults,
@@ -34,11 +34,34 @@ pub struct Startup {
     pub probe: Option<String>,
 }
 
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Disk {
+    pub size: u64,
+    /// How many bytes a guest may add to it after booting, if that is less than its size allows.
+    pub room: Option<u64>,
+    /// Bottom first.
+    pub layers: Vec<BlobRef>,
+    /// How many of the bottom layers came from an image. Other images share them, so they are never merged.
+    pub image_layers: usize,
+}
+
+/// A further disk, and where the guest mounts it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Drive {
+    pub disk: Disk,
+    pub mount_path: String,
+    pub sub_path: Option<String>,
+    pub read_only: bool,
+}
+
 /// The state of a running machine.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Memory {
     /// Bottom first.
     pub layers: Vec<BlobRef>,
+    /// How many of the bottom layers are a template's, and so are never merged. The last of them holds the pages of the
+    /// wake trace, side by side.
+    pub template_layers: usize,
     /// The hypervisor's own record of CPUs and devices.
     pub devices: BlobRef,
     /// The drive of kernel modules that the guest has mounted.
@@ -95,12 +118,21 @@ impl Manifest {
         }
     }
 
+    /// The root disk, then those of the drives.
+    pub fn disks(&self) -> impl Iterator<Item = &Disk> {
+        std::iter::once(&self.disk).chain(self.drives.iter().map(|drive| &drive.disk))
+    }
+
+    pub fn disks_mut(&mut self) -> impl Iterator<Item = &mut Disk> {
+        std::iter::once(&mut self.disk).chain(self.drives.iter_mut().map(|drive| &mut drive.disk))
+    }
+
     /// Every blob that the snapshot needs.
     pub fn blobs(&self) -> impl Iterator<Item = Uuid> {
         let memory = self.memory.iter().flat_map(|memory| {
             memory.layers.iter().chain([&memory.devices, &memory.modules]).chain(&memory.wake_trace)
         });
-        self.disk.iter().chain(memory).map(|blob| blob.id)
+        self.disks().flat_map(|disk| &disk.layers).chain(memory).map(|blob| blob.id)
     }
 }
 
@@ -113,7 +145,7 @@ mod tests {
     #[test]
     fn the_first_format_opens_whole() {
         let manifest = Manifest::parse(FIRST).unwrap();
-        assert_eq!(manifest.blobs().map(|id| id.as_u128()).collect::<Vec<_>>(), [1, 2, 3, 4, 5, 6]);
+        assert_eq!(manifest.blobs().map(|id| id.as_u128()).collect::<Vec<_>>(), [1, 2, 7, 3, 4, 5, 6]);
         assert_eq!(serde_json::to_value(&manifest).unwrap(), FIRST.parse::<serde_json::Value>().unwrap());
     }
 

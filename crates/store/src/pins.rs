@@ -23,7 +23,8 @@ struct Table {
 
 #[derive(PartialEq)]
 enum State {
-    Pinned(usize),
+    /// By how many, and its size if it has been [located](Pin::set_located).
+    Pinned(usize, Option<u64>),
     Doomed,
     Removing,
 }
@@ -42,19 +43,18 @@ impl Pins {
     /// Pins the name of a blob that is yet to be written.
     pub fn reserve(&self) -> Pin {
         let id = Uuid::new_v4();
-        self.0.states.lock().insert(id, State::Pinned(1));
+        self.0.states.lock().insert(id, State::Pinned(1, None));
         Pin { id, table: self.0.clone() }
     }
 
-    /// Pins a blob, or fails with `NotFound` if it is gone.
+    /// Keeps a blob wherever it is now. [`Pin::size`] tells whether that is here.
     pub fn pin(&self, id: Uuid) -> io::Result<Pin> {
         let mut states = self.0.states.lock();
         match states.get_mut(&id) {
-            Some(State::Pinned(count)) => *count += 1,
+            Some(State::Pinned(count, _)) => *count += 1,
             Some(State::Removing) => return Err(io::Error::new(io::ErrorKind::NotFound, format!("blob {id} is gone"))),
             Some(State::Doomed) | None => {
-                fs_err::metadata(self.0.blobs.path(id))?;
-                states.insert(id, State::Pinned(1));
+                states.insert(id, State::Pinned(1, None));
             }
         }
         Ok(Pin { id, table: self.0.clone() })
@@ -85,11 +85,26 @@ impl Pin {
     pub fn id(&self) -> Uuid {
         self.id
     }
+
+    /// The bytes that the blob takes, if it has a local file or has been located.
+    pub fn size(&self) -> Option<u64> {
+        if let Some(State::Pinned(_, Some(size))) = self.table.states.lock().get(&self.id) {
+            return Some(*size);
+        }
+        std::fs::metadata(self.table.blobs.path(self.id)).ok().map(|file| file.len())
+    }
+
+    /// Notes, for as long as the blob stays pinned, that its readers know where else it is.
+    pub fn set_located(&self, size: u64) {
+        if let Some(State::Pinned(_, located)) = self.table.states.lock().get_mut(&self.id) {
+            *located = Some(size);
+        }
+    }
 }
 
 impl Clone for Pin {
     fn clone(&self) -> Self {
-        if let Some(State::Pinned(count)) = self.table.states.lock().get_mut(&self.id) {
+        if let Some(State::Pinned(count, _)) = self.table.states.lock().get_mut(&self.id) {
             *count += 1;
         }
         Self { id: self.id, table: self.table.clone() }
@@ -99,7 +114,7 @@ impl Clone for Pin {
 impl Drop for Pin {
     fn drop(&mut self) {
         let mut states = self.table.states.lock();
-        if let Some(State::Pinned(count)) = states.get_mut(&self.id) {
+        if let Some(State::Pinned(count, _)) = states.get_mut(&self.id) {
             *count -= 1;
             if *count == 0 {
                 states.remove(&self.id);
@@ -116,16 +131,33 @@ pub struct Doomed {
 }
 
 impl Doomed {
-    /// Removes the blob, unless it was pinned after it was doomed.
-    pub fn remove(self) -> io::Result<()> {
-        match self.table.states.lock().get_mut(&self.id) {
-            Some(state @ State::Doomed) => *state = State::Removing,
-            _ => return Ok(()),
+    /// Whether nobody has pinned it since.
+    pub fn is_unpinned(&self) -> bool {
+        matches!(self.table.states.lock().get(&self.id), Some(State::Doomed | State::Removing))
+    }
+
+    /// Refuses all pins while the blob's records are removed. Returns false if one came first.
+    pub fn condemn(&mut self) -> bool {
+        let mut states = self.table.states.lock();
+        states
+            .get_mut(&self.id)
+            .filter(|state| **state == State::Doomed)
+            .map(|state| *state = State::Removing)
+            .is_some()
+    }
+
+    /// Removes the local file, unless the blob has been pinned since.
+    pub fn remove_file(self) -> io::Result<()> {
+        let path = self.table.blobs.path(self.id);
+        let partial = path.with_extension("partial");
+        let states = self.table.states.lock();
+        if !matches!(states.get(&self.id), Some(State::Doomed | State::Removing)) || !path.exists() {
+            return Ok(());
         }
-        match fs_err::remove_file(self.table.blobs.path(self.id)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-            result => result,
-        }
+        // Freeing a large file takes too long to do under the lock.
+        fs_err::rename(&path, &partial)?;
+        drop(states);
+        fs_err::remove_file(partial)
     }
 }
 
@@ -158,12 +190,16 @@ mod tests {
         assert_eq!(candidates.try_recv(), Ok(id));
 
         // A writer pins the blob, refers to it and leaves while the collector is asking the catalog.
-        let doomed = pins.doom(id).unwrap();
+        let mut doomed = pins.doom(id).unwrap();
         drop(pins.pin(id).unwrap());
-        doomed.remove().unwrap();
-        assert!(pins.blobs().path(id).exists());
+        assert!(!doomed.condemn());
+        doomed.remove_file().unwrap();
+        assert_eq!(pins.pin(id).unwrap().size(), Some(0));
 
-        pins.doom(id).unwrap().remove().unwrap();
-        assert_eq!(pins.pin(id).err().map(|error| error.kind()), Some(io::ErrorKind::NotFound));
+        let mut doomed = pins.doom(id).unwrap();
+        assert!(doomed.condemn());
+        assert!(pins.pin(id).is_err());
+        doomed.remove_file().unwrap();
+        assert_eq!(pins.pin(id).unwrap().size(), None);
     }
 }

@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use crate::{
-    Shape,
+    Boot, Launch,
     console::Console,
     guest::KERNEL_ARGUMENTS,
     root::{self, SocketPath},
@@ -48,32 +48,27 @@ impl Firecracker {
         }
     }
 
-    pub async fn boot(&mut self, shape: Shape) -> Result<()> {
-        let drive = |name, read_only| json!({"drive_id": name, "path_on_host": name, "is_root_device": false, "is_read_only": read_only});
-        let mac = link::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
-        let arguments = format!("{KERNEL_ARGUMENTS} reboot=k");
-        let requests = [
-            (
-                "/machine-config",
-                json!({"vcpu_count": shape.cpus, "mem_size_mib": shape.memory_mib, "track_dirty_pages": true}),
-            ),
-            (
-                "/boot-source",
-                json!({"kernel_image_path": root::KERNEL, "initrd_path": root::INITRAMFS, "boot_args": arguments}),
-            ),
-            ("/drives/disk", drive(root::DISK, false)),
-            ("/drives/modules", drive(root::MODULES, true)),
-            ("/network-interfaces/net", json!({"iface_id": "net", "host_dev_name": link::TAP_NAME, "guest_mac": mac})),
-            (
-                "/balloon",
-                json!({"amount_mib": 0, "deflate_on_oom": true, "stats_polling_interval_s": 30, "free_page_reporting": true}),
-            ),
-            ("/actions", json!({"action_type": "InstanceStart"})),
-        ];
-        for (path, body) in requests {
-            self.request("PUT", path, body).await?;
+    pub async fn boot(&mut self, launch: &Launch, boot: &Boot) -> Result<()> {
+        let (cpus, memory) = (launch.shape.cpus, launch.shape.memory_mib);
+        let machine = json!({"vcpu_count": cpus, "mem_size_mib": memory, "track_dirty_pages": true});
+        self.request("PUT", "/machine-config", machine).await?;
+        let arguments = format!("{KERNEL_ARGUMENTS} reboot=k {}", boot.arguments);
+        let source = json!({"kernel_image_path": root::KERNEL, "initrd_path": root::INITRAMFS, "boot_args": arguments});
+        self.request("PUT", "/boot-source", source).await?;
+        // The guest tells its disks apart by this order.
+        let mut disks = vec![(root::DISK.to_owned(), false), (root::MODULES.to_owned(), true)];
+        disks.extend(root::drives(launch).map(|(name, drive)| (name, drive.read_only)));
+        for (name, read_only) in disks {
+            let disk =
+                json!({"drive_id": name, "path_on_host": name, "is_root_device": false, "is_read_only": read_only});
+            self.request("PUT", &format!("/drives/{name}"), disk).await?;
         }
-        Ok(())
+        let mac = link::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
+        let network = json!({"iface_id": "net", "host_dev_name": link::TAP_NAME, "guest_mac": mac});
+        self.request("PUT", "/network-interfaces/net", network).await?;
+        let balloon = json!({"amount_mib": 0, "deflate_on_oom": true, "stats_polling_interval_s": 30, "free_page_reporting": true});
+        self.request("PUT", "/balloon", balloon).await?;
+        self.request("PUT", "/actions", json!({"action_type": "InstanceStart"})).await
     }
 
     pub async fn load(&mut self, directory: &Path, devices: &[u8]) -> Result<()> {

@@ -59,12 +59,25 @@ pub struct Launch {
     pub network: OwnedFd,
     pub disk: PathBuf,
     pub modules: PathBuf,
+    pub drives: Vec<Drive>,
     /// Mapped privately as the guest's memory.
     pub memory: PathBuf,
     /// Where an engine that [tracks changes](Engine::tracks_changes) writes changed pages when it saves.
     pub changes: Option<PathBuf>,
     /// What to boot. Without it, the VM waits for [`Vm::load`].
-    pub boot: Option<Arc<GuestFiles>>,
+    pub boot: Option<Boot>,
+}
+
+/// A disk beyond the root and the modules.
+pub struct Drive {
+    pub path: PathBuf,
+    pub read_only: bool,
+}
+
+pub struct Boot {
+    pub files: Arc<GuestFiles>,
+    /// Added to the kernel's command line.
+    pub arguments: String,
 }
 
 pub struct Hypervisor {
@@ -102,9 +115,9 @@ impl Hypervisor {
             engine => Qemu::command(&self.binary, engine, &launch).await?,
         };
         let process = root::spawn(self.engine, &self.binary, &launch, command).await?;
-        let mut vm = self.connect(launch.directory, Arc::new(process), console).await?;
-        if let (Driver::Firecracker(firecracker), Some(_)) = (&mut vm.driver, launch.boot) {
-            supervise(&vm.process, &vm.console, firecracker.boot(launch.shape)).await?;
+        let mut vm = self.connect(launch.directory.clone(), Arc::new(process), console).await?;
+        if let (Driver::Firecracker(firecracker), Some(boot)) = (&mut vm.driver, &launch.boot) {
+            supervise(&vm.process, &vm.console, firecracker.boot(&launch, boot)).await?;
         }
         Ok(vm)
     }

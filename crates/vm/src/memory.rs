@@ -33,7 +33,7 @@ struct Mapping {
 }
 
 impl MappedMemory {
-    pub(crate) fn of(process: Pid) -> Self {
+    pub fn of(process: Pid) -> Self {
         Self { process }
     }
 

@@ -38,7 +38,14 @@ impl Qemu {
             _ => ("kvm", "host"),
         };
         let mac = link::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
-        let drive = |name, options| format!("if=none,id={name},file={name},format=raw,file.locking=off,{options}");
+        // The guest tells its disks apart by this order.
+        let mut disks = vec![(root::DISK.to_owned(), false), (root::MODULES.to_owned(), true)];
+        disks.extend(root::drives(launch).map(|(name, drive)| (name, drive.read_only)));
+        let disks = disks.into_iter().flat_map(|(name, read_only)| {
+            let options = if read_only { "readonly=on" } else { "cache=unsafe,discard=unmap,werror=report" };
+            let drive = format!("if=none,id={name},file={name},format=raw,file.locking=off,{options}");
+            ["-drive".to_owned(), drive, "-device".to_owned(), format!("virtio-blk-device,drive={name}")]
+        });
         let mut command = Command::new(binary);
         command
             .args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])
@@ -56,9 +63,7 @@ impl Qemu {
                 &format!("memory-backend-file,id=ram,size={memory}M,mem-path={},share=off", root::MEMORY),
             ])
             .args(["-global", "virtio-mmio.force-legacy=false", "-global", "migration.send-configuration=off"])
-            .args(["-drive", &drive(root::DISK, "cache=unsafe,discard=unmap,werror=report")])
-            .args(["-device", "virtio-blk-device,drive=disk"])
-            .args(["-drive", &drive(root::MODULES, "readonly=on"), "-device", "virtio-blk-device,drive=modules"])
+            .args(disks)
             .args(["-netdev", &format!("tap,id=net,ifname={},script=no,downscript=no", link::TAP_NAME)])
             .args(["-device", &format!("virtio-net-device,netdev=net,mac={mac},guest_announce=off")])
             .args(["-device", "virtio-balloon-device,id=balloon,deflate-on-oom=on,free-page-reporting=on"])
@@ -66,16 +71,23 @@ impl Qemu {
             // The socket listens before the process starts, which leaves nothing to poll for.
             .stdin(OwnedFd::from(UnixListener::bind(&SocketPath::new(&launch.directory, root::SOCKET)?.path)?))
             .args(["-chardev", "socket,id=qmp,fd=0,server=on,wait=off", "-mon", "chardev=qmp,mode=control"]);
-        if launch.boot.is_none() {
+        let Some(boot) = &launch.boot else {
             command.args(["-S", "-global", "migration.x-events=on", "-incoming", &format!("unix:{INCOMING}")]);
             return Ok(command);
-        }
+        };
         let mut arguments = format!("{KERNEL_ARGUMENTS} reboot=t");
         if engine == Engine::Emulated {
             let khz = host::timestamp_counter_khz().await;
             arguments += &format!(" tsc_early_khz={khz} tsc=reliable no_timer_check mitigations=off");
         }
-        command.args(["-kernel", root::KERNEL, "-initrd", root::INITRAMFS, "-append", &arguments]);
+        command.args([
+            "-kernel",
+            root::KERNEL,
+            "-initrd",
+            root::INITRAMFS,
+            "-append",
+            &format!("{arguments} {}", boot.arguments),
+        ]);
         Ok(command)
     }
 

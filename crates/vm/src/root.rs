@@ -25,7 +25,7 @@ use rustix::{
     thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe},
 };
 
-use crate::{Engine, Launch, Process, console::Console};
+use crate::{Boot, Drive, Engine, Launch, Process, console::Console};
 
 pub const DISK: &str = "disk";
 pub const MODULES: &str = "modules";
@@ -37,6 +37,11 @@ pub const DEVICES: &str = "devices";
 pub const CONSOLE: &str = "console";
 pub const SOCKET: &str = "socket";
 pub const FIRECRACKER: &str = "firecracker";
+
+/// A launch's drives, with their names.
+pub fn drives(launch: &Launch) -> impl Iterator<Item = (String, &Drive)> {
+    launch.drives.iter().enumerate().map(|(index, drive)| (format!("drive{index}"), drive))
+}
 
 /// A socket's path through a descriptor of its directory, since the real path may be too long for an address.
 pub struct SocketPath {
@@ -67,7 +72,8 @@ pub async fn spawn(engine: Engine, binary: &Path, launch: &Launch, mut command: 
         bind(&launch.memory, MEMORY, engine != Engine::Firecracker),
     ];
     binds.extend(launch.changes.as_deref().map(|changes| bind(changes, CHANGES, true)));
-    if let Some(guest) = &launch.boot {
+    binds.extend(drives(launch).map(|(name, drive)| bind(&drive.path, &name, !drive.read_only)));
+    if let Some(Boot { files: guest, .. }) = &launch.boot {
         binds.extend([bind(&guest.kernel, KERNEL, false), bind(&guest.initramfs, INITRAMFS, false)]);
     }
     // Shared libraries, and QEMU's firmware.

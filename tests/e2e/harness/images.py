@@ -36,6 +36,19 @@ class Layout:
         (self.directory / "blobs/sha256" / digest).write_bytes(content)
         return {"mediaType": f"application/vnd.oci.image.{kind}", "digest": f"sha256:{digest}", "size": len(content)}
 
+    def only(self, tag):
+        """A layout beside this one that holds a single image, whose own layer is moved there."""
+        index = json.loads((self.directory / "index.json").read_text())
+        entry = next(entry for entry in index["manifests"] if entry["annotations"][NAME] == tag)
+        manifest, alone = self._read(entry), self.directory.with_name(tag)
+        (alone / "blobs/sha256").mkdir(parents=True)
+        for blob in (entry, manifest["config"], *manifest["layers"]):
+            name = f"blobs/{blob['digest'].replace(':', '/')}"
+            (os.rename if blob is manifest["layers"][-1] else os.link)(self.directory / name, alone / name)
+        os.link(self.directory / "oci-layout", alone / "oci-layout")
+        (alone / "index.json").write_text(json.dumps({**index, "manifests": [entry]}))
+        return alone
+
     def add(self, tag, files, settings, parent=None):
         """Adds one layer of `files` (path to content, or None for a directory), and returns its digest."""
         index = json.loads((self.directory / "index.json").read_text())

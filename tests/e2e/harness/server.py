@@ -59,10 +59,12 @@ class Server:
         serve = [binary(), "serve", "--home", self.home, "--listen", f"127.0.0.1:{self.port}"]
         return [shutil.which("prlimit"), f"--locks={self._mark}", *serve]
 
-    def start(self, *arguments):
+    def start(self, *arguments, env=None):
         with self.log.open("ab") as log:
             command = [*self.serve_command(), *arguments]
-            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=os.environ | (env or {})
+            )
         wait_for(self._is_ready, "the server to be ready")
         return self
 
@@ -141,13 +143,20 @@ class Server:
         self.settle()
         return len(self.hypervisors()) - self.api("GET", "/nodes").json()[0]["pooledMachines"]
 
+    def _stored(self):
+        self.settle()
+        return {blob: json.loads(location) for blob, location in catalog.query(self, "SELECT * FROM locations")}
+
     def blobs(self):
-        """The bytes on disk of each sealed layer, by path."""
-        files = (path for path in (self.home / "local/blobs").rglob("*") if path.is_file())
-        return {path: path.stat().st_blocks * 512 for path in files}
+        """The bytes that each blob takes in the home's own store, by path, once all are there."""
+        digests = {location["digest"].removeprefix("sha256:"): location["size"] for location in self._stored().values()}
+        return {self.home / "store/blobs" / digest[:2] / digest: size for digest, size in digests.items()}
 
     def blob_size(self, blob_id):
-        return (self.home / "local/blobs" / blob_id).stat().st_size
+        return self._stored()[blob_id]["size"]
+
+    def snapshot_of(self, sandbox_id):
+        return catalog.snapshot_of(self, sandbox_id)
 
     def settle(self):
         """Waits until the server has nothing to do in the background."""

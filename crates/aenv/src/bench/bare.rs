@@ -5,22 +5,20 @@
 
 use std::{
     fs::File,
-    io::Write,
-    os::{fd::AsFd, unix::fs::FileExt},
+    io::{Read, Write},
+    os::fd::AsFd,
     path::PathBuf,
-    sync::Arc,
     time::SystemTime,
 };
 
 use aenv_api::link::{AGENT_PORT, GUEST_ADDRESS};
+use aenv_block::Paths;
 use aenv_catalog::{Catalog, Reference};
 use aenv_client::Agent;
 use aenv_net::Namespace;
 use aenv_node::Home;
-use aenv_overlaybd::{Layer, Stack};
-use aenv_store::{LocalBlobs, Manifest, manifest::BlobRef};
 use aenv_vm::{Launch, Shape, Vm};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::{
@@ -31,10 +29,10 @@ use super::{
 pub struct Bare<'a> {
     bed: &'a Testbed,
     directory: tempfile::TempDir,
-    manifest: Manifest,
+    shape: Shape,
     devices: Vec<u8>,
     /// When the disk was last as the snapshot has it.
-    disk_modified: SystemTime,
+    disk_modified: Option<SystemTime>,
 }
 
 /// A running guest. While it exists, this thread is in its network namespace.
@@ -48,43 +46,44 @@ pub struct Guest {
 impl<'a> Bare<'a> {
     /// Flattens a template or a snapshot.
     pub async fn of(bed: &'a Testbed, name: &str) -> Result<Self> {
+        bed.settle().await?;
         let catalog = Catalog::open(&Home::catalog_file(bed.home())).await?;
         let manifest = catalog.build(Reference::parse(name)).await?.context("the template is gone")?.snapshot.manifest;
+        let locations = catalog.locations(&manifest.blobs().collect::<Vec<_>>()).await?;
         catalog.close().await;
-        let memory = manifest.memory.clone().context("the template has no memory")?;
-        let (directory, devices) =
-            (tempfile::tempdir_in(bed.home())?, fs_err::read(blobs(bed)?.path(memory.devices.id))?);
-        let mut bare = Self { bed, directory, manifest, devices, disk_modified: SystemTime::UNIX_EPOCH };
-        bare.flatten(&memory.layers, "memory")?;
-        bare.flatten(&[memory.modules], "modules")?;
-        bare.disk_modified = bare.flatten(&bare.manifest.disk, "disk")?;
-        Ok(bare)
-    }
+        let paths = Paths { run: bed.home().join("run/block"), local: bed.home().join("local") };
+        let block = aenv_block::Client::start(paths, tokio::process::Command::new("false")).await?;
+        block.locate(locations.into_iter().map(|(blob, location)| (blob, location, None)).collect()).await?;
 
-    fn flatten(&self, layers: &[BlobRef], name: &str) -> Result<SystemTime> {
-        let blobs = blobs(self.bed)?;
-        let open = |layer: &BlobRef| Layer::open_file(&blobs.path(layer.id)).map(Arc::new);
-        let stack = Stack::new(layers.iter().map(open).collect::<Result<_, _>>()?)?;
-        let file = fs_err::File::create(self.directory.path().join(name))?.into_file();
-        file.set_len(stack.size())?;
-        let mut buffer = vec![0; 1 << 20];
-        for range in stack.data_ranges() {
-            for offset in range.clone().step_by(1 << 20) {
-                let piece = &mut buffer[..(range.end - offset).min(1 << 20) as usize];
-                stack.read_at(piece, offset)?;
-                file.write_all_at(piece, offset)?;
-            }
+        let (memory, directory) =
+            (manifest.memory.as_ref().context("the template has no memory")?, tempfile::tempdir_in(bed.home())?);
+        let shape = Shape { cpus: manifest.cpus, memory_mib: manifest.memory_mib };
+        let files = [
+            ("memory", memory.layers.as_slice(), shape.memory_bytes()),
+            ("modules", &[memory.modules], aenv_node::MODULES_SIZE),
+            ("original", &manifest.disk.layers, manifest.disk.size),
+        ];
+        for (name, layers, size) in files {
+            block.flatten(layers.iter().map(|layer| layer.id).collect(), size, directory.path().join(name)).await?;
         }
-        file.sync_all()?;
-        Ok(file.metadata()?.modified()?)
+        let devices = block.read(memory.devices.id).await?;
+        Ok(Self { bed, directory, shape, devices, disk_modified: None })
     }
 
     /// Starts the process, restores the snapshot and runs a first command.
     pub async fn start(&mut self) -> Result<(Guest, Timing)> {
         let file = |name| self.directory.path().join(name);
-        if fs_err::metadata(file("disk"))?.modified()? != self.disk_modified {
-            self.disk_modified = self.flatten(&self.manifest.disk, "disk")?;
+        let modified = || std::fs::metadata(file("disk")).and_then(|disk| disk.modified()).ok();
+        if self.disk_modified.is_none() || self.disk_modified != modified() {
+            let copy = std::process::Command::new("cp")
+                .arg("--sparse=always")
+                .args([file("original"), file("disk")])
+                .status()?;
+            ensure!(copy.success(), "cannot copy the disk");
+            self.disk_modified = modified();
         }
+        // The host may have dropped these from its cache since.
+        std::io::copy(&mut fs_err::File::open(file("memory"))?.take(self.shape.memory_bytes()), &mut std::io::sink())?;
         let tracks_changes = self.bed.hypervisor.engine().tracks_changes();
         let (network, directory) = (Namespace::with_tap().await?, file("machine"));
         let _ = (std::fs::remove_dir_all(&directory), std::fs::remove_file(file("changes")));
@@ -93,10 +92,11 @@ impl<'a> Bare<'a> {
         let launch = Launch {
             directory: directory.clone(),
             own_root: false,
-            shape: Shape { cpus: self.manifest.cpus, memory_mib: self.manifest.memory_mib },
+            shape: self.shape,
             network: network.as_fd().try_clone_to_owned()?,
             disk: file("disk"),
             modules: file("modules"),
+            drives: Vec::new(),
             memory: file("memory"),
             changes: tracks_changes.then(|| file("changes")),
             boot: None,
@@ -147,8 +147,4 @@ impl Drop for Guest {
     fn drop(&mut self) {
         let _ = move_into_link_name_space(self.home_network.as_fd(), Some(LinkNameSpaceType::Network));
     }
-}
-
-fn blobs(bed: &Testbed) -> std::io::Result<LocalBlobs> {
-    LocalBlobs::open(&bed.home().join("local"))
 }

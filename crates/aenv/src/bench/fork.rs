@@ -17,6 +17,7 @@ use super::{
 const CHILDREN: usize = 16;
 
 pub async fn fork(bed: &Testbed) -> Result<Report> {
+    bed.prepare().await?;
     let (mut forks, mut by_hand) = (Vec::new(), Vec::new());
     for _ in 0..bed.samples {
         let parent = prepared(bed).await?;

@@ -1,7 +1,11 @@
 //! `aenv bench`: each speed target, measured beside its baseline in one run.
 
 mod bare;
+mod catalog;
+mod cold;
+mod convert;
 mod fork;
+mod images;
 mod pause;
 mod report;
 mod start;
@@ -43,6 +47,23 @@ enum Benchmark {
     Pause(testbed::Options),
     /// Fork into 16, until all have answered
     Fork(testbed::Options),
+    /// The first command on an empty cache, from an S3 server 10 ms away
+    Cold {
+        #[command(flatten)]
+        options: testbed::Options,
+        /// The binary of MinIO, which the benchmark starts for itself
+        #[arg(long, default_value = "minio", value_name = "FILE")]
+        minio: std::path::PathBuf,
+    },
+    /// Converting an image, against umoci
+    Convert(testbed::Options),
+    /// Lookups and lists in a catalog of very many templates
+    Catalog {
+        #[command(flatten)]
+        options: testbed::Options,
+        #[arg(long, default_value_t = 1_500_000, value_name = "COUNT")]
+        templates: u32,
+    },
 }
 
 pub fn run(Arguments { benchmark, json, check }: Arguments) -> Result<ExitCode> {
@@ -53,6 +74,11 @@ pub fn run(Arguments { benchmark, json, check }: Arguments) -> Result<ExitCode> 
         }
         Benchmark::Pause(options) => testbed::run(options, pause::pause),
         Benchmark::Fork(options) => testbed::run(options, fork::fork),
+        Benchmark::Cold { options, minio } => testbed::run(options, async |bed| cold::cold(bed, &minio).await),
+        Benchmark::Convert(options) => testbed::run(options, convert::convert),
+        Benchmark::Catalog { options, templates } => {
+            testbed::run(options, async |bed| catalog::catalog(bed, templates).await)
+        }
     }?;
     print_line(&if json { serde_json::to_string_pretty(&report)? } else { report.describe() })?;
     Ok(if check && !report.met() { ExitCode::FAILURE } else { ExitCode::SUCCESS })

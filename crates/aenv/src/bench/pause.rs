@@ -17,7 +17,8 @@ const CHANGE_MEMORY: &str = "yes changed | head -c 32M >/dev/shm/changed";
 const WRITE_DISK: &str = "dd if=/dev/zero of=/var/tmp/written bs=1M count=1024 oflag=direct status=none";
 
 pub async fn pause(bed: &Testbed) -> Result<Report> {
-    bed.pull(LARGE, 4096).await?;
+    bed.prepare().await?;
+    bed.pull(LARGE, &bed.image, 4096).await?;
     let mut bare = Bare::of(bed, TEMPLATE).await?;
     let [mut theirs, mut pauses, mut snapshots, mut large, mut written] = [(); 5].map(|()| Vec::new());
     let mut throughput = Vec::new();

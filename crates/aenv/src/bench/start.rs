@@ -15,6 +15,7 @@ use super::{
 const WARM_UP: usize = 2;
 
 pub async fn start(bed: &Testbed) -> Result<Report> {
+    bed.prepare().await?;
     let mut bare = Bare::of(bed, TEMPLATE).await?;
     let (mut ours, mut theirs) = (Vec::new(), Vec::new());
     for _ in 0..WARM_UP + bed.samples {
@@ -38,6 +39,7 @@ pub async fn start(bed: &Testbed) -> Result<Report> {
 }
 
 pub async fn resume(bed: &Testbed, generations: usize) -> Result<Report> {
+    bed.prepare().await?;
     // The baseline restores what a first pause saves.
     let first = paused(bed).await?;
     let snapshot: Snapshot = bed.act(&first, "snapshots", &mut Timing::start()).await?;

@@ -1,16 +1,16 @@
 //! A real server for a benchmark, in a home and in namespaces of its own, with no route out.
 
 use std::{
-    os::{fd::AsRawFd, unix::process::CommandExt},
+    os::fd::AsRawFd,
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::Stdio,
     time::Duration,
 };
 
 use aenv_api::{API_KEY_HEADER, sandbox::Sandbox};
 use aenv_client::{Agent, Client};
 use aenv_vm::Hypervisor;
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use rustix::{
     mount::{MountPropagationFlags, mount_change},
@@ -18,6 +18,7 @@ use rustix::{
 };
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use tokio::process::Command;
 
 use super::{report::Report, timing::Timing};
 use crate::{
@@ -48,9 +49,10 @@ pub struct Testbed {
     /// The user's, with the benchmark's own home.
     pub settings: Settings,
     pub samples: usize,
-    image: PathBuf,
+    pub image: PathBuf,
+    pub http: reqwest::Client,
     key: String,
-    http: reqwest::Client,
+    hypervisor_binary: PathBuf,
 }
 
 /// Runs `benchmark` on a single thread, and removes everything afterwards, also on Ctrl-C.
@@ -68,42 +70,21 @@ pub fn run(options: Options, benchmark: impl AsyncFnOnce(&Testbed) -> Result<Rep
     std::os::unix::fs::symlink(guest, home.path().join("guest"))?;
     settings.home = home.path().to_owned();
     let key = aenv_api::id::api_key();
-    let aenv = |command: &str| {
-        let mut aenv = Command::new(own_program());
-        aenv.arg0("aenv").arg(command).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
-        aenv.env("AENV_HOME", home.path()).env("AENV_API_KEY", &key).stdin(Stdio::null()).process_group(0);
-        aenv.env("AENV_HYPERVISOR", choice.engine.to_string()).env("AENV_POOL_SIZE", settings.pool_size.to_string());
-        aenv.env("AENV_FIRECRACKER", &choice.binary).envs(settings.kernel.iter().map(|kernel| ("AENV_KERNEL", kernel)));
-        aenv
-    };
-    let log = home.path().join("log");
     let bed = Testbed {
         client: Client::new(URL, &key)?,
         hypervisor: Hypervisor::new(choice.engine, &choice.binary)?,
-        settings: settings.clone(),
+        settings,
         samples: options.samples.into(),
         image,
-        key: key.clone(),
         http: reqwest::Client::builder().no_proxy().build()?,
+        key,
+        hypervisor_binary: choice.binary,
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let mut server = aenv("serve").stderr(fs_err::File::create(&log)?.into_file()).spawn()?;
-    let report = runtime.block_on(async {
-        let measure = async {
-            while bed.client.health().await.is_err() {
-                ensure!(server.try_wait()?.is_none(), "the server did not start: {}", fs_err::read_to_string(&log)?);
-                tokio::time::sleep(Duration::from_millis(50)).await;
-            }
-            bed.pull(TEMPLATE, 512).await?;
-            benchmark(&bed).await
-        };
-        stop_on_signal()?.run_until_cancelled(measure).await.unwrap_or_else(|| Err(anyhow!("interrupted")))
-    });
-    drop(runtime);
-    let stopped = aenv("stop").arg("--force").output()?;
-    ensure!(stopped.status.success(), "cannot stop the server: {}", String::from_utf8_lossy(&stopped.stderr));
-    server.wait()?;
-    report
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let report = stop_on_signal()?.run_until_cancelled(benchmark(&bed)).await;
+        bed.stop().await?;
+        report.context("interrupted")?
+    })
 }
 
 /// Moves this process, which has one thread so far, to where loopback is the only network.
@@ -118,6 +99,12 @@ pub fn isolate() -> Result<()> {
     // SAFETY: the kernel reads one `ifreq` from a buffer of that size.
     let status = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, request.as_ptr()) };
     ensure!(status == 0, std::io::Error::last_os_error());
+    Ok(())
+}
+
+async fn succeed(command: &mut Command) -> Result<()> {
+    let output = command.output().await?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     Ok(())
 }
 
@@ -139,15 +126,76 @@ impl Testbed {
         Report::new(benchmark, format!("{} {}, 1 CPU, 512 MiB", host.engine, host.engine_version))
     }
 
-    pub async fn pull(&self, name: &str, memory_mib: u32) -> Result<()> {
-        eprintln!("Making a template of {memory_mib} MiB");
-        let mut pull = tokio::process::Command::new(own_program());
-        pull.arg("pull").arg(format!("docker-archive:{}", self.image.display())).kill_on_drop(true);
-        pull.args(["--name", name, "--cpu", "1", "--memory", &memory_mib.to_string(), "--url", URL]);
-        let output = pull.env("AENV_API_KEY", &self.key).output().await?;
-        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        eprintln!("Measuring");
+    /// Starts the server, and makes [`TEMPLATE`].
+    pub async fn prepare(&self) -> Result<()> {
+        self.serve(&[]).await?;
+        self.pull(TEMPLATE, &self.image, 512).await
+    }
+
+    /// Starts the server, with further variables.
+    pub async fn serve(&self, variables: &[(&str, &str)]) -> Result<()> {
+        let (log, mut serve) = (self.home().join("log"), self.aenv("serve"));
+        let mut server =
+            serve.envs(variables.iter().copied()).stderr(fs_err::File::create(&log)?.into_file()).spawn()?;
+        while self.client.health().await.is_err() {
+            ensure!(server.try_wait()?.is_none(), "the server did not start: {}", fs_err::read_to_string(&log)?);
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
         Ok(())
+    }
+
+    pub async fn stop(&self) -> Result<()> {
+        succeed(self.aenv("stop").arg("--force")).await
+    }
+
+    pub async fn pull(&self, name: &str, image: &Path, memory_mib: u32) -> Result<()> {
+        eprintln!("Making a template of {memory_mib} MiB from {}", image.display());
+        let mut pull = self.aenv("pull");
+        pull.arg(format!("docker-archive:{}", image.display())).kill_on_drop(true);
+        succeed(pull.args(["--name", name, "--cpu", "1", "--memory", &memory_mib.to_string(), "--url", URL])).await
+    }
+
+    fn aenv(&self, command: &str) -> Command {
+        let (settings, mut aenv) = (&self.settings, Command::new(own_program()));
+        aenv.arg0("aenv").arg(command).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        aenv.env("AENV_HOME", self.home()).env("AENV_API_KEY", &self.key).stdin(Stdio::null()).process_group(0);
+        aenv.env("AENV_HYPERVISOR", self.hypervisor.engine().to_string())
+            .env("AENV_FIRECRACKER", &self.hypervisor_binary);
+        aenv.env("AENV_POOL_SIZE", settings.pool_size.to_string());
+        aenv.env("AENV_DISK_TRANSPORT", format!("{:?}", settings.disk_transport).to_lowercase());
+        aenv.envs(settings.kernel.iter().map(|kernel| ("AENV_KERNEL", kernel)));
+        aenv
+    }
+
+    /// The MiB of anonymous memory in the server and the other roles of `aenv` that it has started.
+    pub fn server_heap(&self) -> Result<f64> {
+        let identity = |process: &Path| ["ns/net", "exe"].map(|link| std::fs::read_link(process.join(link)).ok());
+        let (own, mut kib) = (identity(Path::new("/proc/self")), 0.0);
+        for process in fs_err::read_dir("/proc")?.flatten() {
+            let id = process.file_name().to_str().and_then(|name| name.parse::<u32>().ok());
+            if id.is_some_and(|id| id != std::process::id()) && identity(&process.path()) == own {
+                let status = std::fs::read_to_string(process.path().join("status")).unwrap_or_default();
+                let anonymous =
+                    |line: &str| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse::<f64>().ok();
+                kib += status.lines().find_map(anonymous).unwrap_or_default();
+            }
+        }
+        Ok(kib / 1024.0)
+    }
+
+    /// The milliseconds that a successful request takes.
+    pub async fn time_get(&self, path: &str) -> Result<f64> {
+        let mut timing = Timing::start();
+        self.http
+            .get(format!("{URL}{path}"))
+            .header(API_KEY_HEADER, &self.key)
+            .send()
+            .await?
+            .error_for_status()?
+            .bytes()
+            .await?;
+        timing.mark("request");
+        Ok(timing.total())
     }
 
     /// Waits until the server is idle and the disk clean, so that no sample pays for the one before.

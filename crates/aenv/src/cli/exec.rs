@@ -10,6 +10,7 @@ use std::{
 use aenv_api::{
     agent::process::ProcessConfig,
     sandbox::{self, NewSandbox, Sandbox, State},
+    storage::ColdSandbox,
 };
 use aenv_client::Client;
 use anyhow::Result;
@@ -17,7 +18,7 @@ use clap::Args;
 
 use super::{
     auth::Server,
-    report,
+    pull, report,
     sandbox::Target,
     session::{FAILURE, Session},
     terminal::note,
@@ -32,9 +33,21 @@ const LEASE_SECONDS: u64 = 60;
 
 #[derive(Args)]
 pub struct Start {
-    /// The name or ID of a template or a snapshot
+    /// The name or ID of a template or a snapshot, or an image with its registry
     #[arg(default_value = "base")]
     template: String,
+    /// Boot an image directly, without making a template of it
+    #[arg(long)]
+    cold: bool,
+    /// How many CPUs it has [default: the template's]
+    #[arg(long, value_name = "COUNT")]
+    cpu: Option<u32>,
+    /// How much memory it has [default: the template's]
+    #[arg(long, value_name = "MIB")]
+    memory: Option<u32>,
+    /// The size of its disk; below 64 GiB, the room for what it adds to the image
+    #[arg(long, requires = "cold", value_name = "MIB")]
+    disk: Option<u64>,
     /// Print the sandbox instead of attaching a shell
     #[arg(short, long)]
     detach: bool,
@@ -57,13 +70,29 @@ impl Start {
     pub async fn run(self) -> Result<ExitCode> {
         let client = self.server.client()?;
         let request = NewSandbox {
-            template_id: Some(self.template),
+            template_id: Some(self.template.clone()),
+            cpu_count: self.cpu,
+            memory_mb: self.memory,
             timeout: self.timeout,
             env_vars: Some(self.env.into_iter().collect()),
             metadata: Some(self.metadata.into_iter().collect()),
             ..NewSandbox::default()
         };
-        let sandbox = client.create(&request).await?;
+        let sandbox = if self.cold {
+            let (image, disk_size_mb) = (self.template, self.disk);
+            let credentials = pull::credentials(pull::registry(&image));
+            let cold = ColdSandbox {
+                image,
+                credentials,
+                disk_size_mb,
+                extra_boot_args: None,
+                attached_drives: None,
+                sandbox: request,
+            };
+            client.create_cold(&cold).await?
+        } else {
+            client.create(&request).await?
+        };
         if self.detach {
             self.output.print(&sandbox, || sandbox.sandbox_id.clone())?;
             return Ok(ExitCode::SUCCESS);

@@ -6,6 +6,7 @@ mod pull;
 mod sandbox;
 mod session;
 mod snapshot;
+mod store;
 mod template;
 mod terminal;
 mod values;
@@ -50,6 +51,14 @@ pub enum Command {
     Fork(snapshot::Fork),
     /// Return a sandbox to a snapshot's state
     Rollback(snapshot::Rollback),
+    /// Publish a snapshot's root filesystem as an overlaybd image
+    Push(store::Push),
+    /// Import from the store, collect its garbage, or wait for an upload
+    #[command(subcommand)]
+    Store(store::Store),
+    /// Look at the server's cache of stored data
+    #[command(subcommand)]
+    Cache(store::Cache),
 }
 
 impl Command {
@@ -77,6 +86,9 @@ impl Command {
             Self::Snapshot(command) => return command.run().await,
             Self::Fork(command) => return command.run().await,
             Self::Rollback(command) => command.run().await?,
+            Self::Push(command) => command.run().await?,
+            Self::Store(command) => return command.run().await,
+            Self::Cache(command) => command.run().await?,
         }
         Ok(ExitCode::SUCCESS)
     }

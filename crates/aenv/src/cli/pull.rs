@@ -111,7 +111,7 @@ fn pack(layout: &Path, writer: impl Write) -> io::Result<()> {
 }
 
 /// The key under which Docker keeps the login for an image's registry.
-fn registry(image: &str) -> &str {
+pub fn registry(image: &str) -> &str {
     const HUB: &str = "https://index.docker.io/v1/";
     match image.split_once('/') {
         Some(("docker.io" | "index.docker.io" | "registry-1.docker.io", _)) => HUB,
@@ -121,7 +121,7 @@ fn registry(image: &str) -> &str {
 }
 
 /// Most images need no login, so a fault here is only worth a warning.
-fn credentials(registry: &str) -> Option<RegistryCredentials> {
+pub fn credentials(registry: &str) -> Option<RegistryCredentials> {
     use CredentialRetrievalError::{ConfigNotFound, HelperFailure, NoCredentialConfigured};
     let problem = match docker_credential::get_credential(registry) {
         Ok(DockerCredential::UsernamePassword(username, password)) => {

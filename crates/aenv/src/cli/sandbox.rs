@@ -59,7 +59,7 @@ impl List {
             [
                 info.sandbox.sandbox_id.clone(),
                 info.sandbox.alias.as_ref().unwrap_or(&info.sandbox.template_id).clone(),
-                state.into(),
+                info.storage.map_or(state.into(), |storage| format!("{state}, {storage}")),
                 info.sandbox.cpu_count.to_string(),
                 values::mebibytes(info.sandbox.memory_mb),
                 values::relative(info.started_at),

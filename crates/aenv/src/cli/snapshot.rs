@@ -50,12 +50,13 @@ impl Command {
             }
             Self::List { output, server } => {
                 let snapshots = server.client()?.snapshots(&TemplateQuery::default()).await?;
-                output.list(&snapshots, ["ID", "NAME", "SANDBOX", "HOLDS", "CREATED"], |snapshot| {
+                output.list(&snapshots, ["ID", "NAME", "SANDBOX", "HOLDS", "STORAGE", "CREATED"], |snapshot| {
                     [
                         snapshot.snapshot_id.clone(),
                         snapshot.names.join(", "),
                         snapshot.sandbox_id.clone(),
                         if snapshot.memory { "disk and memory" } else { "disk" }.into(),
+                        snapshot.storage.to_string(),
                         values::relative(snapshot.created_at),
                     ]
                 })?;

@@ -57,6 +57,7 @@ impl Disks {
             true => mount_at(&target, device, "ext4", MountFlags::RDONLY, c"")?,
             false => mount_writable(&target, device)?,
         }
+        drive.room.map(|room| leave_room(&target, device, room)).transpose()?;
         let top = File::open(&target)?;
         if let Some(sub_path) = drive.sub_path.as_deref().filter(|path| !path.is_empty()) {
             let part =
@@ -85,6 +86,14 @@ pub fn mount_writable(target: &Path, device: &Path) -> io::Result<()> {
         grow(target, available).context("grow the filesystem to the size of its disk")?;
     }
     Ok(())
+}
+
+/// Sets aside all of a filesystem's free space but `room` bytes, so that writing more fails as on a full disk.
+pub fn leave_room(target: &Path, device: &Path, room: u64) -> io::Result<()> {
+    let setting = Path::new("/sys/fs/ext4").join(device.file_name().unwrap_or_default()).join("reserved_clusters");
+    let space = rustix::fs::statvfs(target)?;
+    let reserved: u64 = fs::read_to_string(&setting)?.trim().parse().map_err(io::Error::other)?;
+    fs::write(setting, (reserved + space.f_bavail.saturating_sub(room / space.f_frsize)).to_string())
 }
 
 fn grow(target: &Path, blocks: u64) -> io::Result<()> {

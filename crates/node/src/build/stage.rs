@@ -153,7 +153,7 @@ impl<'a> Stages<'a> {
             _ => None,
         };
         // Layers stand for their contents, so a step that ran again leaves nothing after it cached.
-        let layers = |disk: &Pinned| disk.manifest.disk.iter().map(|layer| layer.id).collect::<Vec<_>>();
+        let layers = |disk: &Pinned| disk.manifest.disk.layers.iter().map(|layer| layer.id).collect::<Vec<_>>();
         let key = key(&(layers(&state.disk), donor.as_deref().map(layers), action));
         if !state.forced
             && let Some(disk) = self.cached(&key).await?

@@ -1,0 +1,89 @@
+//! The routes about the store and the cache, and for publishing images.
+
+use std::time::Duration;
+
+use aenv_api::storage::{Collect, Imported, Push, Pushed, Storage, StorageQuery, StorageStatus};
+use aenv_catalog::Reference;
+use aenv_node::Node;
+use axum::{
+    Json, Router,
+    extract::State,
+    response::IntoResponse,
+    routing::{get, post},
+};
+use http::StatusCode;
+use uuid::Uuid;
+
+use crate::{
+    error::{Error, Result},
+    extract::{Body, Name, Query},
+};
+
+pub fn routes() -> Router<Node> {
+    Router::new()
+        .route("/sandboxes/{id}/storage", get(of_sandbox))
+        .route("/templates/{name}/storage", get(of_template))
+        .route("/templates/{name}/push", post(push))
+        .route("/store/import", post(import))
+        .route("/store/gc", post(collect))
+        .route("/cache", get(cache))
+}
+
+/// Where a snapshot is now.
+pub async fn of(node: &Node, snapshot: Uuid) -> Result<Storage> {
+    Ok(node.storage(snapshot, Duration::ZERO).await?.storage)
+}
+
+async fn of_sandbox(
+    State(node): State<Node>,
+    Name(id): Name,
+    Query(query): Query<StorageQuery>,
+) -> Result<Json<StorageStatus>> {
+    let paused_as = async || match node.catalog().sandbox(&id).await?.map(|record| record.state) {
+        Some(aenv_catalog::State::Paused { snapshot }) => Ok(snapshot),
+        Some(aenv_catalog::State::Running { .. }) => {
+            Err(Error::new(StatusCode::CONFLICT, format!("sandbox {id} is running; pause it or take a snapshot")))
+        }
+        _ => Err(aenv_node::Error::no_sandbox(&id, None).into()),
+    };
+    wait(&node, paused_as, query).await
+}
+
+async fn of_template(
+    State(node): State<Node>,
+    Name(name): Name,
+    Query(query): Query<StorageQuery>,
+) -> Result<Json<StorageStatus>> {
+    let named = async || {
+        let build = node.catalog().build(Reference::parse(&name)).await?;
+        Ok(build.ok_or_else(|| aenv_node::Error::no_template(&name))?.snapshot.id)
+    };
+    wait(&node, named, query).await
+}
+
+/// A snapshot that is deleted or replaced meanwhile also stops being behind, which must not pass for stored.
+async fn wait<F: Future<Output = Result<Uuid>>>(
+    node: &Node,
+    find: impl Fn() -> F,
+    query: StorageQuery,
+) -> Result<Json<StorageStatus>> {
+    let snapshot = find().await?;
+    let status = node.storage(snapshot, Duration::from_secs(query.wait.into())).await?;
+    Ok(Json(if find().await? == snapshot { status } else { StorageStatus { storage: Storage::Local, error: None } }))
+}
+
+async fn push(State(node): State<Node>, Name(name): Name, Body(request): Body<Push>) -> Result<Json<Pushed>> {
+    Ok(Json(Pushed { image_ref: node.push(&name, request).await? }))
+}
+
+async fn import(State(node): State<Node>) -> Result<Json<Imported>> {
+    Ok(Json(node.import().await?))
+}
+
+async fn collect(State(node): State<Node>, Body(request): Body<Collect>) -> Result<impl IntoResponse> {
+    Ok(Json(node.collect(request).await?))
+}
+
+async fn cache(State(node): State<Node>) -> Result<impl IntoResponse> {
+    Ok(Json(node.cache_status().await?))
+}

@@ -1,0 +1,95 @@
+//! Getting at blobs, which are on this host's disk, in the store or a registry, or both.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::PathBuf,
+};
+
+use aenv_api::template::RegistryCredentials;
+use aenv_store::{LocalBlobs, Location, Pin};
+use anyhow::{Context, Result};
+use futures::future::try_join_all;
+use parking_lot::Mutex;
+use tokio::task::spawn_blocking;
+use uuid::Uuid;
+
+use crate::services::Services;
+
+impl Services {
+    /// Tells the block server where those blobs are that have no local file. Fails if one is nowhere.
+    pub async fn locate<'a>(&self, pins: impl IntoIterator<Item = &'a Pin>) -> Result<()> {
+        let pending: Vec<_> = pins.into_iter().filter(|pin| pin.size().is_none()).collect();
+        if pending.is_empty() {
+            return Ok(());
+        }
+        let locations = self.catalog.locations(&pending.iter().map(|pin| pin.id()).collect::<Vec<_>>()).await?;
+        let located = pending.iter().map(|pin| {
+            let location = locations.get(&pin.id()).with_context(|| format!("blob {} is missing", pin.id()))?;
+            Ok((pin.id(), location.clone(), self.logins.find(location)))
+        });
+        let located = located.collect::<Result<Vec<_>>>()?;
+        let _turn = self.locating.read().await;
+        self.block.locate(located).await?;
+        pending.iter().for_each(|pin| pin.set_located(locations[&pin.id()].size()));
+        Ok(())
+    }
+
+    /// Pins a blob that may be anywhere.
+    pub async fn hold(&self, blob: Uuid) -> Result<Pin> {
+        let pin = self.pins.pin(blob)?;
+        self.locate([&pin]).await?;
+        Ok(pin)
+    }
+
+    /// Reads a small blob that is pinned and located.
+    pub async fn read_blob(&self, blob: Uuid) -> Result<Vec<u8>> {
+        match fs_err::read(self.pins.blobs().path(blob)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => self.block.read(blob).await,
+            result => Ok(result?),
+        }
+    }
+}
+
+/// Makes local blobs durable. Syncing all at once lets the filesystem commit them together.
+pub async fn sync(blobs: &LocalBlobs, ids: impl IntoIterator<Item = Uuid>) -> io::Result<()> {
+    let syncs = ids.into_iter().map(Some).chain([None]).map(|id| {
+        let blobs = blobs.clone();
+        async move { spawn_blocking(move || id.map_or_else(|| blobs.sync_names(), |id| blobs.sync(id))).await? }
+    });
+    try_join_all(syncs).await.map(drop)
+}
+
+/// The logins for the repositories whose layers are read in place. They stay on this host, out of the store.
+pub struct Logins {
+    path: PathBuf,
+    by_repository: Mutex<BTreeMap<String, RegistryCredentials>>,
+}
+
+impl Logins {
+    pub fn open(path: PathBuf) -> Result<Self> {
+        let by_repository = match fs_err::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => BTreeMap::new(),
+            json => {
+                serde_json::from_slice(&json?).with_context(|| format!("{} is damaged; delete it", path.display()))?
+            }
+        };
+        Ok(Self { path, by_repository: Mutex::new(by_repository) })
+    }
+
+    pub fn remember(&self, repository: &str, login: RegistryCredentials) -> io::Result<()> {
+        let mut logins = self.by_repository.lock();
+        logins.insert(repository.to_owned(), login);
+        let partial = self.path.with_extension("partial");
+        let mut file = std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
+        file.write_all(&serde_json::to_vec(&*logins)?)?;
+        file.sync_all()?;
+        fs_err::rename(partial, &self.path)
+    }
+
+    fn find(&self, location: &Location) -> Option<RegistryCredentials> {
+        let Location::Registry { repository, .. } = location else { return None };
+        self.by_repository.lock().get(repository).cloned()
+    }
+}
