@@ -1,5 +1,7 @@
 //! Processes in a guest.
 
+mod files;
+
 use std::time::Duration;
 
 use aenv_api::{
@@ -18,6 +20,7 @@ use aenv_api::{
 use reqwest::{Method, RequestBuilder, Response, header::CONTENT_TYPE};
 use serde::Serialize;
 
+pub use self::files::Archive;
 use crate::{
     Error, Result,
     endpoint::{Endpoint, secret, send},
@@ -32,6 +35,7 @@ const SILENCE: Duration = Duration::from_secs(90);
 #[derive(Clone)]
 pub struct Agent {
     endpoint: Endpoint,
+    user: Option<String>,
 }
 
 /// All that a finished process left.
@@ -65,13 +69,13 @@ impl Agent {
         if let Some(token) = token {
             endpoint = endpoint.with_header(ACCESS_TOKEN_HEADER, secret(token, "the access token")?);
         }
-        Ok(Self { endpoint })
+        Ok(Self { endpoint, user: None })
     }
 
-    /// Starts processes as `user` instead of the image's user.
+    /// Acts as `user` instead of the image's user.
     pub fn with_user(self, user: &str) -> Result<Self> {
         let authorization = secret(&connect::authorization(user), "the user's name")?;
-        Ok(Self { endpoint: self.endpoint.with_header("authorization", authorization) })
+        Ok(Self { endpoint: self.endpoint.with_header("authorization", authorization), user: Some(user.into()) })
     }
 
     pub async fn health(&self) -> Result<()> {
@@ -109,9 +113,10 @@ impl Agent {
         self.stream(process::CONNECT, &ConnectRequest { process: process.clone(), offset }).await
     }
 
-    /// Returns once the process has room for all of `input`, however long that takes.
-    pub async fn input(&self, process: &Selector, input: Input) -> Result<()> {
-        let request = SendInputRequest { process: process.clone(), input };
+    /// Returns once the process has room for all of `input`, however long that takes. With the number of bytes
+    /// sent before as `offset`, a call that failed may be repeated.
+    pub async fn input(&self, process: &Selector, input: Input, offset: Option<u64>) -> Result<()> {
+        let request = SendInputRequest { process: process.clone(), input, offset };
         finish(self.request(Method::POST, process::SEND_INPUT)?.json(&request)).await
     }
 

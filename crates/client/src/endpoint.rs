@@ -24,6 +24,8 @@ impl Endpoint {
         // A redirect would carry the key to wherever it points.
         let mut builder =
             reqwest::Client::builder().connect_timeout(Duration::from_secs(10)).redirect(redirect::Policy::none());
+        // Tunnels are upgrades, which HTTP/2 lacks.
+        builder = builder.http1_only();
         if is_loopback(url.as_str()) {
             builder = builder.no_proxy();
             if url.scheme() == "http" {

@@ -6,8 +6,9 @@ mod endpoint;
 mod error;
 mod pull;
 mod storage;
+mod tunnel;
 
-pub use agent::{Agent, Events, Output, exit_code};
+pub use agent::{Agent, Archive, Events, Output, exit_code};
 pub use api::Client;
 pub use endpoint::is_loopback;
 pub use error::{Error, Result};

@@ -30,6 +30,8 @@ use crate::output::Output;
 const SHELL: &str = "command -v bash >/dev/null && exec bash; exec sh";
 /// How far ahead an attached shell keeps the deadline.
 const LEASE_SECONDS: u64 = 60;
+/// How long a lost connection is tried again, which is enough for a server's restart.
+const PATIENCE_SECONDS: u64 = 60;
 
 #[derive(Args)]
 pub struct Start {
@@ -124,7 +126,7 @@ async fn attach(client: &Client, sandbox: &Sandbox) -> Result<u8> {
     let terminal = io::stdin().is_terminal();
     let shell = ProcessConfig { cmd: "/bin/sh".into(), args: vec!["-c".into(), SHELL.into()], ..Default::default() };
     let code = tokio::select! {
-        code = Session::new(client, id, client.agent(sandbox)?, terminal).run(shell) => code?,
+        code = Session::new(client, id, client.agent(sandbox)?, terminal, PATIENCE_SECONDS).run(shell) => code?,
         never = keep_alive(client, id) => match never {},
     };
     if terminal {
@@ -159,6 +161,9 @@ pub struct Exec {
     /// Give the program a terminal
     #[arg(short, long)]
     tty: bool,
+    /// How long to wait while the sandbox is paused or the server is away
+    #[arg(long, value_parser = values::seconds, value_name = "DURATION", default_value_t = PATIENCE_SECONDS)]
+    wait: u64,
     #[command(flatten)]
     target: Target,
     /// The program and its arguments, passed on without a shell
@@ -173,13 +178,7 @@ impl Exec {
 
     async fn execute(self) -> Result<u8> {
         let (client, id) = self.target.find().await?;
-        // Connecting to a running sandbox would move its deadline.
-        let info = client.get(&id).await?;
-        let sandbox = match info.state {
-            State::Running => info.sandbox,
-            State::Paused => client.connect(&id, &sandbox::Connect::default()).await?,
-        };
-        let mut agent = client.agent(&sandbox)?;
+        let mut agent = client.agent(&awake(&client, &id).await?)?;
         if let Some(user) = &self.user {
             agent = agent.with_user(user)?;
         }
@@ -190,8 +189,17 @@ impl Exec {
             envs: self.env.into_iter().collect(),
             cwd: self.workdir,
         };
-        Session::new(&client, &id, agent, self.tty).run(process).await
+        Session::new(&client, &id, agent, self.tty, self.wait).run(process).await
     }
+}
+
+/// Resumes the sandbox if it is paused. Connecting to a running one would move its deadline.
+pub async fn awake(client: &Client, id: &str) -> Result<Sandbox> {
+    let info = client.get(id).await?;
+    Ok(match info.state {
+        State::Running => info.sandbox,
+        State::Paused => client.connect(id, &sandbox::Connect::default()).await?,
+    })
 }
 
 fn exit_code(result: Result<u8>) -> ExitCode {

@@ -2,6 +2,7 @@
 
 pub mod auth;
 mod exec;
+mod forward;
 mod pull;
 mod sandbox;
 mod session;
@@ -9,6 +10,7 @@ mod snapshot;
 mod store;
 mod template;
 mod terminal;
+mod transfer;
 mod values;
 
 use std::process::ExitCode;
@@ -32,6 +34,12 @@ pub enum Command {
     Connect(exec::Connect),
     /// Run a program in a sandbox and return its exit code
     Exec(exec::Exec),
+    /// Copy a file or directory into a sandbox
+    Upload(transfer::Upload),
+    /// Copy a file or directory out of a sandbox
+    Download(transfer::Download),
+    /// Make ports of a sandbox reachable on this machine
+    PortForward(forward::PortForward),
     /// List sandboxes
     #[command(visible_alias = "ls")]
     List(sandbox::List),
@@ -78,6 +86,9 @@ impl Command {
             Self::Start(command) => return command.run().await,
             Self::Connect(command) => return command.run().await,
             Self::Exec(command) => return Ok(command.run().await),
+            Self::Upload(command) => command.run().await?,
+            Self::Download(command) => command.run().await?,
+            Self::PortForward(command) => command.run().await?,
             Self::List(command) => command.run().await?,
             Self::Pause(command) => command.run().await?,
             Self::Resume(command) => command.run().await?,

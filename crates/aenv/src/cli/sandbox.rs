@@ -34,6 +34,8 @@ async fn resolve(client: &Client, prefix: &str) -> Result<String> {
     let matches = client.list(&ListQuery { prefix: Some(prefix.into()), ..ListQuery::default() }).await?;
     let ids: Vec<_> = matches.into_iter().map(|info| info.sandbox.sandbox_id).collect();
     match ids.as_slice() {
+        // Given a whole ID, the server can say why that sandbox ended.
+        [] if prefix.len() == aenv_api::id::short().len() => Ok(client.get(prefix).await?.sandbox.sandbox_id),
         [] => bail!("no sandbox has an ID that starts with {prefix:?}; `aenv list` shows the IDs"),
         [id] => Ok(id.clone()),
         _ => bail!("{prefix:?} matches {} sandboxes; give more of the ID:\n  {}", ids.len(), ids.join("\n  ")),

@@ -29,8 +29,6 @@ use super::terminal::{self, CONTROL_C, CONTROL_D, RawMode};
 pub const FAILURE: u8 = 125;
 /// What a shell reports for a program whose reader has gone.
 const CLOSED_PIPE: u8 = 141;
-/// How long a lost connection is tried again, which is enough for a server's restart.
-const PATIENCE: Duration = Duration::from_secs(60);
 const RETRY_DELAY: Duration = Duration::from_millis(200);
 /// The Ctrl-C that kills a program which ignored the earlier ones.
 const KILLING_INTERRUPT: u32 = 3;
@@ -42,6 +40,8 @@ pub struct Session<'a> {
     /// Names the process even if its first event is lost, and never another one, as a PID could after a rollback.
     tag: String,
     terminal: bool,
+    /// How long the process may stay out of reach.
+    patience: Duration,
 }
 
 /// How far the output has been read, and the stream that continues from there.
@@ -52,8 +52,15 @@ struct Cursor {
 }
 
 impl<'a> Session<'a> {
-    pub fn new(client: &'a Client, sandbox_id: &'a str, agent: Agent, terminal: bool) -> Self {
-        Self { client, sandbox_id, agent, tag: format!("aenv-{}", id::short()), terminal }
+    pub fn new(client: &'a Client, sandbox_id: &'a str, agent: Agent, terminal: bool, patience_seconds: u64) -> Self {
+        Self {
+            client,
+            sandbox_id,
+            agent,
+            tag: format!("aenv-{}", id::short()),
+            terminal,
+            patience: Duration::from_secs(patience_seconds),
+        }
     }
 
     /// Runs the process to its end, and gives its exit code.
@@ -122,23 +129,44 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Fails if another attempt is pointless.
+    /// Waits out a pause, which an attempt might undo by waking the sandbox. Fails if another attempt is pointless.
     async fn await_retry(&self, error: Error, failing_since: Instant) -> Result<()> {
         let id = self.sandbox_id;
         if matches!(&error, Error::Agent(error) if error.code == Code::NotFound) {
             bail!("sandbox {id} no longer knows the process, as happens after a rollback or a reboot");
         }
-        if !error.is_transient() || failing_since.elapsed() > PATIENCE {
+        if !error.is_transient() {
             return Err(error.into());
         }
-        match self.client.get(id).await {
-            Ok(info) if info.state == State::Paused => {
-                bail!("sandbox {id} was paused; `aenv resume {id}` continues it")
+        let mut announce = io::stderr().is_terminal();
+        loop {
+            let is_late = failing_since.elapsed() >= self.patience;
+            match self.client.get(id).await {
+                Ok(info) if info.state == State::Paused => {
+                    let news = format!("sandbox {id} was paused; `aenv resume {id}` continues it");
+                    ensure!(!is_late, news);
+                    if std::mem::take(&mut announce) {
+                        terminal::note(&format!("\r\nWaiting: {news}\r"));
+                    }
+                }
+                Err(error) if error.status() == Some(404) => bail!("sandbox {id} has ended: {error}"),
+                _ if is_late => return Err(error.into()),
+                _ => break,
             }
-            Err(error) if error.status() == Some(404) => bail!("sandbox {id} has ended: {error}"),
-            _ => sleep(RETRY_DELAY).await,
+            sleep(RETRY_DELAY).await;
         }
+        sleep(RETRY_DELAY).await;
         Ok(())
+    }
+
+    /// Waits until a call that failed on its way is worth repeating. The output side decides when to give up.
+    async fn await_running(&self) {
+        loop {
+            sleep(RETRY_DELAY).await;
+            if self.client.get(self.sandbox_id).await.is_ok_and(|info| info.state == State::Running) {
+                return;
+            }
+        }
     }
 
     async fn copy_output(&self, mut cursor: Cursor) -> Result<u8> {
@@ -177,41 +205,42 @@ impl<'a> Session<'a> {
 
     async fn copy_input(&self) -> Result<()> {
         let mut input = terminal::input();
-        let mut line_is_open = false;
+        let (mut line_is_open, mut offset) = (false, 0);
         while let Some(chunk) = input.recv().await {
             let chunk = chunk.context("cannot read standard input")?;
             line_is_open = chunk.last() != Some(&b'\n');
-            if !self.send(chunk).await? {
+            if !self.send(chunk, &mut offset).await? {
                 return Ok(());
             }
         }
         if self.terminal {
             // In the middle of a line, the first Ctrl-D only delivers that line.
-            self.send(vec![CONTROL_D; 1 + usize::from(line_is_open)]).await?;
+            self.send(vec![CONTROL_D; 1 + usize::from(line_is_open)], &mut offset).await?;
         } else {
-            // Closing twice does no harm, and the output side decides when to give up.
+            // Closing twice does no harm.
             while self.agent.close_stdin(&self.process()).await.is_err_and(|error| error.is_transient()) {
-                sleep(RETRY_DELAY).await;
+                self.await_running().await;
             }
         }
         Ok(())
     }
 
     /// Whether the process still takes input.
-    async fn send(&self, bytes: Vec<u8>) -> Result<bool> {
+    async fn send(&self, bytes: Vec<u8>, offset: &mut u64) -> Result<bool> {
         let typed = self.terminal && io::stdin().is_terminal();
         let cancels = bytes.contains(&CONTROL_C);
+        let start = (!typed).then_some(*offset);
+        *offset += bytes.len() as u64;
         let input = if self.terminal { Input::Pty(Base64(bytes)) } else { Input::Stdin(Base64(bytes)) };
         loop {
-            match self.agent.input(&self.process(), input.clone()).await {
+            match self.agent.input(&self.process(), input.clone(), start).await {
                 Ok(()) => return Ok(true),
                 // It has ended or closed its input, as it is free to.
-                Err(Error::Agent(_)) => return Ok(false),
+                Err(Error::Agent(error)) if error.code != Code::InvalidArgument => return Ok(false),
                 Err(error) if typed && cancels => return Err(error.into()),
                 // A person sees that keys went missing.
                 Err(_) if typed => return Ok(true),
-                Err(Error::Unreachable { .. }) => sleep(RETRY_DELAY).await,
-                // Whether it arrived is unknown, so both repeating and skipping it could corrupt the input.
+                Err(error) if error.is_transient() => self.await_running().await,
                 Err(error) => {
                     let _ = self.agent.signal(&self.process(), Signal::Kill).await;
                     return Err(error).context("some of the command's input may not have arrived");

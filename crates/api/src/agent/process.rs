@@ -116,6 +116,9 @@ pub struct SelectRequest {
 pub struct SendInputRequest {
     pub process: Selector,
     pub input: Input,
+    /// Extension: the position of the first byte, counted over all input that was sent with an offset. What the
+    /// process has had already is skipped, so a request whose fate is unknown can be repeated.
+    pub offset: Option<u64>,
 }
 
 /// One message of an input stream, which opens with `Start`.

@@ -30,8 +30,8 @@ pub struct Process {
     status: Cell<Option<WaitStatus>>,
     is_terminal: bool,
     input: RefCell<Option<End>>,
-    /// Keeps concurrent writes whole and in order.
-    writing: Mutex<()>,
+    /// Keeps concurrent writes whole and in order, and counts the bytes written of input that came with an offset.
+    writing: Mutex<u64>,
     cgroup: RefCell<Option<Cgroup>>,
 }
 
@@ -51,7 +51,7 @@ impl Process {
             killed: Cell::new(false),
             status: Cell::new(None),
             input: RefCell::new(input),
-            writing: Mutex::new(()),
+            writing: Mutex::new(0),
             cgroup: RefCell::new(cgroup),
         }
     }
@@ -158,7 +158,7 @@ impl Process {
     }
 
     /// Writes to the command, waiting while it does not read.
-    pub async fn write(&self, input: Input) -> Result<()> {
+    pub async fn write(&self, input: Input, offset: Option<u64>) -> Result<()> {
         let bytes = match (input, self.is_terminal) {
             (Input::Stdin(bytes), false) | (Input::Pty(bytes), true) => bytes.0,
             (_, true) => return Err(invalid("the process has a terminal; send pty input instead of stdin")),
@@ -166,10 +166,15 @@ impl Process {
         };
         let closed = || Error::new(Code::FailedPrecondition, "stdin is closed, or the command was started without it");
         let end = self.input.borrow().clone().ok_or_else(closed)?;
-        let _turn = self.writing.lock().await;
+        let mut position = self.writing.lock().await;
+        let repeated = offset.map_or(Some(0), |offset| position.checked_sub(offset));
+        let repeated = repeated.ok_or_else(|| invalid("the offset is past the input's end"))?;
+        let bytes = bytes.get(repeated as usize..).unwrap_or_default();
+        // Counted piece by piece, since the call is dropped with its connection.
+        let count = |count| *position += offset.map_or(0, |_| count as u64);
         tokio::select! {
             biased;
-            result = stdio::write(&end, &bytes) => result.or_reply("write to the process"),
+            result = stdio::write(&end, bytes, count) => result.or_reply("write to the process"),
             () = self.ended() => Err(Error::new(Code::NotFound, "the process ended before it read its input")),
         }
     }

@@ -39,7 +39,7 @@ pub async fn serve(path: &str, mut call: Call) -> Result<Reply> {
         STREAM_INPUT => return stream_input(call).await,
         SEND_INPUT => {
             let request: SendInputRequest = call.unary().await?;
-            processes.running(&request.process)?.write(request.input).await?;
+            processes.running(&request.process)?.write(request.input, request.offset).await?;
         }
         CLOSE_STDIN => processes.running(&call.unary::<SelectRequest>().await?.process)?.close_input()?,
         SEND_SIGNAL => {
@@ -66,7 +66,11 @@ async fn stream_input(mut call: Call) -> Result<Reply> {
         match message {
             StreamInputRequest::Start { process: selector } => process = Some(call.agent.processes.running(&selector)?),
             StreamInputRequest::Data { input } => {
-                process.as_ref().ok_or_else(|| invalid("an input stream must open with start"))?.write(input).await?;
+                process
+                    .as_ref()
+                    .ok_or_else(|| invalid("an input stream must open with start"))?
+                    .write(input, None)
+                    .await?;
             }
             StreamInputRequest::Keepalive(_) => {}
         }

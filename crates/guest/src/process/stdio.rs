@@ -78,12 +78,15 @@ pub fn resize(master: &End, size: PtySize) -> io::Result<()> {
     Ok(tcsetwinsize(master, Winsize { ws_row: size.rows, ws_col: size.cols, ws_xpixel: 0, ws_ypixel: 0 })?)
 }
 
-/// Writes all of `bytes`, waiting for room.
-pub async fn write(end: &End, mut bytes: &[u8]) -> io::Result<()> {
+/// Writes all of `bytes`, waiting for room. `written` gets the length of each piece.
+pub async fn write(end: &End, mut bytes: &[u8], mut written: impl FnMut(usize)) -> io::Result<()> {
     while !bytes.is_empty() {
         let mut ready = end.writable().await?;
         match rustix::io::write(end, bytes) {
-            Ok(count) => bytes = &bytes[count..],
+            Ok(count) => {
+                written(count);
+                bytes = &bytes[count..];
+            }
             // A terminal that was hung up stays ready for ever.
             Err(Errno::AGAIN) if ready.ready().is_write_closed() || ready.ready().is_read_closed() => {
                 return Err(Errno::PIPE.into());

@@ -1,7 +1,9 @@
 //! Connections, and what each one's peer is known to have received.
 //!
 //! A write succeeds long before it arrives, and after a restore it never arrives. So whoever sends something that
-//! must not be lost leaves an undo action, which runs if the connection dies before TCP acknowledges those bytes.
+//! must not be lost leaves an undo action, which runs if the connection dies and those bytes cannot have arrived.
+//! When in doubt it does not run: a guest can be stopped between a delivery and its acknowledgement, and the peer
+//! would then get the same bytes twice.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -19,6 +21,10 @@ use tokio::task::AbortHandle;
 
 /// Asking the kernel what was acknowledged can wait until this many actions have gathered.
 const UNDO_BATCH: usize = 32;
+/// Asks how many of the bytes written are not acknowledged.
+const UNACKNOWLEDGED: Opcode = libc::TIOCOUTQ as Opcode;
+/// Asks how many of them have never been sent.
+const UNSENT: Opcode = libc::SIOCOUTQNSD as Opcode;
 
 type Undo = Box<dyn FnOnce()>;
 
@@ -33,6 +39,8 @@ pub struct Connection {
     /// Each with the value that `written` had after its bytes.
     unacknowledged: RefCell<VecDeque<(u64, Undo)>>,
     clean: Cell<bool>,
+    /// The peer has closed its end, and with that acknowledged all that it ever read.
+    peer_closed: Cell<bool>,
 }
 
 impl Connection {
@@ -46,6 +54,7 @@ impl Connection {
             flushed: Notify::new(),
             unacknowledged: RefCell::default(),
             clean: Cell::new(false),
+            peer_closed: Cell::new(false),
         });
         (connection.clone(), Socket(connection))
     }
@@ -60,7 +69,7 @@ impl Connection {
     /// Leaves an undo action for the bytes about to be given to hyper. Call it after [`Connection::flushed`].
     pub fn if_undelivered(&self, undo: impl FnOnce() + 'static) {
         if self.unacknowledged.borrow().len() >= UNDO_BATCH {
-            self.forget_acknowledged();
+            self.forget_all_but::<UNACKNOWLEDGED>();
         }
         self.unflushed.replace(Some(Box::new(undo)));
     }
@@ -70,19 +79,22 @@ impl Connection {
         self.clean.set(true);
     }
 
-    fn forget_acknowledged(&self) {
-        const SIOCOUTQ: Opcode = libc::TIOCOUTQ as Opcode;
-        // SAFETY: this request writes one int.
-        let waiting = unsafe { ioctl(&*self.stream.borrow(), Getter::<SIOCOUTQ, u32>::new()) }.unwrap_or(0);
-        let acknowledged = self.written.get().saturating_sub(waiting.into());
-        self.unacknowledged.borrow_mut().retain(|&(position, _)| position > acknowledged);
+    fn forget_all_but<const QUESTION: Opcode>(&self) {
+        // SAFETY: both requests write one int.
+        let waiting = unsafe { ioctl(&*self.stream.borrow(), Getter::<QUESTION, u32>::new()) }.unwrap_or(0);
+        let gone = self.written.get().saturating_sub(waiting.into());
+        self.unacknowledged.borrow_mut().retain(|&(position, _)| position > gone);
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
         if !self.clean.get() {
-            self.forget_acknowledged();
+            if self.peer_closed.get() {
+                self.forget_all_but::<UNACKNOWLEDGED>()
+            } else {
+                self.forget_all_but::<UNSENT>()
+            }
             let actions = self.unacknowledged.take().into_iter().map(|(_, undo)| undo).chain(self.unflushed.take());
             actions.rev().for_each(|undo| undo());
             // Otherwise the kernel would keep retransmitting to a peer that is gone.
@@ -96,7 +108,10 @@ pub struct Socket(Rc<Connection>);
 
 impl AsyncRead for Socket {
     fn poll_read(self: Pin<&mut Self>, context: &mut Context<'_>, buffer: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.0.stream.borrow_mut()).poll_read(context, buffer)
+        let room = buffer.remaining();
+        ready!(Pin::new(&mut *self.0.stream.borrow_mut()).poll_read(context, buffer))?;
+        self.0.peer_closed.set(room > 0 && buffer.remaining() == room);
+        Poll::Ready(Ok(()))
     }
 }
 
