@@ -121,7 +121,7 @@ impl Client {
         Ok(self.endpoint.request(Method::GET, path)?.timeout(READ_TIMEOUT))
     }
 
-    async fn post(&self, path: &[&str], body: &impl Serialize) -> Result<Response> {
+    pub(crate) async fn post(&self, path: &[&str], body: &impl Serialize) -> Result<Response> {
         send(self.endpoint.request(Method::POST, path)?.timeout(CHANGE_TIMEOUT).json(body)).await
     }
 

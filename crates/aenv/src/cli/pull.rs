@@ -15,7 +15,7 @@ use reqwest::Body;
 use tokio::io::AsyncRead;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
-use super::{auth::Server, terminal::note};
+use super::{auth::Server, template::Settings, terminal::note};
 use crate::output::Output;
 
 const CHUNK_SIZE: usize = 256 * 1024;
@@ -27,12 +27,8 @@ pub struct Pull {
     /// The template's name, or name:tag [default: from the image's name]
     #[arg(long)]
     name: Option<String>,
-    /// Virtual CPUs of its sandboxes
-    #[arg(long, value_name = "COUNT")]
-    cpu: Option<u32>,
-    /// Memory of its sandboxes
-    #[arg(long, value_name = "MIB")]
-    memory: Option<u32>,
+    #[command(flatten)]
+    settings: Settings,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
