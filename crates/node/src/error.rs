@@ -59,6 +59,9 @@ impl Error {
                 "it does not exist, or its build has not finished; see `aenv template list` and `aenv snapshot list`, \
                  or make it with `aenv pull IMAGE --name NAME`"
             }
+            "base" => "make it with `scripts/template base` in aenv's source, or `aenv pull IMAGE --name base`",
+            "code-interpreter-v1" => "make it with `scripts/template code-interpreter-v1` in aenv's source",
+            _ => "see `aenv template list` and `aenv snapshot list`, or make it with `aenv pull IMAGE --name NAME`",
         };
         Self::new(ErrorKind::NotFound, format!("template or snapshot '{name}' was not found; {advice}"))
     }
