@@ -18,6 +18,8 @@ PUBLIC_NAME = "web.example.test"
 # The same web server, as a neighbour on the host's private networks.
 PRIVATE_ADDRESSES = ("10.213.77.2", "172.29.77.2", "192.168.77.2")
 DOWNLOAD = bytes(range(256)) * (MIB // 128)
+# Datagrams to this port are counted.
+COUNTED_PORT = 9
 LINK = "outside0"
 
 
@@ -51,6 +53,17 @@ def web_server(port=0):
             yield server.server_address[1]
         finally:
             server.shutdown()
+
+
+@contextlib.contextmanager
+def datagram_counter():
+    """Gives a function that says how many datagrams have left for `COUNTED_PORT` since it was last called."""
+    chain = f"chain out {{ type filter hook postrouting priority 0; udp dport {COUNTED_PORT} counter name sent; }}"
+    host("nft", f"table ip counted {{ counter sent {{ }}; {chain}; }}")
+    try:
+        yield lambda: int(host("nft", "reset", "counter", "ip", "counted", "sent").split("packets")[1].split()[0])
+    finally:
+        host("nft", "delete", "table", "ip", "counted")
 
 
 def answer(query):
