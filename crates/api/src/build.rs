@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize};
 use uuid::Uuid;
 
-pub use crate::expand::{expand, expand_document, quote};
+pub use crate::expand::{expand, expand_document, quote, references};
 use crate::template::RegistryCredentials;
 
 /// The name of the image that holds nothing.

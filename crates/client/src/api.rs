@@ -24,7 +24,7 @@ const CHANGE_TIMEOUT: Duration = Duration::from_secs(900);
 /// A client of one server. Clones share their connections.
 #[derive(Clone)]
 pub struct Client {
-    endpoint: Endpoint,
+    pub(crate) endpoint: Endpoint,
 }
 
 impl Client {
@@ -117,11 +117,11 @@ impl Client {
         send(request.query(template).header(CONTENT_TYPE, "application/x-tar").body(archive)).await.map(PullEvents::new)
     }
 
-    fn read(&self, path: &[&str]) -> Result<RequestBuilder> {
+    pub(crate) fn read(&self, path: &[&str]) -> Result<RequestBuilder> {
         Ok(self.endpoint.request(Method::GET, path)?.timeout(READ_TIMEOUT))
     }
 
-    async fn post(&self, path: &[&str], body: &impl Serialize) -> Result<Response> {
+    pub(crate) async fn post(&self, path: &[&str], body: &impl Serialize) -> Result<Response> {
         send(self.endpoint.request(Method::POST, path)?.timeout(CHANGE_TIMEOUT).json(body)).await
     }
 

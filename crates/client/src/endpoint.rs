@@ -53,6 +53,11 @@ impl Endpoint {
         url.path_segments_mut().map_err(|()| not_a_url(self.url.as_str()))?.pop_if_empty().extend(path);
         Ok(self.http.request(method, url).headers(self.headers.clone()))
     }
+
+    /// For a URL that authorises itself, and so gets none of the headers.
+    pub fn put_signed(&self, url: &str) -> RequestBuilder {
+        self.http.put(url)
+    }
 }
 
 /// Whether `url` names this machine.

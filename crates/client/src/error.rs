@@ -22,6 +22,9 @@ pub enum Error {
     /// The agent answered with an error.
     #[error(transparent)]
     Agent(#[from] connect::Error),
+    /// A file on this machine could not be used.
+    #[error(transparent)]
+    File(#[from] std::io::Error),
     #[error("the reply makes no sense ({0}); check that the URL names an aenv server")]
     Protocol(String),
 }

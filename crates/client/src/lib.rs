@@ -2,6 +2,8 @@
 
 mod agent;
 mod api;
+mod build;
+pub mod dockerfile;
 mod endpoint;
 mod error;
 mod pull;

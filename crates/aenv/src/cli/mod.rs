@@ -1,6 +1,7 @@
 //! The commands that talk to a server.
 
 pub mod auth;
+mod build;
 mod exec;
 mod pull;
 mod sandbox;
@@ -21,7 +22,9 @@ pub enum Command {
     Auth(auth::Auth),
     /// Make a template from an OCI image
     Pull(pull::Pull),
-    /// List or delete templates
+    /// Make a template from a Dockerfile
+    Build(build::Build),
+    /// List or delete templates, or watch a build
     #[command(subcommand)]
     Template(template::Command),
     /// Start a sandbox and attach a shell
@@ -65,6 +68,7 @@ impl Command {
         match self {
             Self::Auth(command) => command.run().await?,
             Self::Pull(command) => command.run().await?,
+            Self::Build(command) => command.run().await?,
             Self::Template(command) => return command.run().await,
             Self::Start(command) => return command.run().await,
             Self::Connect(command) => return command.run().await,

@@ -15,7 +15,7 @@ use reqwest::Body;
 use tokio::io::AsyncRead;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
-use super::{auth::Server, terminal::note};
+use super::{auth::Server, template::Settings, terminal::note};
 use crate::output::Output;
 
 const CHUNK_SIZE: usize = 256 * 1024;
@@ -27,12 +27,8 @@ pub struct Pull {
     /// The template's name, or name:tag [default: from the image's name]
     #[arg(long)]
     name: Option<String>,
-    /// Virtual CPUs of its sandboxes
-    #[arg(long, value_name = "COUNT")]
-    cpu: Option<u32>,
-    /// Memory of its sandboxes
-    #[arg(long, value_name = "MIB")]
-    memory: Option<u32>,
+    #[command(flatten)]
+    settings: Settings,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -111,7 +107,7 @@ fn pack(layout: &Path, writer: impl Write) -> io::Result<()> {
 }
 
 /// The key under which Docker keeps the login for an image's registry.
-fn registry(image: &str) -> &str {
+pub fn registry(image: &str) -> &str {
     const HUB: &str = "https://index.docker.io/v1/";
     match image.split_once('/') {
         Some(("docker.io" | "index.docker.io" | "registry-1.docker.io", _)) => HUB,
@@ -121,7 +117,7 @@ fn registry(image: &str) -> &str {
 }
 
 /// Most images need no login, so a fault here is only worth a warning.
-fn credentials(registry: &str) -> Option<RegistryCredentials> {
+pub fn credentials(registry: &str) -> Option<RegistryCredentials> {
     use CredentialRetrievalError::{ConfigNotFound, HelperFailure, NoCredentialConfigured};
     let problem = match docker_credential::get_credential(registry) {
         Ok(DockerCredential::UsernamePassword(username, password)) => {

@@ -2,11 +2,11 @@
 
 use std::process::ExitCode;
 
-use aenv_api::template::TemplateQuery;
+use aenv_api::template::{NewTemplate, TemplateQuery};
 use anyhow::Result;
 use clap::{Args, Subcommand};
 
-use super::{auth::Server, report, terminal::note, values};
+use super::{auth::Server, build::Watch, report, terminal::note, values};
 use crate::output::Output;
 
 #[derive(Subcommand)]
@@ -22,6 +22,8 @@ pub enum Command {
     /// Delete templates; sandboxes started from them go on
     #[command(visible_alias = "rm")]
     Delete(Delete),
+    /// Show the log of a build, from its start until it ends
+    Watch(Watch),
 }
 
 impl Command {
@@ -42,7 +44,35 @@ impl Command {
                 Ok(ExitCode::SUCCESS)
             }
             Self::Delete(command) => command.run().await,
+            Self::Watch(command) => command.run().await.map(|()| ExitCode::SUCCESS),
         }
+    }
+}
+
+/// What `pull` and `build` both let a user say about the template.
+#[derive(Args)]
+pub struct Settings {
+    /// Virtual CPUs of its sandboxes
+    #[arg(long, value_name = "COUNT")]
+    cpu: Option<u32>,
+    /// Memory of its sandboxes
+    #[arg(long, value_name = "MIB")]
+    memory: Option<u32>,
+    /// A shell command that is already running in every sandbox
+    #[arg(long, value_name = "COMMAND")]
+    start_cmd: Option<String>,
+    /// A shell command that must succeed before the template is saved; it is tried until it does
+    #[arg(long, value_name = "COMMAND")]
+    ready_cmd: Option<String>,
+    /// A port in the guest, or a URL there, that must answer before the template is saved
+    #[arg(long, value_name = "PORT|URL")]
+    probe: Option<String>,
+}
+
+impl Settings {
+    pub fn named(self, name: Option<String>) -> NewTemplate {
+        let Self { cpu, memory, start_cmd, ready_cmd, probe } = self;
+        NewTemplate { name, cpu_count: cpu, memory_mb: memory, start_cmd, ready_cmd, probe }
     }
 }
 

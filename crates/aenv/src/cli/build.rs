@@ -1,0 +1,111 @@
+//! `aenv build`, and `aenv template watch`.
+
+use std::path::PathBuf;
+
+use aenv_api::{
+    build::{Level, NewBuild, RegistryLogin, Status},
+    template::{NewTemplate, TemplateQuery},
+};
+use aenv_client::{Client, dockerfile};
+use anyhow::{Context, Result, bail};
+use clap::Args;
+use indicatif::HumanBytes;
+
+use super::{auth::Server, pull, template::Settings, terminal::note};
+use crate::output::Output;
+
+#[derive(Args)]
+pub struct Build {
+    /// A Dockerfile, or a directory that has one
+    dockerfile: PathBuf,
+    /// The template's name, or name:tag
+    #[arg(long)]
+    name: String,
+    /// Where COPY and ADD find their files [default: the Dockerfile's directory]
+    #[arg(long, value_name = "DIR")]
+    context: Option<PathBuf>,
+    /// A value for an ARG; with only a name, that of your environment variable
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    build_arg: Vec<String>,
+    /// The stage to build [default: the last]
+    #[arg(long, value_name = "STAGE")]
+    target: Option<String>,
+    /// Run every step again
+    #[arg(long)]
+    no_cache: bool,
+    #[command(flatten)]
+    settings: Settings,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    server: Server,
+}
+
+impl Build {
+    pub async fn run(self) -> Result<()> {
+        let arguments = self.build_arg.iter().filter_map(|argument| match argument.split_once('=') {
+            Some((name, value)) => Some((name.to_owned(), value.to_owned())),
+            None => Some((argument.clone(), std::env::var(argument).ok()?)),
+        });
+        let options =
+            dockerfile::Options { context: self.context, arguments: arguments.collect(), target: self.target };
+        let mut recipe = dockerfile::read(&self.dockerfile, &options)?;
+        recipe.notices.iter().for_each(|notice| note(&format!("warning: {notice}")));
+
+        let NewTemplate { name, cpu_count, memory_mb, start_cmd, ready_cmd, probe } =
+            self.settings.named(Some(self.name));
+        let plan = &mut recipe.plan;
+        (plan.force, plan.start_cmd, plan.ready_cmd, plan.probe) = (self.no_cache, start_cmd, ready_cmd, probe);
+        for stage in plan.stages.iter_mut().chain([&mut plan.last]) {
+            let credentials = stage.from_image.as_deref().map(pull::registry).and_then(pull::credentials);
+            stage.from_image_registry = credentials.map(RegistryLogin::Registry);
+        }
+
+        let client = self.server.client()?;
+        let request = NewBuild { name, cpu_count, memory_mb, ..NewBuild::default() };
+        let build = client.build(&request, &recipe, |size| note(&format!("Sending {}", HumanBytes(size)))).await?;
+        follow(&client, &build.template_id, &build.build_id.to_string(), self.output).await
+    }
+}
+
+#[derive(Args)]
+pub struct Watch {
+    /// A template's name, or its whole ID
+    name: String,
+    /// The build's ID [default: the newest]
+    #[arg(long, value_name = "ID")]
+    build: Option<String>,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    server: Server,
+}
+
+impl Watch {
+    pub async fn run(self) -> Result<()> {
+        let client = self.server.client()?;
+        let build = match self.build {
+            Some(build) => build,
+            None => client.latest_build(&self.name).await?.build_id.to_string(),
+        };
+        follow(&client, &self.name, &build, self.output).await
+    }
+}
+
+/// Shows a build's log, and then its template or the cause of its failure.
+async fn follow(client: &Client, template: &str, build: &str, output: Output) -> Result<()> {
+    let progress = client.follow_build(template, build, |entry| {
+        if entry.level != Level::Debug {
+            note(&entry.message);
+        }
+    });
+    let progress = progress.await?;
+    if progress.status == Status::Error {
+        bail!(progress.reason.map_or_else(|| "the build failed".into(), |reason| reason.message));
+    }
+    let mut templates = client.templates(&TemplateQuery::default()).await?.into_iter();
+    let template = templates.find(|template| template.template_id == progress.template_id);
+    let template = template.context("the template was deleted after its build")?;
+    let name = template.names.first().unwrap_or(&template.template_id);
+    output.print(&template, || format!("Template {name} is ready."))
+}

@@ -1,0 +1,80 @@
+//! Starting template builds, and following them.
+
+use std::time::Duration;
+
+use aenv_api::build::{BuildCreated, BuildSummary, LogEntry, NewBuild, Progress, ProgressQuery, Status, Upload};
+use reqwest::header::CONTENT_LENGTH;
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    Client, Error, Result,
+    dockerfile::{Files, Recipe},
+    endpoint::{decode, send},
+};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// How long a server may be away, as for a restart, before a follower gives up.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+impl Client {
+    /// Announces a build, sends the files that the server lacks, and starts it. `sending` gets each upload's size.
+    pub async fn build(
+        &self,
+        request: &NewBuild,
+        recipe: &Recipe,
+        mut sending: impl FnMut(u64),
+    ) -> Result<BuildCreated> {
+        let build: BuildCreated = decode(self.post(&["v3", "templates"], request).await?).await?;
+        for (hash, files) in &recipe.files {
+            let upload: Upload =
+                decode(send(self.read(&["templates", &build.template_id, "files", hash])?).await?).await?;
+            if !upload.present {
+                self.upload(&upload.url, files, &mut sending).await?;
+            }
+        }
+        let path = ["v2", "templates", &build.template_id, "builds", &build.build_id.to_string()];
+        self.post(&path, &recipe.plan).await?;
+        Ok(build)
+    }
+
+    async fn upload(&self, url: &str, files: &Files, sending: &mut impl FnMut(u64)) -> Result<()> {
+        let files = files.clone();
+        let archive = tokio::task::spawn_blocking(move || files.pack()).await.map_err(std::io::Error::from)??;
+        let size = archive.metadata()?.len();
+        sending(size);
+        send(self.endpoint.put_signed(url).header(CONTENT_LENGTH, size).body(tokio::fs::File::from_std(archive)))
+            .await?;
+        Ok(())
+    }
+
+    /// The newest build of a template, which is named by its ID or name.
+    pub async fn latest_build(&self, template: &str) -> Result<BuildSummary> {
+        let request = self.read(&["templates", template, "builds"])?.query(&[("limit", 1)]);
+        let builds: Vec<BuildSummary> = decode(send(request).await?).await?;
+        builds.into_iter().next().ok_or_else(|| Error::Argument(format!("{template} has no builds")))
+    }
+
+    /// Hands every line of a build's log to `log` as it comes, and returns the final state.
+    pub async fn follow_build(&self, template: &str, build: &str, mut log: impl FnMut(&LogEntry)) -> Result<Progress> {
+        let (mut query, mut last_reply) = (ProgressQuery::default(), None::<Instant>);
+        loop {
+            let request = self.read(&["templates", template, "builds", build, "status"])?.query(&query);
+            match async { decode::<Progress>(send(request).await?).await }.await {
+                Ok(progress) => {
+                    last_reply = Some(Instant::now());
+                    progress.log_entries.iter().for_each(&mut log);
+                    query.logs_offset += progress.log_entries.len() as u32;
+                    if !progress.log_entries.is_empty() {
+                        continue;
+                    }
+                    if matches!(progress.status, Status::Ready | Status::Error) {
+                        return Ok(progress);
+                    }
+                }
+                Err(error) if error.is_transient() && last_reply.is_some_and(|time| time.elapsed() < PATIENCE) => {}
+                Err(error) => return Err(error),
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+}
