@@ -51,7 +51,8 @@ impl Error {
 
     pub(crate) fn no_template(name: &str) -> Self {
         let advice = match name {
-            "base" => "make it with `scripts/quickstart` or `aenv pull IMAGE --name base`",
+            "base" => "make it with `scripts/template base` in aenv's source, or `aenv pull IMAGE --name base`",
+            "code-interpreter-v1" => "make it with `scripts/template code-interpreter-v1` in aenv's source",
             _ => "see `aenv template list` and `aenv snapshot list`, or make it with `aenv pull IMAGE --name NAME`",
         };
         Self::new(ErrorKind::NotFound, format!("template or snapshot '{name}' was not found; {advice}"))
