@@ -53,7 +53,7 @@ def test_a_dockerfile_means_what_it_does_to_docker(server, registry, tmp_path):
     files = {"tree/a": "1", "tree/deep/b": "2", "tree/deep/c.log": "", ".dockerignore": "**/*.log"}
     files["app.tar.gz"] = gzip.compress(images.pack({"unpacked": b"3"}))
     path = write(tmp_path, {**files, "Dockerfile": dockerfile.replace("\n", "\r\n").replace(" " * 8, "").encode()})
-    (tmp_path / "tree/link").symlink_to("a")
+    (tmp_path / "tree/link").symlink_to("deep/../a")
     arguments = ["--build-arg", f"IMAGE={registry.image('derived')}", "--build-arg", "WORD", *SIZE]
     arguments += ["--start-cmd", "sleep 1; echo $$ >/tmp/started; sleep 1d", "--ready-cmd", "test -s /tmp/started"]
     result = server.cli("build", path, "--name", "meaning", *arguments, env={"WORD": "it's $given"})
@@ -74,7 +74,7 @@ def test_a_dockerfile_means_what_it_does_to_docker(server, registry, tmp_path):
         "./made/word:it's $given bash user",
         "./shell:/bin/bash app.tar.gz",
     ]
-    assert guest.run(sandbox, "stat -c '%U %a' a shell; readlink link") == "user 640\nroot 644\na"
+    assert guest.run(sandbox, "stat -c '%U %a' a shell; readlink link") == "user 640\nroot 644\ndeep/../a"
     assert guest.succeeds(sandbox, 'kill -0 "$(cat /tmp/started)"')
 
 
@@ -108,7 +108,7 @@ def test_the_log_is_live_and_a_failure_names_its_line(server, tmp_path):
         assert [entry["status"] for entry in build_list] == ["building"]
         watched = server.cli("template", "watch", "failing", check=False)
         assert build.wait(PATIENCE) == 1
-        assert "Dockerfile:3" in build.stderr.read().splitlines()[-1]
+        assert "error: Dockerfile:3: RUN echo" in build.stderr.read()
     assert_refused(watched, "42\n", r"error: .*Dockerfile:3.*\b9\b")
     assert_refused(server.cli("start", "-d", "failing", check=False), "failing")
 

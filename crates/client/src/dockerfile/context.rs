@@ -175,7 +175,11 @@ fn write(entries: &Entries, output: impl Write) -> io::Result<String> {
         hash.update(format!("{:?}", (name, &target, metadata.is_dir(), mode(&metadata), size)));
         if let Some(target) = target {
             header.set_entry_type(EntryType::Symlink);
-            archive.append_link(&mut header, name, target)?;
+            // `append_link` would tidy a target that fits in the header.
+            match header.set_link_name_literal(target.as_os_str().as_encoded_bytes()) {
+                Ok(()) => archive.append_data(&mut header, name, io::empty())?,
+                Err(_) => archive.append_link(&mut header, name, target)?,
+            }
         } else if metadata.is_dir() {
             header.set_entry_type(EntryType::Directory);
             archive.append_data(&mut header, name, io::empty())?;
