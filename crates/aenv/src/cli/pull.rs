@@ -38,8 +38,7 @@ pub struct Pull {
 impl Pull {
     pub async fn run(self) -> Result<()> {
         let client = self.server.client()?;
-        let template =
-            NewTemplate { name: self.name, cpu_count: self.cpu, memory_mb: self.memory, ..Default::default() };
+        let template = self.settings.named(self.name);
         let events = match self.image.split_once(':') {
             Some(("oci", directory)) => import_layout(&client, template, directory.into()).await?,
             Some(("oci-archive" | "docker-archive", path)) => {
