@@ -1,6 +1,6 @@
 //! Raw TCP connections to a guest's ports.
 
-use aenv_api::TUNNEL_PROTOCOL;
+use aenv_api::network::TUNNEL_PROTOCOL;
 use reqwest::{
     Method, StatusCode,
     header::{CONNECTION, UPGRADE},

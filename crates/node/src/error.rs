@@ -53,15 +53,13 @@ impl Error {
 
     pub fn no_template(name: &str) -> Self {
         let advice = match name {
-            "base" => "make it with `scripts/quickstart` or `aenv pull IMAGE --name base`",
+            "base" => "make it with `scripts/template base` in aenv's source, or `aenv pull IMAGE --name base`",
+            "code-interpreter-v1" => "make it with `scripts/template code-interpreter-v1` in aenv's source",
             // Harbor waits for the build when it reads "does not exist".
             _ => {
                 "it does not exist, or its build has not finished; see `aenv template list` and `aenv snapshot list`, \
                  or make it with `aenv pull IMAGE --name NAME`"
             }
-            "base" => "make it with `scripts/template base` in aenv's source, or `aenv pull IMAGE --name base`",
-            "code-interpreter-v1" => "make it with `scripts/template code-interpreter-v1` in aenv's source",
-            _ => "see `aenv template list` and `aenv snapshot list`, or make it with `aenv pull IMAGE --name NAME`",
         };
         Self::new(ErrorKind::NotFound, format!("template or snapshot '{name}' was not found; {advice}"))
     }
