@@ -6,8 +6,13 @@ mod cold;
 mod convert;
 mod fork;
 mod images;
+mod disk;
+mod fork;
+mod layers;
 mod pause;
+mod qcow2;
 mod report;
+mod sample;
 mod start;
 mod testbed;
 mod timing;
@@ -64,6 +69,10 @@ enum Benchmark {
         #[arg(long, default_value_t = 1_500_000, value_name = "COUNT")]
         templates: u32,
     },
+    /// Reading and writing layers, against a flat file
+    Layers(sample::Options),
+    /// I/O through a served disk, against qemu-storage-daemon
+    Disk(sample::Options),
 }
 
 pub fn run(Arguments { benchmark, json, check }: Arguments) -> Result<ExitCode> {
@@ -79,6 +88,8 @@ pub fn run(Arguments { benchmark, json, check }: Arguments) -> Result<ExitCode> 
         Benchmark::Catalog { options, templates } => {
             testbed::run(options, async |bed| catalog::catalog(bed, templates).await)
         }
+        Benchmark::Layers(options) => layers::layers(&options),
+        Benchmark::Disk(options) => disk::disk(&options),
     }?;
     print_line(&if json { serde_json::to_string_pretty(&report)? } else { report.describe() })?;
     Ok(if check && !report.met() { ExitCode::FAILURE } else { ExitCode::SUCCESS })

@@ -1,0 +1,110 @@
+//! The sample as a qcow2 chain, which `qemu-storage-daemon` exports as a FUSE file.
+
+use std::{
+    io::{BufRead, BufReader, Write},
+    os::{
+        fd::OwnedFd,
+        unix::{
+            fs::FileExt,
+            net::{SocketAddr, UnixListener, UnixStream},
+        },
+    },
+    path::PathBuf,
+    process::{Child, Command},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::mount::{UnmountFlags, unmount};
+use serde_json::{Value, json};
+
+use super::sample::Sample;
+
+pub struct Peer {
+    /// The chain under an empty writable image.
+    pub path: PathBuf,
+    pub version: String,
+    process: Child,
+    monitor: BufReader<UnixStream>,
+}
+
+impl Peer {
+    pub fn start(sample: &Sample) -> Result<Self> {
+        // Abstract, so that it is gone with the benchmark's network namespace.
+        let address = <SocketAddr as std::os::linux::net::SocketAddrExt>::from_abstract_name("monitor")?;
+        let listener = UnixListener::bind_addr(&address)?;
+        let monitor = BufReader::new(UnixStream::connect_addr(&address)?);
+        let process = Command::new("qemu-storage-daemon")
+            .args(["--chardev", "socket,id=monitor,fd=0,server=on,wait=off", "--monitor", "chardev=monitor"])
+            .stdin(OwnedFd::from(listener))
+            .spawn()
+            .context("cannot run qemu-storage-daemon; install the package qemu-system-common")?;
+        let mut peer = Self { path: sample.path("qcow2-export"), version: String::new(), process, monitor };
+        let version = peer.wait_for(|message| message.pointer("/QMP/version/qemu").cloned())?;
+        peer.version = format!("{}.{}.{}", version["major"], version["minor"], version["micro"]);
+        peer.execute("qmp_capabilities", json!({}))?;
+        fs_err::File::create(&peer.path)?;
+
+        for (layer, writes) in sample.layers.iter().enumerate() {
+            peer.export_new_image(sample, layer)?;
+            let export = fs_err::File::options().write(true).open(&peer.path)?.into_file();
+            writes.iter().try_for_each(|(offset, bytes)| export.write_all_at(bytes, *offset))?;
+            export.sync_data()?;
+            drop(export);
+            peer.execute("block-export-del", json!({"id": "export", "mode": "hard"}))?;
+            peer.poll("query-block-exports", |exports| exports[0].is_null())?;
+        }
+        peer.export_new_image(sample, sample.layers.len())?;
+        Ok(peer)
+    }
+
+    fn export_new_image(&mut self, sample: &Sample, layer: usize) -> Result<()> {
+        let (file, image, path) =
+            (format!("file{layer}"), format!("image{layer}"), sample.path(&format!("{layer}.qcow2")));
+        fs_err::File::create(&path)?;
+        // Its faster way to do I/O, if it was built with that.
+        let options = |aio| json!({"driver": "file", "node-name": file, "filename": path, "aio": aio});
+        self.execute("blockdev-add", options("io_uring"))
+            .or_else(|_| self.execute("blockdev-add", options("threads")))?;
+        let options = json!({"driver": "qcow2", "file": file, "size": sample.size()});
+        self.execute("blockdev-create", json!({"job-id": "create", "options": options}))?;
+        self.poll("query-jobs", |jobs| jobs[0]["status"] == "concluded")?;
+        self.execute("job-dismiss", json!({"id": "create"}))?;
+        let backing = layer.checked_sub(1).map(|below| format!("image{below}"));
+        self.execute("blockdev-add", json!({"driver": "qcow2", "node-name": image, "file": file, "backing": backing}))?;
+        let export =
+            json!({"type": "fuse", "id": "export", "node-name": image, "mountpoint": self.path, "writable": true});
+        self.execute("block-export-add", export).map(drop)
+    }
+
+    fn poll(&mut self, query: &str, finished: impl Fn(Value) -> bool) -> Result<()> {
+        while !finished(self.execute(query, json!({}))?) {
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
+        Ok(())
+    }
+
+    fn execute(&mut self, command: &str, arguments: Value) -> Result<Value> {
+        self.monitor.get_ref().write_all(json!({"execute": command, "arguments": arguments}).to_string().as_bytes())?;
+        self.wait_for(|message| message.get("return").cloned()).with_context(|| format!("`{command}` failed"))
+    }
+
+    fn wait_for<T>(&mut self, wanted: impl Fn(&Value) -> Option<T>) -> Result<T> {
+        loop {
+            let mut line = String::new();
+            ensure!(self.monitor.read_line(&mut line)? > 0, "qemu-storage-daemon has ended");
+            let message: Value = serde_json::from_str(&line)?;
+            if let Some(error) = message.get("error") {
+                bail!("qemu-storage-daemon says {}", error["desc"]);
+            }
+            if let Some(value) = wanted(&message) {
+                return Ok(value);
+            }
+        }
+    }
+}
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        let _ = (self.process.kill(), self.process.wait(), unmount(&self.path, UnmountFlags::DETACH));
+    }
+}
