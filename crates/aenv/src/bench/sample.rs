@@ -32,6 +32,9 @@ pub struct Options {
     /// How many times to measure each thing
     #[arg(long, default_value_t = 15, value_parser = clap::value_parser!(u16).range(1..))]
     samples: u16,
+    /// Fill each page half with noise and half with zeros, which is far quicker to decompress than real files
+    #[arg(long)]
+    synthetic: bool,
 }
 
 pub struct Sample {
@@ -40,17 +43,23 @@ pub struct Sample {
     pub layers: Vec<Vec<(u64, Vec<u8>)>>,
     /// What the layers show together.
     pub flat: Vec<u8>,
+    contents: &'static str,
     samples: u16,
 }
 
 impl Sample {
-    /// The bytes are pieces of this program, so they compress as an image's programs do.
+    /// By default the bytes are pieces of this program, so they compress as an image's programs do.
     pub fn new(options: &Options) -> Result<Self> {
         let directory =
             tempfile::Builder::new().prefix("aenv-bench-").tempdir_in(std::path::absolute(&options.directory)?);
         let directory = directory.context("cannot make the benchmark's directory; name another with --directory")?;
-        let (program, size) = (fs_err::read(own_program())?, usize::from(options.size) << 20);
+        let size = usize::from(options.size) << 20;
         let (mut random, mut flat) = (Random(1), vec![0; size]);
+        let half_noise = |index| if index % SMALL < SMALL / 2 { random.below(256) as u8 } else { 0 };
+        let (contents, source) = match options.synthetic {
+            true => ("synthetic data", (0..4 * LARGE).map(half_noise).collect()),
+            false => ("program code", fs_err::read(own_program())?),
+        };
         let layers = (0..LAYERS).map(|layer| {
             let (mut writes, mut end) = (Vec::new(), 0);
             while end < size {
@@ -58,13 +67,13 @@ impl Sample {
                 let gap = if layer == 0 { 0 } else { random.below(1000) * SMALL };
                 let start = size.min(end + gap);
                 end = size.min(start + (1 + random.below(64)) * SMALL);
-                let bytes = &program[random.below(program.len() - LARGE)..][..end - start];
+                let bytes = &source[random.below((source.len() - LARGE) / SMALL) * SMALL..][..end - start];
                 flat[start..end].copy_from_slice(bytes);
                 writes.extend((start < end).then(|| (start as u64, bytes.to_vec())));
             }
             writes
         });
-        Ok(Self { directory, layers: layers.collect(), flat, samples: options.samples })
+        Ok(Self { directory, layers: layers.collect(), flat, contents, samples: options.samples })
     }
 
     pub fn size(&self) -> u64 {
@@ -76,7 +85,7 @@ impl Sample {
     }
 
     pub fn describe(&self) -> String {
-        format!("{LAYERS} layers, {} MiB, warm", self.size() >> 20)
+        format!("{LAYERS} layers, {} MiB of {}, warm", self.size() >> 20, self.contents)
     }
 
     /// Writes one of the layers, uncompressed, and syncs it so that no write-back runs beside a measurement.
