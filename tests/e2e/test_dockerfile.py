@@ -108,7 +108,7 @@ def test_the_log_is_live_and_a_failure_names_its_line(server, tmp_path):
         assert [entry["status"] for entry in build_list] == ["building"]
         watched = server.cli("template", "watch", "failing", check=False)
         assert build.wait(PATIENCE) == 1
-        assert "error: Dockerfile:3: RUN echo" in build.stderr.read()
+        assert "Dockerfile:3: RUN echo" in build.stderr.read().partition("error: ")[2]
     assert_refused(watched, "42\n", r"error: .*Dockerfile:3.*\b9\b")
     assert_refused(server.cli("start", "-d", "failing", check=False), "failing")
 

@@ -146,16 +146,14 @@ pub fn parse(text: &str) -> Result<Vec<Instruction>, Fault> {
         let mut instruction = Instruction { line, keyword, text, documents: Vec::new(), escape };
         for mut document in instruction.announced() {
             let tabs: &[char] = if document.strips_tabs { &['\t'] } else { &[] };
-            loop {
-                match lines.next() {
-                    Some((text, _)) if text.trim_start_matches(tabs) == document.name => break,
-                    Some((text, _)) => document.body.extend([text, "\n"]),
-                    None => {
-                        let message = format!("the here-document needs a line with only {} to end it", document.name);
-                        return Err(instruction.fault(message));
-                    }
-                }
-            }
+            let rest = || lines.clone().map(|(text, _)| text.trim_start_matches(tabs));
+            // Space after the name does not end it for Docker, so it counts only where Docker would refuse the file.
+            let length = rest().position(|text| text == document.name);
+            let length = length.or_else(|| rest().position(|text| text.trim_end() == document.name));
+            let message = format!("the here-document needs a line with only {} to end it", document.name);
+            let length = length.ok_or_else(|| instruction.fault(message))?;
+            document.body.extend(lines.by_ref().take(length).flat_map(|(text, _)| [text, "\n"]));
+            lines.next();
             instruction.documents.push(document);
         }
         check(&instruction).map_err(|message| instruction.fault(message))?;

@@ -85,7 +85,7 @@ fn arguments_reach_a_stage_only_when_it_declares_them() {
 #[test]
 fn here_documents_are_scripts_input_or_files() {
     let text = "FROM x\nRUN <<A\n# kept\nb \\\nA\nRUN <<-A\n\t#!/bin/c\n\tA\nRUN cat <<A >f 3<< 'B'\n1\nA\n2\nB\n\
-                RUN echo '<<A' $(( 1 << 2 )) <<<A\nCOPY <<A a <<-\"B\" /d/\n$x\nA\n\t$y\nB\n";
+                RUN echo '<<A' $(( 1 << 2 )) <<<A\nCOPY <<A a <<-\"B\" /d/\n$x\nA\n\t$y\nB \n";
     let stage = recipe(text).plan.last;
     let scripts: Vec<_> = stage.steps[..4].iter().map(|step| step.args[2].as_str()).collect();
     let expected =
