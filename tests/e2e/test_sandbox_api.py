@@ -103,8 +103,9 @@ def test_the_log_has_events_and_the_console(server, sandbox):
 def test_an_end_has_a_stated_cause(server):
     deleted, late, panicked, starved, off = create(), create(timeout=1), create(), create(), create()
     deleted.kill()
-    # Otherwise the kernel would kill the command, and the sandbox would live.
-    starve = "echo 2 >/proc/sys/vm/panic_on_oom; tail /dev/zero"
+    # Left alone the kernel would kill the command, and the sandbox would live. A small limit saves filling the guest.
+    limit = "echo 1M >/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/memory.max"
+    starve = f"echo 2 >/proc/sys/vm/panic_on_oom; {limit}; tail /dev/zero"
     trigger = "echo {} >/proc/sysrq-trigger".format
     for sandbox, command in [(panicked, trigger("c")), (off, trigger("o")), (starved, starve)]:
         with contextlib.suppress(SandboxException):

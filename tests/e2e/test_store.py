@@ -1,5 +1,6 @@
 """Sandboxes whose data is in a real S3 server, behind a small cache."""
 
+import json
 import random
 import shutil
 import subprocess
@@ -8,7 +9,7 @@ import threading
 import pytest
 from e2b import Sandbox
 
-from harness import LONG, MIB, PATIENCE, host, images, s3, wait_for
+from harness import LONG, MIB, PATIENCE, catalog, host, images, s3, wait_for
 from harness.guest import ask_witness, run, start_witness
 from harness.server import assert_refused, binary
 
@@ -100,7 +101,10 @@ def test_a_new_server_carries_on_from_the_store_alone(new_server, registry, buck
         with_one_image = stored_bytes(server)
         pulled = server.cli("pull", registry.image("derived"), "--memory", "256")
         assert "already here" in pulled.stderr
-        assert stored_bytes(server) - with_one_image < 48 * MIB
+        derived = catalog.manifest(server, json.loads(pulled.stdout)["buildID"])
+        saved_guest = [*derived["memory"]["layers"], derived["memory"]["devices"], derived["memory"]["wake_trace"]]
+        own_memory = sum(server.blob_size(blob["id"]) for blob in saved_guest)
+        assert 0 < stored_bytes(server) - with_one_image - own_memory < MIB
 
         server.cli("template", "delete", "base", "kept", "derived")
         server.settle()
@@ -220,6 +224,7 @@ def test_a_pushed_snapshot_is_read_in_place_from_its_registry(server, sandbox, r
         shutil.rmtree(new_server.home / "cache")
         new_server.start("--image-metadata-key", "image")
         assert run(cold.connect(), "git --version").startswith("git version")
+        cold.kill()
 
     named = Sandbox.create(metadata={"image": registry.image("static")}, **options(new_server))
     assert named.files.exists("/cat")

@@ -33,6 +33,7 @@ use fs_err::os::unix::fs::OpenOptionsExt;
 pub use client::Client;
 pub use keeper::run as run_keeper;
 pub use protocol::{ExportId, Kind, Storage, Transport};
+pub use storage::is_passed_on;
 pub use worker::run as run_worker;
 
 /// The exit code of a worker that wants to be replaced.

@@ -125,6 +125,7 @@ fn open_cache(storage: &Storage) -> Result<Cache> {
     Cache::open(&storage.cache, storage.cache_size).context("cannot open the cache")
 }
 
-fn is_passed_on(name: &str) -> bool {
-    name.starts_with("AWS_") || name.to_ascii_lowercase().ends_with("_proxy")
+/// Whether a variable belongs in [`Storage::environment`].
+pub fn is_passed_on(name: &str) -> bool {
+    name.starts_with("AWS_") || name.starts_with("SSL_CERT_") || name.to_ascii_lowercase().ends_with("_proxy")
 }

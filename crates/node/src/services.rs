@@ -208,16 +208,13 @@ impl Services {
 }
 
 fn storage(home: &Home, config: &Config) -> Storage {
-    let is_wanted = |name: &str| {
-        name.starts_with("AWS_") || name.starts_with("SSL_CERT_") || name.to_lowercase().ends_with("_proxy")
-    };
     let variables =
         std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
     Storage {
         store: config.store.clone(),
         cache: home.root().join("cache"),
         cache_size: config.cache_size,
-        environment: variables.filter(|(name, _)| is_wanted(name)).collect(),
+        environment: variables.filter(|(name, _)| aenv_block::is_passed_on(name)).collect(),
         transport: config.disk_transport,
     }
 }

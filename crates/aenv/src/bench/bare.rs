@@ -31,6 +31,7 @@ pub struct Bare<'a> {
     directory: tempfile::TempDir,
     shape: Shape,
     devices: Vec<u8>,
+    token: Option<String>,
     /// When the disk was last as the snapshot has it.
     disk_modified: Option<SystemTime>,
 }
@@ -44,8 +45,8 @@ pub struct Guest {
 }
 
 impl<'a> Bare<'a> {
-    /// Flattens a template or a snapshot.
-    pub async fn of(bed: &'a Testbed, name: &str) -> Result<Self> {
+    /// Flattens a template, or a snapshot whose agent takes `token`.
+    pub async fn of(bed: &'a Testbed, name: &str, token: Option<String>) -> Result<Self> {
         bed.settle().await?;
         let catalog = Catalog::open(&Home::catalog_file(bed.home())).await?;
         let manifest = catalog.build(Reference::parse(name)).await?.context("the template is gone")?.snapshot.manifest;
@@ -67,7 +68,7 @@ impl<'a> Bare<'a> {
             block.flatten(layers.iter().map(|layer| layer.id).collect(), size, directory.path().join(name)).await?;
         }
         let devices = block.read(memory.devices.id).await?;
-        Ok(Self { bed, directory, shape, devices, disk_modified: None })
+        Ok(Self { bed, directory, shape, devices, token, disk_modified: None })
     }
 
     /// Starts the process, restores the snapshot and runs a first command.
@@ -101,7 +102,7 @@ impl<'a> Bare<'a> {
             changes: tracks_changes.then(|| file("changes")),
             boot: None,
         };
-        let agent = Agent::new(&format!("http://{GUEST_ADDRESS}:{AGENT_PORT}"), None)?;
+        let agent = Agent::new(&format!("http://{GUEST_ADDRESS}:{AGENT_PORT}"), self.token.as_deref())?;
         let home_network = fs_err::File::open("/proc/thread-self/ns/net")?.into_file();
 
         let mut timing = Timing::start();

@@ -4,7 +4,6 @@ mod bare;
 mod catalog;
 mod cold;
 mod convert;
-mod fork;
 mod images;
 mod disk;
 mod fork;

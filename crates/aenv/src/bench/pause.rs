@@ -19,7 +19,7 @@ const WRITE_DISK: &str = "dd if=/dev/zero of=/var/tmp/written bs=1M count=1024 o
 pub async fn pause(bed: &Testbed) -> Result<Report> {
     bed.prepare().await?;
     bed.pull(LARGE, &bed.image, 4096).await?;
-    let mut bare = Bare::of(bed, TEMPLATE).await?;
+    let mut bare = Bare::of(bed, TEMPLATE, None).await?;
     let [mut theirs, mut pauses, mut snapshots, mut large, mut written] = [(); 5].map(|()| Vec::new());
     let mut throughput = Vec::new();
     for round in 0..bed.samples {

@@ -16,7 +16,7 @@ const WARM_UP: usize = 2;
 
 pub async fn start(bed: &Testbed) -> Result<Report> {
     bed.prepare().await?;
-    let mut bare = Bare::of(bed, TEMPLATE).await?;
+    let mut bare = Bare::of(bed, TEMPLATE, None).await?;
     let (mut ours, mut theirs) = (Vec::new(), Vec::new());
     for _ in 0..WARM_UP + bed.samples {
         let (guest, timing) = bare.start().await?;
@@ -43,7 +43,7 @@ pub async fn resume(bed: &Testbed, generations: usize) -> Result<Report> {
     // The baseline restores what a first pause saves.
     let first = paused(bed).await?;
     let snapshot: Snapshot = bed.act(&first, "snapshots", &mut Timing::start()).await?;
-    let mut bare = Bare::of(bed, &snapshot.snapshot_id).await?;
+    let mut bare = Bare::of(bed, &snapshot.snapshot_id, first.envd_access_token.clone()).await?;
     let old = first;
     for _ in 1..generations {
         resume_one(bed, &old).await?;
