@@ -13,7 +13,10 @@ ROUTES = """
     DELETE /sandboxes/{id}, POST /sandboxes/{id}/connect, POST /v2/sandboxes/{id}/connect, POST /sandboxes/{id}/resume,
     POST /sandboxes/{id}/pause, POST /sandboxes/{id}/timeout, POST /sandboxes/{id}/fork, POST /sandboxes/{id}/rollback,
     POST /sandboxes/{id}/snapshots, GET /snapshots, GET /v2/templates, DELETE /templates/base, POST /templates/pull,
-    POST /templates/import, PUT /sandboxes/{id}/network, PUT /sandboxes/{id}/paused-retention, GET /sandboxes/metrics,
+    POST /templates/import, POST /v3/templates, POST /v2/templates, GET /v2/templates/base, GET /templates/base/tags,
+    GET /templates/base/files/0, POST /v2/templates/base/builds/0, GET /templates/base/builds/0/status,
+    GET /templates/base/builds, GET /templates/aliases/base, POST /templates/tags, DELETE /templates/tags,
+    PUT /sandboxes/{id}/network, PUT /sandboxes/{id}/paused-retention, GET /sandboxes/metrics,
     GET /sandboxes/{id}/metrics, GET /sandboxes/{id}/logs, GET /v2/sandboxes/{id}/logs, GET /sandboxes/{id}/ports/80,
     POST /sandboxes/{id}/refreshes, GET /volumes, GET /secrets, GET /files
 """

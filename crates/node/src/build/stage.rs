@@ -117,6 +117,8 @@ impl<'a> Stages<'a> {
             self.log.say(Level::Info, &format!("Adding the account '{}'", accounts::DEFAULT_USER));
             self.apply(&mut state, &Action::Provision).await?;
             state.defaults.user = Some(accounts::DEFAULT_USER.to_owned());
+            // That is what an image has unless it says otherwise, and the account cannot write there.
+            state.defaults.workdir.take_if(|workdir| workdir == "/");
         }
         Ok(state)
     }
