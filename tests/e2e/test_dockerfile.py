@@ -57,7 +57,7 @@ def test_a_dockerfile_means_what_it_does_to_docker(server, registry, tmp_path):
     arguments = ["--build-arg", f"IMAGE={registry.image('derived')}", "--build-arg", "WORD", *SIZE]
     arguments += ["--start-cmd", "sleep 1; echo $$ >/tmp/started; sleep 1d", "--ready-cmd", "test -s /tmp/started"]
     result = server.cli("build", path, "--name", "meaning", *arguments, env={"WORD": "it's $given"})
-    assert "Dockerfile:26: CMD has no effect" in result.stderr
+    assert "Dockerfile:27: CMD has no effect" in result.stderr
     assert json.loads(result.stdout)["names"] == ["meaning"]
 
     sandbox = guest.create("meaning")

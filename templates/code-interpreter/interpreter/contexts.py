@@ -56,13 +56,22 @@ class Kernel:
             )
             kernel = cls(process, connection_file, cleanup.pop_all())
         try:
-            # Output is broadcast, and lost until our subscription has arrived; the first message shows that it has.
-            while await kernel.receive(5 * POLL_SECONDS) is None:
-                kernel.client.kernel_info()
+            await kernel.wait_until_heard()
         except KernelError:
             kernel.cleanup.close()
             raise
         return kernel
+
+    async def wait_until_heard(self) -> None:
+        """Output is broadcast, and lost until our subscription has arrived; the first message shows that it has."""
+        is_heard = False
+        while not is_heard:
+            # One request at a time, or a slow start would leave a backlog in the template.
+            self.client.kernel_info()
+            while not await self.client.shell_channel.msg_ready():
+                is_heard |= await self.receive() is not None
+            await self.client.get_shell_msg()
+            is_heard |= await self.receive() is not None
 
     async def send(self, code: str, metadata: Message) -> str:
         """Returns the ID by which the answers refer to the request."""
@@ -74,9 +83,9 @@ class Kernel:
         self.client.shell_channel.send(request)
         return str(request["header"]["msg_id"])
 
-    async def receive(self, timeout: float = POLL_SECONDS) -> Message | None:
+    async def receive(self) -> Message | None:
         try:
-            return await self.client.get_iopub_msg(timeout=timeout)
+            return await self.client.get_iopub_msg(timeout=POLL_SECONDS)
         except queue.Empty:
             code = self.process.returncode
         if code is None:
