@@ -108,6 +108,11 @@ impl Client {
         self.call(&Request::Owners).await
     }
 
+    /// The owners of disks on which a read has failed for good.
+    pub async fn failed_disks(&self) -> Result<BTreeSet<String>> {
+        self.call(&Request::FailedDisks).await
+    }
+
     /// Why a read of one of `owner`'s exports failed for good, if one did.
     pub async fn failure(&self, owner: &str) -> Result<Option<String>> {
         self.call(&Request::Failure { owner: owner.to_owned() }).await
@@ -228,7 +233,9 @@ async fn exchange(connection: &mut Connection, request: &Request) -> io::Result<
     let mut line = serde_json::to_string(request)? + "\n";
     connection.write_all(line.as_bytes()).await?;
     line.clear();
-    let patience = if request.is_transfer() { Duration::MAX } else { REPLY_TIMEOUT };
+    // A seal that was given up on could still happen, and its layer would be missing from later snapshots.
+    let patience =
+        if request.is_transfer() || matches!(request, Request::Seal { .. }) { Duration::MAX } else { REPLY_TIMEOUT };
     tokio::time::timeout(patience, connection.read_line(&mut line)).await??;
     Ok(serde_json::from_str(&line)?)
 }

@@ -29,6 +29,7 @@ pub struct Export {
     pub id: ExportId,
     pub kind: Kind,
     pub size: u64,
+    pub sealing: Mutex<()>,
     /// The writable layer's files, less their extensions.
     writable: PathBuf,
     pool: Arc<Pool>,
@@ -82,6 +83,7 @@ impl Export {
             id,
             kind,
             size,
+            sealing: Mutex::default(),
             writable: directory.join(id.to_string()),
             pool,
             contents: RwLock::new(sources.map_or(Contents::Blank, |sources| Contents::Unopened(Arc::new(sources)))),

@@ -160,6 +160,8 @@ impl Exports {
 
     pub fn seal(&self, id: ExportId, blob: Uuid) -> Result<bool> {
         let (export, path) = (self.expect(id)?, self.blobs.local.path(blob));
+        // A repeated request must see the outcome of one that is still under way.
+        let _turn = export.sealing.lock();
         if path.exists() {
             return Ok(true);
         }
@@ -214,6 +216,15 @@ impl Exports {
         let records = self.records.lock();
         let mut owned = records.by_id.iter().filter(|(_, record)| record.owners.contains(owner));
         owned.find_map(|(id, record)| self.get(*id)?.failure_since(*record.joined.get(owner).unwrap_or(&self.started)))
+    }
+
+    /// The owners of disks on which a read has failed for good.
+    pub fn owners_of_failed_disks(&self) -> BTreeSet<String> {
+        let records = self.records.lock();
+        let has_failed =
+            |id: &ExportId| self.get(*id).is_some_and(|export| export.failure_since(self.started).is_some());
+        let failed = records.by_id.iter().filter(|(id, record)| record.kind == Kind::Disk && has_failed(id));
+        failed.flat_map(|(_, record)| record.owners.iter().cloned()).collect()
     }
 
     /// Drops the blobs' locations, once the exports that use them have their own copies.

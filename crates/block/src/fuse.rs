@@ -150,9 +150,15 @@ impl Filesystem for Files {
     ) {
         let Some(export) = self.0.get(ino.0) else { return reply.error(Errno::EIO) };
         let length = data.len() as u32;
-        export.write(data, offset, move |result| match result {
+        export.clone().write(data, offset, move |result| match result {
             Ok(()) => reply.written(length),
-            Err(error) => reply.error(errno(&error)),
+            Err(error) => {
+                // The guest's program may have been told long ago that this data was written.
+                if export.kind == Kind::Disk {
+                    export.lose_write(&error);
+                }
+                reply.error(errno(&error));
+            }
         });
     }
 

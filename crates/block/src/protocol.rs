@@ -84,6 +84,8 @@ pub enum Request {
     },
     /// Answered with the owners of all exports.
     Owners,
+    /// Answered with the owners of disks on which a read has failed for good.
+    FailedDisks,
     Stop,
     Configure(Storage),
     Locate(Vec<(Uuid, Location, Option<RegistryCredentials>)>),

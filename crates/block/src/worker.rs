@@ -120,6 +120,7 @@ impl Control {
                     |id| Some(Device { path: self.devices.path(id)?, blank: self.exports.get(id)?.is_blank() });
                 return Ok(json!(exports.into_iter().filter_map(describe).collect::<Vec<_>>()));
             }
+            Request::FailedDisks => return Ok(json!(self.exports.owners_of_failed_disks())),
             Request::Failure { owner } => return Ok(json!(self.exports.failure(&owner))),
             Request::Upload(blob) => return Ok(json!(self.blobs.upload(blob)?)),
             Request::Read(blob) => return Ok(json!(BASE64_STANDARD.encode(self.blobs.read(blob)?))),

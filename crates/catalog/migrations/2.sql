@@ -5,17 +5,17 @@ CREATE TABLE locations (
 );
 
 -- The snapshots whose roots in the store are behind the catalog: new, renamed, paused as, resumed or deleted.
--- `changes` counts up, so that a change made while a root is being written is not taken for done.
+-- `changes` is new at each change, so that a change made while a root is being written is not taken for done.
 CREATE TABLE unstored (
     snapshot_id TEXT PRIMARY KEY,
     changes BIGINT NOT NULL
 );
 
--- Triggers fill it, so that no query can forget to. They alone are in SQLite's dialect.
+-- Triggers fill it, so that no query can forget to. Triggers alone are in SQLite's dialect.
 CREATE VIEW changed AS SELECT snapshot_id FROM unstored;
 CREATE TRIGGER note_change INSTEAD OF INSERT ON changed BEGIN
-    UPDATE unstored SET changes = changes + 1 WHERE snapshot_id = NEW.snapshot_id;
-    INSERT INTO unstored SELECT NEW.snapshot_id, 0 WHERE NOT EXISTS (SELECT 1 FROM unstored WHERE snapshot_id = NEW.snapshot_id);
+    UPDATE unstored SET changes = random() WHERE snapshot_id = NEW.snapshot_id;
+    INSERT INTO unstored SELECT NEW.snapshot_id, random() WHERE NOT EXISTS (SELECT 1 FROM unstored WHERE snapshot_id = NEW.snapshot_id);
 END;
 
 CREATE TRIGGER snapshot_added AFTER INSERT ON snapshots BEGIN INSERT INTO changed VALUES (NEW.id); END;

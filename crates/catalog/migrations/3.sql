@@ -33,3 +33,9 @@ CREATE TABLE cached_steps (
     used_at BIGINT NOT NULL
 );
 CREATE INDEX cached_steps_by_snapshot ON cached_steps (snapshot_id);
+CREATE INDEX cached_steps_by_use ON cached_steps (used_at);
+
+CREATE TRIGGER job_untagged AFTER DELETE ON tags
+BEGIN UPDATE jobs SET wanted_at = unixepoch() * 1000000 WHERE id = OLD.snapshot_id; END;
+CREATE TRIGGER job_replaced AFTER UPDATE ON tags
+BEGIN UPDATE jobs SET wanted_at = unixepoch() * 1000000 WHERE id = OLD.snapshot_id; END;

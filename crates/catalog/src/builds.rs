@@ -149,7 +149,10 @@ impl Catalog {
             query.push("AND b.snapshot_id = ?", [id.to_string().as_str().into()]);
         }
         if let Some(Reference::Template(name, _)) = name {
-            query.push("AND ? IN (t.name, t.id)", [name.into()]);
+            query.push(
+                "AND b.template_id IN (SELECT id FROM templates WHERE id = ? OR name = ?)",
+                [name; 2].map(Into::into),
+            );
         }
         if let Some(Reference::Template(_, Some(tag))) = name {
             query.push("AND EXISTS (SELECT 1 FROM tags WHERE snapshot_id = b.snapshot_id AND tag = ?)", [tag.into()]);

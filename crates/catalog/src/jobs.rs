@@ -190,15 +190,20 @@ impl Catalog {
 
     /// Deletes the finished jobs that have had no tag since `before`, with what they built.
     pub async fn expire_jobs(&self, before: Timestamp) -> Result<Released> {
-        let mut transaction = self.writer.begin().await?;
-        let refresh = sqlx::query("UPDATE jobs SET wanted_at = $1 WHERE id IN (SELECT snapshot_id FROM tags)");
-        refresh.bind(Timestamp::now().as_microsecond()).execute(&mut *transaction).await?;
-        let mut released = Released::default();
-        let expired = sqlx::query("SELECT id FROM jobs WHERE wanted_at < $1 AND status IN ('ready', 'error')");
-        for row in expired.bind(before.as_microsecond()).fetch_all(&mut *transaction).await? {
+        // Most jobs have tags, so they are passed over on a reader, where that holds nobody up.
+        let expired = sqlx::query(
+            "SELECT id FROM jobs WHERE wanted_at < $1 AND status IN ('ready', 'error')
+             AND NOT EXISTS (SELECT 1 FROM tags WHERE snapshot_id = jobs.id) LIMIT 1000",
+        );
+        let expired = expired.bind(before.as_microsecond()).fetch_all(&self.readers).await?;
+        let (mut transaction, mut released) = (self.writer.begin().await?, Released::default());
+        for row in expired {
             let id: String = row.try_get(0)?;
-            delete_builds(&mut transaction, &mut released, "snapshot_id = $1", &id).await?;
-            delete_jobs(&mut transaction, &mut released, "id = $1", &id).await?;
+            let tagged = sqlx::query("SELECT 1 FROM tags WHERE snapshot_id = $1").bind(&id);
+            if tagged.fetch_optional(&mut *transaction).await?.is_none() {
+                delete_builds(&mut transaction, &mut released, "snapshot_id = $1", &id).await?;
+                delete_jobs(&mut transaction, &mut released, "id = $1", &id).await?;
+            }
         }
         transaction.commit().await?;
         Ok(released)

@@ -137,7 +137,9 @@ impl Catalog {
             let insert = sqlx::query("INSERT INTO conversions VALUES ($1, $2) ON CONFLICT DO NOTHING");
             insert.bind(input).bind(blob.to_string()).execute(&mut *transaction).await?;
         }
-        if let Some(build) = &entry.build {
+        // A cached step has neither, and is not worth keeping without its input.
+        if let Some(build) = entry.build.as_ref().filter(|build| build.template.is_some() || build.sandbox_id.is_some())
+        {
             let (created_at, mut template_id) = (build.created_at.as_microsecond(), None::<String>);
             if let Some((id, name)) = &build.template {
                 let insert = "INSERT INTO templates (id, name, created_at) VALUES ($1, $2, $3)

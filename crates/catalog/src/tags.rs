@@ -21,7 +21,7 @@ pub struct TemplateName {
 impl Catalog {
     pub async fn template_name(&self, id_or_name: &str) -> Result<Option<TemplateName>> {
         let mut query = Query::default();
-        query.push("SELECT * FROM templates WHERE ? IN (id, name) ORDER BY id = ?", [id_or_name; 2].map(Into::into));
+        query.push("SELECT * FROM templates WHERE id = ? OR name = ? ORDER BY id = ?", [id_or_name; 3].map(Into::into));
         let found = query.fetch(&self.readers, |row| {
             Ok(TemplateName {
                 id: row.try_get("id")?,

@@ -55,7 +55,8 @@ async fn a_snapshot_lives_while_anything_refers_to_it_and_each_change_is_queued(
 async fn a_metadata_filter_matches_whole_pairs_only() {
     let ((catalog, _directory), (snapshot, entry)) = (open().await, fixture());
     catalog.import(&snapshot, &entry).await.unwrap();
-    for (key, value, count) in [("a b", "c&d=e", 1), ("a b", "c", 0), ("d", "e", 0), ("A B", "c&d=e", 0), ("%", "%", 0)] {
+    for (key, value, count) in [("a b", "c&d=e", 1), ("a b", "c", 0), ("d", "e", 0), ("A B", "c&d=e", 0), ("%", "%", 0)]
+    {
         let filter = SandboxFilter { metadata: [(key.to_owned(), value.to_owned())].into(), ..Default::default() };
         assert_eq!(catalog.sandboxes(&filter, None, 10).await.unwrap().items.len(), count, "{key}={value}");
     }

@@ -19,6 +19,7 @@ use http::{
     HeaderMap, HeaderValue, StatusCode, Version,
     header::{CONNECTION, EXPECT, HOST, PROXY_AUTHORIZATION, UPGRADE},
 };
+use http_body_util::BodyExt;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use subtle::ConstantTimeEq;
@@ -98,7 +99,13 @@ async fn forward(node: &Node, gateway: &Gateway, target: &Target, mut request: R
     }
     // An old guest server must not make the client's connection one that ends with the reply.
     *response.version_mut() = Version::HTTP_11;
-    Ok(response.map(Body::new))
+    let open = (port == AGENT_PORT).then(|| link.open_reply());
+    Ok(response.map(|body| {
+        Body::new(body.map_frame(move |frame| {
+            let _held = &open;
+            frame
+        }))
+    }))
 }
 
 /// `GET /sandboxes/{id}/ports/{port}`: turns the client's connection into one to that port.

@@ -19,7 +19,7 @@ use crate::Link;
 const TIMEOUT: Duration = Duration::from_secs(120);
 const LONGEST_REPLY: usize = 64 << 10;
 /// The most by which a guest's clock may start out late.
-const CLOCK_TOLERANCE: Duration = Duration::from_millis(500);
+pub const CLOCK_TOLERANCE: Duration = Duration::from_millis(500);
 
 pub fn clock() -> Clock {
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();

@@ -10,7 +10,7 @@ use std::{
 use aenv_api::template::RegistryCredentials;
 use aenv_store::{LocalBlobs, Location, Pin};
 use anyhow::{Context, Result};
-use futures::future::try_join_all;
+use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 use uuid::Uuid;
@@ -58,7 +58,13 @@ pub async fn sync(blobs: &LocalBlobs, ids: impl IntoIterator<Item = Uuid>) -> io
         let blobs = blobs.clone();
         async move { spawn_blocking(move || id.map_or_else(|| blobs.sync_names(), |id| blobs.sync(id))).await? }
     });
-    try_join_all(syncs).await.map(drop)
+    // A failure that may have lost data is reported before any other.
+    join_all(syncs).await.into_iter().filter_map(io::Result::err).min_by_key(is_passing).map_or(Ok(()), Err)
+}
+
+/// Whether a sync failed before it began, so that it can be tried again.
+pub fn is_passing(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }
 
 /// The logins for the repositories whose layers are read in place. They stay on this host, out of the store.

@@ -4,6 +4,7 @@ use std::{
     collections::HashMap,
     io::{self, Write},
     os::fd::AsRawFd,
+    time::{Duration, Instant},
 };
 
 use aenv_api::control;
@@ -20,7 +21,7 @@ use twox_hash::XxHash3_128;
 use uuid::Uuid;
 
 use crate::{
-    Phases, blobs,
+    Phases, agent, blobs,
     chain::Chain,
     run::Run,
     services::Services,
@@ -49,6 +50,7 @@ impl Run {
         let memory = layers.pop().context("a run has a chain of memory")?;
         phases.mark("prepare");
 
+        let frozen_at = Instant::now();
         let state = match with_memory {
             true => Some(self.save_machine(layers, memory, then, phases).await?),
             false => {
@@ -64,6 +66,7 @@ impl Run {
         if then == Then::Continue {
             self.thaw(with_memory).await?;
             phases.mark("thaw");
+            self.catch_up(frozen_at.elapsed());
         }
 
         if let Some(state) = &state {
@@ -95,6 +98,16 @@ impl Run {
     /// Lets the guest go on after a capture. It does no harm if the guest was not frozen.
     pub async fn thaw(&mut self, with_memory: bool) -> Result<()> {
         if with_memory { self.machine.vm.resume().await } else { self.tell(control::THAW_PATH).await }
+    }
+
+    /// A guest's clock may stand still while it is frozen. Once that adds up, it is set again in the background.
+    fn catch_up(&mut self, frozen: Duration) {
+        self.lag += frozen;
+        if self.lag > agent::CLOCK_TOLERANCE {
+            let link = self.link.clone();
+            self.lag = Duration::ZERO;
+            tokio::spawn(async move { agent::call(&link, control::CLOCK_PATH, &agent::clock()).await });
+        }
     }
 
     /// Starts any merges that are due.
@@ -156,11 +169,10 @@ impl Run {
     async fn sync(&mut self) -> Result<()> {
         if let Err(error) = blobs::sync(self.services.pins.blobs(), self.unsynced.iter().map(Pin::id)).await {
             // The kernel reports lost writes only once, so a second attempt would succeed and mean nothing.
-            if error.kind() != io::ErrorKind::NotFound
-                && !matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
-            {
+            if !blobs::is_passing(&error) {
                 self.spoiled =
                     Some(format!("the host's disk lost its data ({error}); copy its files out and delete it"));
+                self.write_record(&[])?;
             }
             return Err(error.into());
         }

@@ -94,6 +94,7 @@ impl Node {
         }
         tokio::spawn(collector::run(services.clone(), candidates));
         tokio::spawn(pool::expire(services.clone()));
+        tokio::spawn(machine::end_those_without_disks(services.clone()));
         if !stopping {
             tokio::spawn(publisher::run(services.clone()));
             tokio::spawn(storage::collect_periodically(services.clone()));

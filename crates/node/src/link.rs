@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
@@ -29,6 +30,8 @@ pub struct Link {
     client: Client<Connector, Body>,
     network: Namespace,
     cut: CancellationToken,
+    /// Has one more holder for each reply of the agent that is still being passed on.
+    replies: Arc<Arc<()>>,
 }
 
 impl Link {
@@ -36,7 +39,7 @@ impl Link {
     pub(crate) fn new(network: Namespace, cut: CancellationToken) -> Self {
         let mut builder = Client::builder(UntilCut(cut.clone()));
         builder.pool_timer(TokioTimer::new()).pool_idle_timeout(Duration::from_secs(60)).pool_max_idle_per_host(8);
-        Self { client: builder.build(Connector(network.clone())), network, cut }
+        Self { client: builder.build(Connector(network.clone())), network, cut, replies: Arc::default() }
     }
 
     /// Sends a request to a port of the guest. Only the path and query of its URI count.
@@ -65,6 +68,15 @@ impl Link {
             axum::body::to_bytes(Body::new(response), LONGEST_ANSWER).await.ok()
         };
         tokio::time::timeout(AGENT_PATIENCE, answer).await.ok()?
+    }
+
+    /// To be held while a reply of the agent is passed on.
+    pub fn open_reply(&self) -> impl Send + Sync + use<> {
+        Arc::<()>::clone(&self.replies)
+    }
+
+    pub(crate) fn has_open_replies(&self) -> bool {
+        Arc::<()>::strong_count(&self.replies) > 1
     }
 
     /// Cancelled when the run is over.

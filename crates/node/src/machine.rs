@@ -176,3 +176,27 @@ impl Drop for Lease {
         });
     }
 }
+
+/// Ends the machines whose disks could not be read. Their commands would otherwise fail like any faulty program.
+pub async fn end_those_without_disks(services: Arc<Services>) {
+    let check = async || {
+        let failed = services.block.failed_disks().await?;
+        if !failed.is_empty() {
+            let processes = Process::find_rooted_in(&services.home.machines())?;
+            failed
+                .iter()
+                .filter_map(|name| processes.get(&services.home.machines().join(name)))
+                .for_each(Process::kill);
+        }
+        anyhow::Ok(())
+    };
+    let watch = async {
+        loop {
+            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+            if let Err(error) = check().await {
+                tracing::warn!("cannot check the sandboxes' disks: {error:#}");
+            }
+        }
+    };
+    services.closing.run_until_cancelled(watch).await;
+}

@@ -17,6 +17,8 @@ use crate::{Phases, machine::Machine, services::Services, snapshot::Pinned};
 const SHELVES: usize = 6;
 /// How many snapshots are remembered as started once. Many are never started again, so only a second start stocks one.
 const REMEMBERED: usize = 256;
+/// How long a shelf that is not empty waits before it is filled, which leaves the CPUs to the guest that just woke.
+const COURTESY: Duration = Duration::from_secs(1);
 const IDLE_LIMIT: Duration = Duration::from_secs(600);
 
 /// A kind of machine.
@@ -128,6 +130,10 @@ impl Pool {
 
 async fn fill(services: Arc<Services>, stock: Stock) {
     let pool = &services.pool;
+    let has_spare = pool.state.lock().shelf_with_room(&stock).is_some_and(|shelf| !shelf.machines.is_empty());
+    if has_spare {
+        services.closing.run_until_cancelled(tokio::time::sleep(COURTESY)).await;
+    }
     while let Ok(_turn) = pool.making.acquire().await
         && pool.state.lock().shelf_with_room(&stock).is_some()
     {

@@ -3,12 +3,11 @@
 use std::{io, sync::Arc};
 
 use aenv_api::storage::Push;
-use aenv_catalog::Options;
 use aenv_image::PushLayer;
 use aenv_store::Pin;
 use parking_lot::Mutex;
 
-use crate::{Node, Result, sandbox::options::policy, services::Services};
+use crate::{Node, Result, services::Services};
 
 impl Node {
     /// Returns the image's name, pinned by digest.
@@ -16,8 +15,7 @@ impl Node {
         let services = &self.services;
         let (build, mut snapshot) = services.find_build(name).await?;
         if build.sandbox_id.is_some() {
-            let offline = policy(&Options { internet: Some(false), ..Options::default() })?;
-            snapshot = snapshot.flushed(services, &offline).await?;
+            snapshot = snapshot.flushed(services).await?;
         }
         let (manifest, copy) = (&snapshot.manifest, Arc::default());
         let layers =

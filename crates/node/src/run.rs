@@ -1,6 +1,6 @@
 //! A guest on a machine, from a boot or a restore until it is paused or ends.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use aenv_api::control::{self, Init, ProcessDefaults};
 use aenv_catalog::{Sandbox as Record, Snapshot};
@@ -53,6 +53,8 @@ pub struct Run {
     pub unsynced: Vec<Pin>,
     /// Why no further snapshot could be trusted.
     pub spoiled: Option<String>,
+    /// How long it has been frozen since its clock was set.
+    pub lag: Duration,
 }
 
 /// What the next server needs to take a run over. It lives as long as the processes do, so across upgrades.
@@ -67,6 +69,7 @@ struct RunRecord {
     chains: Vec<Vec<Uuid>>,
     /// The layers that the chains were about to gain. Each counts if its file exists.
     coming: Vec<Uuid>,
+    spoiled: Option<String>,
 }
 
 impl Run {
@@ -119,13 +122,21 @@ impl Run {
         let mut machine = Machine::adopt(services, lease, record.parts, origin.clone()).await?;
         let is_local = |layer: &Uuid| services.pins.blobs().path(*layer).exists();
         let mut chains = record.chains;
-        chains.iter_mut().zip(record.coming).for_each(|(chain, coming)| chain.extend(Some(coming).filter(is_local)));
-        // The earlier server may have died while it had the guest paused, or while it was swapping layers.
-        services.block.attach(machine.parts.disks.iter().copied().zip(chains.clone()).collect()).await?;
+        // The earlier server may have died while it had the guest paused, was sealing, or was swapping layers.
         machine.vm.resume().await?;
+        for (export, coming) in machine.parts.disks.iter().chain(&machine.parts.sink).zip(&record.coming) {
+            // Whatever its outcome, no earlier request for that layer is under way afterwards.
+            let _ = services.block.seal(*export, *coming).await;
+        }
+        chains.iter_mut().zip(record.coming).for_each(|(chain, coming)| chain.extend(Some(coming).filter(is_local)));
+        services.block.attach(machine.parts.disks.iter().copied().zip(chains.clone()).collect()).await?;
         let local = chains.iter().flatten().copied().filter(is_local);
         let unsynced = local.map(|layer| services.pins.pin(layer)).collect::<Result<_, _>>()?;
-        Ok(Self { unsynced, ..Self::new(services, machine, origin, record.guest, record.modules, chains)? })
+        Ok(Self {
+            unsynced,
+            spoiled: record.spoiled,
+            ..Self::new(services, machine, origin, record.guest, record.modules, chains)?
+        })
     }
 
     /// Whether a newer release wrote the record of the run named `name`.
@@ -165,6 +176,7 @@ impl Run {
             saved_pages: SavedPages::default(),
             unsynced: Vec::new(),
             spoiled: None,
+            lag: Duration::ZERO,
             machine,
             origin,
             guest,
@@ -181,6 +193,7 @@ impl Run {
             modules: self.modules.id(),
             chains: self.chains.iter().map(Chain::ids).collect(),
             coming: coming.iter().map(Pin::id).collect(),
+            spoiled: self.spoiled.clone(),
         };
         let path = self.services.home.run_records().join(&self.machine.lease.name);
         let partial = path.with_extension("partial");

@@ -26,6 +26,9 @@ const DEFAULT: Duration = Duration::from_secs(DEFAULT_TIMEOUT);
 /// How long a sandbox runs on after it could not be stopped at its deadline.
 const RETRY: Duration = Duration::from_secs(30);
 
+/// How long a pause waits for a busy agent.
+const ENDING_STREAMS: Duration = Duration::from_secs(3);
+
 /// A request to have a sandbox running.
 pub struct Connect {
     pub timeout: Duration,
@@ -183,19 +186,17 @@ impl Sandbox {
             record.started_at = Timestamp::now();
             record.end_at = record.started_at + timeout;
         }
-        // Kept so that the record can be put back.
-        let previous = match (&self.record.state, &self.run) {
-            (_, Some(run)) => Some(run.origin.clone()),
-            (State::Paused { snapshot: id }, _) if *id == snapshot.id => Some(snapshot.clone()),
-            (State::Paused { snapshot: id }, _) => self.services.find_snapshot(*id).await.ok(),
-            _ => None,
-        };
-        // The catalog's sync takes no time of its own while the guest wakes.
-        let (stored, greeted) = tokio::join!(self.store(&record, Some(&snapshot)), run.greet(Some(&record)));
-        stored?;
-        if let Err(error) = greeted {
-            self.store(&self.record, previous.as_deref()).await?;
-            return Err(error.into());
+        if matches!(self.record.state, State::Ended { .. }) {
+            // A new sandbox has nothing to lose, so the catalog syncs while the guest wakes.
+            let (stored, greeted) = tokio::join!(self.store(&record, Some(&snapshot)), run.greet(Some(&record)));
+            stored?;
+            if let Err(error) = greeted {
+                self.store(&self.record, None).await?;
+                return Err(error.into());
+            }
+        } else {
+            run.greet(Some(&record)).await?;
+            self.store(&record, Some(&snapshot)).await?;
         }
         phases.mark("agent");
         match supply {
@@ -232,7 +233,15 @@ impl Sandbox {
         }
         if resized || !request.memory {
             let shape = names::shape(cpus, memory_mib)?;
-            snapshot = Arc::new(self.flushed(snapshot).await?.disk_only(shape));
+            let flushed = match snapshot.clone().flushed(&self.services).await {
+                // Its disk is all that can be had, and is what was asked for.
+                Err(error) if error.is::<aenv_vm::Unloadable>() => {
+                    self.record.note(format!("files that it had only cached are lost: {error:#}"));
+                    snapshot
+                }
+                flushed => flushed?,
+            };
+            snapshot = Arc::new(flushed.disk_only(shape));
         }
         let record = Record { on_timeout: request.on_timeout.unwrap_or(self.record.on_timeout), ..self.record.clone() };
         Ok((self.enter(record, snapshot, Supply::Blank, Some(request.timeout), &phases).await?, true))
@@ -268,6 +277,11 @@ impl Sandbox {
             return Err(Error::new(ErrorKind::Conflict, format!("sandbox {} is already paused", self.record.id)));
         };
         self.open_link.send_replace(None);
+        // A greeting makes the agent end its streams and keep their output. Otherwise it would write more to them on
+        // waking, and that would reach nobody.
+        if memory && run.link.has_open_replies() {
+            let _ = tokio::time::timeout(ENDING_STREAMS, run.greet(Some(&self.record))).await;
+        }
         let shape = run.origin.shape();
         let paused = match run.capture(memory, Then::Stop, &phases).await {
             Ok(snapshot) => {
@@ -293,7 +307,10 @@ impl Sandbox {
     pub async fn snapshot(&mut self, memory: bool, phases: &Phases) -> Result<Arc<Pinned>> {
         match (self.paused_as().await?, &mut self.run) {
             (Some(snapshot), _) if memory => Ok(snapshot),
-            (Some(snapshot), _) => self.flushed(snapshot).await.map(|disk| Arc::new(disk.disk_only(disk.shape()))),
+            (Some(snapshot), _) => {
+                let disk = snapshot.flushed(&self.services).await?;
+                Ok(Arc::new(disk.disk_only(disk.shape())))
+            }
             (None, Some(run)) => match run.capture(memory, Then::Continue, phases).await {
                 Ok(snapshot) => Ok(Arc::new(snapshot)),
                 Err(error) => Err(self.carry_on(memory, "snapshot", error.into()).await),
@@ -369,10 +386,6 @@ impl Sandbox {
             }
         };
         Error::new(error.kind, format!("the {operation} failed, and sandbox {} {outcome}: {error}", self.record.id))
-    }
-
-    async fn flushed(&self, snapshot: Arc<Pinned>) -> Result<Arc<Pinned>> {
-        Ok(snapshot.flushed(&self.services, &options::policy(&self.record.options)?).await?)
     }
 
     async fn paused_as(&self) -> Result<Option<Arc<Pinned>>> {

@@ -83,7 +83,7 @@ pub struct Services {
     pub program: PathBuf,
     /// Work that no request waits for, but closing does.
     pub jobs: TaskTracker,
-    /// Lets one merge run at a time.
+    /// Bounds the merges that run at once.
     pub merging: Semaphore,
     pub turns: Turns,
     pub store: Store,
@@ -143,7 +143,7 @@ impl Services {
             pool: Pool::new(config.pool_size),
             program: config.program,
             guest: Arc::new(guest),
-            merging: Semaphore::new(1),
+            merging: Semaphore::new(4),
             turns: Turns::default(),
             closing: CancellationToken::new(),
             home,

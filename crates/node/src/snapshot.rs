@@ -2,8 +2,7 @@
 
 use std::{collections::HashMap, io, ops::Deref, sync::Arc};
 
-use aenv_catalog::Snapshot;
-use aenv_net::Policy;
+use aenv_catalog::{Options, Snapshot};
 use aenv_store::{Manifest, Pin, Pins, manifest::BlobRef};
 use aenv_vm::Shape;
 use uuid::Uuid;
@@ -12,6 +11,7 @@ use crate::{
     Phases,
     capture::Then,
     run::{Run, Supply},
+    sandbox::options::policy,
     services::Services,
 };
 
@@ -50,12 +50,13 @@ impl Pinned {
 
     /// A snapshot whose disks hold all of this one's files. Some may be only in the saved guest's cache, so that guest is
     /// woken to write them, where it can be.
-    pub async fn flushed(self: Arc<Self>, services: &Arc<Services>, policy: &Policy) -> anyhow::Result<Arc<Self>> {
+    pub async fn flushed(self: Arc<Self>, services: &Arc<Services>) -> anyhow::Result<Arc<Self>> {
         if self.manifest.memory.as_ref().is_none_or(|memory| services.hypervisor.obstacle(&memory.host).is_some()) {
             return Ok(self);
         }
-        let phases = Phases::start();
-        let mut run = Run::start_under(services, self, Supply::Blank, policy, &phases).await?;
+        // Its programs run for that moment, and must not act on the outside.
+        let (offline, phases) = (policy(&Options { internet: Some(false), ..Options::default() })?, Phases::start());
+        let mut run = Run::start_under(services, self, Supply::Blank, &offline, &phases).await?;
         Ok(Arc::new(run.capture(false, Then::Stop, &phases).await?))
     }
 

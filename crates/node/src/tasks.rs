@@ -183,8 +183,13 @@ impl Shared {
                 Ok(running) if running.is_running() => tokio::select! {
                     biased;
                     event = running.next_event() => {
-                        Box::pin(running.handle(event)).await;
-                        continue;
+                        // A request that came before the deadline was seen may move it.
+                        if event.is_none() && let Ok(request) = queued.try_recv() {
+                            request
+                        } else {
+                            Box::pin(running.handle(event)).await;
+                            continue;
+                        }
                     }
                     Some(request) = queued.recv() => request,
                     () = self.services.closing.cancelled() => {

@@ -37,12 +37,12 @@ impl LocalBlobs {
 
     /// Makes a blob's contents durable.
     pub fn sync(&self, id: Uuid) -> io::Result<()> {
-        fs_err::File::open(self.path(id))?.sync_data()
+        std::fs::File::open(self.path(id))?.sync_data()
     }
 
     /// Makes the names of all blobs durable.
     pub fn sync_names(&self) -> io::Result<()> {
-        fs_err::File::open(&self.directory)?.sync_all()
+        std::fs::File::open(&self.directory)?.sync_all()
     }
 
     /// Lists the blobs, and removes the unfinished ones. Only for start-up, when none is being written.

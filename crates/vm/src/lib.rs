@@ -139,6 +139,16 @@ impl Hypervisor {
     }
 }
 
+/// Marks the error of a hypervisor that would not load a snapshot.
+#[derive(Debug)]
+pub struct Unloadable;
+
+impl std::fmt::Display for Unloadable {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("cannot load the snapshot")
+    }
+}
+
 enum Driver {
     Firecracker(Firecracker),
     Qemu(Qemu),
@@ -171,7 +181,7 @@ impl Vm {
 
     /// Loads device state from [`Vm::save`], and leaves the guest paused.
     pub async fn load(&mut self, devices: &[u8]) -> Result<()> {
-        drive!(self.load(&self.directory, devices)).await.context("cannot load the snapshot")
+        drive!(self.load(&self.directory, devices)).await.context(Unloadable)
     }
 
     pub async fn resume(&mut self) -> Result<()> {
