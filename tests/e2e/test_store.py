@@ -43,6 +43,7 @@ def stored_bytes(server):
     return server.json("store", "gc", "--grace", "0")["keptBytes"]
 
 
+@pytest.mark.host_only
 @pytest.mark.timeout(10 * PATIENCE)
 def test_a_new_server_carries_on_from_the_store_alone(new_server, registry, bucket):
     server, dice = new_server, random.Random(1)

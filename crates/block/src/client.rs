@@ -64,6 +64,21 @@ impl Client {
         Ok(client)
     }
 
+    /// Files that are opened while the result lives are never read ahead, so the pages of theirs that get mapped are
+    /// exactly those that were touched. It has no effect where `/sys` cannot be written.
+    pub fn without_read_ahead(&self) -> impl Send + use<> {
+        struct Setting(PathBuf);
+        impl Drop for Setting {
+            fn drop(&mut self) {
+                let _ = std::fs::write(&self.0, "128");
+            }
+        }
+        let device = rustix::fs::stat(self.paths.mount()).map_or(0, |mount| mount.st_dev);
+        let setting = Setting(format!("/sys/class/bdi/0:{}/read_ahead_kb", rustix::fs::minor(device)).into());
+        let _ = std::fs::write(&setting.0, "0");
+        setting
+    }
+
     /// The file that shows an export.
     pub fn path(&self, export: ExportId) -> PathBuf {
         self.paths.mount().join(export.to_string())

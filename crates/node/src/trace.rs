@@ -41,9 +41,16 @@ pub async fn finish_template(mut run: Run) -> Result<Pinned> {
 
     // A trial start shows that the snapshot works, and what a start touches.
     let mut manifest = booted.manifest.clone();
-    let mut run = Run::start(services, Arc::new(booted), Supply::Fresh, &Phases::start()).await?;
-    run.greet(None).await?;
-    rehearse(&run).await;
+    let mut run = {
+        let _turn = services.turns.take("trace".to_owned()).await;
+        let _exact = services.block.without_read_ahead();
+        Run::start(services, Arc::new(booted), Supply::Fresh, &Phases::start()).await?
+    };
+    // Twice, since no two starts touch quite the same pages.
+    for _ in 0..2 {
+        run.greet(None).await?;
+        rehearse(&run).await;
+    }
     let (pins, memory, file) =
         (services.pins.clone(), run.machine.vm.memory(), services.block.path(run.machine.parts.memory));
     let [trace, pages] = spawn_blocking(move || store(&pins, &memory.touched()?.ranges, &file)).await??;

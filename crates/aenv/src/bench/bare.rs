@@ -47,15 +47,7 @@ pub struct Guest {
 impl<'a> Bare<'a> {
     /// Flattens a template, or a snapshot whose agent takes `token`.
     pub async fn of(bed: &'a Testbed, name: &str, token: Option<String>) -> Result<Self> {
-        bed.settle().await?;
-        let catalog = Catalog::open(&Home::catalog_file(bed.home())).await?;
-        let manifest = catalog.build(Reference::parse(name)).await?.context("the template is gone")?.snapshot.manifest;
-        let locations = catalog.locations(&manifest.blobs().collect::<Vec<_>>()).await?;
-        catalog.close().await;
-        let paths = Paths { run: bed.home().join("run/block"), local: bed.home().join("local") };
-        let block = aenv_block::Client::start(paths, tokio::process::Command::new("false")).await?;
-        block.locate(locations.into_iter().map(|(blob, location)| (blob, location, None)).collect()).await?;
-
+        let (manifest, block) = open(bed, name).await?;
         let (memory, directory) =
             (manifest.memory.as_ref().context("the template has no memory")?, tempfile::tempdir_in(bed.home())?);
         let shape = Shape { cpus: manifest.cpus, memory_mib: manifest.memory_mib };
@@ -148,4 +140,18 @@ impl Drop for Guest {
     fn drop(&mut self) {
         let _ = move_into_link_name_space(self.home_network.as_fd(), Some(LinkNameSpaceType::Network));
     }
+}
+
+/// A snapshot of the server's, and the means to read its blobs.
+pub async fn open(bed: &Testbed, name: &str) -> Result<(aenv_store::Manifest, aenv_block::Client)> {
+    bed.settle().await?;
+    let catalog = Catalog::open(&Home::catalog_file(bed.home())).await?;
+    let manifest = catalog.build(Reference::parse(name)).await?.context("the template is gone")?.snapshot.manifest;
+    let locations = catalog.locations(&manifest.blobs().collect::<Vec<_>>()).await?;
+    catalog.close().await;
+    let paths = Paths { run: bed.home().join("run/block"), local: bed.home().join("local") };
+    let block = aenv_block::Client::start(paths, tokio::process::Command::new("false")).await?;
+    block.locate(locations.into_iter().map(|(blob, location)| (blob, location, None)).collect()).await?;
+
+    Ok((manifest, block))
 }

@@ -10,7 +10,6 @@ use std::{
     time::Duration,
 };
 
-use aenv_vm::{MappedMemory, Process};
 use anyhow::{Context, Result, ensure};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -18,7 +17,7 @@ use tokio::{
 };
 
 use super::{
-    images,
+    bare, images,
     report::{Report, Spread, milliseconds},
     testbed::{TEMPLATE, Testbed},
     timing::{Timing, profile, totals},
@@ -49,7 +48,7 @@ pub async fn cold(bed: &Testbed, minio: &Path) -> Result<Report> {
     }
 
     let [mut small, mut large, mut warm]: [Vec<Timing>; 3] = Default::default();
-    let (mut fetched, mut touched) = (Vec::new(), Vec::new());
+    let (mut fetched, touched) = (Vec::new(), touched_mib(bed).await?);
     for _ in 0..bed.samples {
         for (template, timings) in [(TEMPLATE, &mut small), (LARGE, &mut large)] {
             bed.settle().await?;
@@ -62,7 +61,6 @@ pub async fn cold(bed: &Testbed, minio: &Path) -> Result<Report> {
             timings.push(timing);
             let mut sandboxes = vec![first];
             if template == TEMPLATE {
-                touched.push(mapped_bytes(bed)? as f64 / f64::from(1 << 20));
                 bed.settle().await?;
                 fetched.push(received.load(Relaxed) as f64 / f64::from(1 << 20));
                 let (second, timing) = bed.start(template).await?;
@@ -76,7 +74,7 @@ pub async fn cold(bed: &Testbed, minio: &Path) -> Result<Report> {
     // Nothing is allowed for the transfer itself.
     let allowed = Spread::of(warm.iter().map(|timing| timing.total() + milliseconds(DELAY * ROUND_TRIPS)));
     report.compare("first result on an empty cache", "ms", totals(&small), ("warm + 8 round trips", allowed), 1.0);
-    report.compare("bytes fetched", "MiB", Spread::of(fetched), ("memory mapped", Spread::of(touched)), 1.5);
+    report.compare("bytes fetched", "MiB", Spread::of(fetched), ("touched", Spread::of([touched])), 1.5);
     report.compare("with a ten times larger image", "ms", totals(&large), ("the small one", totals(&small)), 1.0);
     for (what, timings) in [("cold", small), ("cold, larger image", large), ("warm", warm)] {
         profile(&mut report, what, &timings);
@@ -84,11 +82,13 @@ pub async fn cold(bed: &Testbed, minio: &Path) -> Result<Report> {
     Ok(report)
 }
 
-/// What the only guest has touched of its memory, as the host's page tables show it.
-fn mapped_bytes(bed: &Testbed) -> Result<u64> {
-    let hypervisor = Process::find_rooted_in(&bed.home().join("run/machines"))?.into_values().next();
-    let pages = MappedMemory::of(hypervisor.context("the sandbox has no hypervisor")?.id()).touched()?;
-    Ok(pages.ranges.iter().map(|range| range.end - range.start).sum())
+/// The MiB that a guest touches up to its first result, which the template's trace holds page by page.
+async fn touched_mib(bed: &Testbed) -> Result<f64> {
+    let (manifest, block) = bare::open(bed, TEMPLATE).await?;
+    let trace = manifest.memory.and_then(|memory| memory.wake_trace).context("the template has no trace")?;
+    let trace = block.read(trace.id).await?;
+    let length = |[start, end]: &[[u8; 8]; 2]| u64::from_le_bytes(*end) - u64::from_le_bytes(*start);
+    Ok(trace.as_chunks().0.as_chunks().0.iter().map(length).sum::<u64>() as f64 / f64::from(1 << 20))
 }
 
 async fn start_s3(bed: &Testbed, minio: &Path) -> Result<tokio::process::Child> {
