@@ -10,7 +10,12 @@ from e2b import CommandExitException, Sandbox
 BROKEN = "add() { echo $(($1 - $2)); }\n"
 GRADER = '. ./add.sh && [ "$(add 2 3)" = 5 ] && [ "$(add 2 2)" = 4 ]'
 # A model would write these.
-ATTEMPTS = ["sed -i 's/ - / + /' add.sh", "sed -i 's/ - / * /' add.sh", "rm add.sh", "echo 'add() { expr $1 + $2; }' >add.sh"]
+ATTEMPTS = [
+    "sed -i 's/ - / + /' add.sh",
+    "sed -i 's/ - / * /' add.sh",
+    "rm add.sh",
+    "echo 'add() { expr $1 + $2; }' >add.sh",
+]
 
 
 def episode(child: Sandbox, action: str) -> int:

@@ -63,10 +63,8 @@ def test_a_failure_at_any_step_of_saving_leaves_the_sandbox_running_and_loses_no
         ({"memory": False}, lambda: catalog.failing(server, "snapshots")),
     ]
     for number, (body, fault) in enumerate(faults):
-        run(
-            sandbox,
-            f"head -c 1M /dev/urandom | tee /dev/shm/{number} >{number}; md5sum {number} /dev/shm/{number} >>sums; sync",
-        )
+        write = f"head -c 1M /dev/urandom | tee /dev/shm/{number} >{number}"
+        run(sandbox, f"{write}; md5sum {number} /dev/shm/{number} >>sums; sync")
         server.settle()
         with fault():
             assert "still running" in server.api("POST", f"{route}/pause", 500, json=body).json()["message"]

@@ -13,7 +13,7 @@ from e2b import (
     SandboxState,
 )
 
-from harness import PATIENCE, SLOWNESS, wait_for
+from harness import PATIENCE, wait_for
 from harness.guest import ask_witness, create, run, start_witness
 
 
