@@ -348,4 +348,5 @@ def test_builds_are_bounded_always_end_and_leave_nothing(new_server, registry):
     assert "never started" in abandoned.wait("error")["message"]
     wait_for(lambda: not any((server.home / "uploads").iterdir()), "the uploads to expire")
     server.api("GET", "/templates/interrupted/builds", 404)
-    wait_for(lambda: len(server.blobs()) == 1, "all but the kernel's modules to be removed")
+    wait_for(lambda: not server.blobs(), "the stored blobs to be forgotten")
+    wait_for(lambda: len(list((server.home / "local/blobs").iterdir())) == 1, "all but the kernel's modules to go")

@@ -26,15 +26,15 @@ def test_the_template_records_its_image_and_size(server, base, registry, sandbox
 
 
 def test_a_derived_image_shares_its_base_and_has_its_own_defaults(server, registry):
-    server.settle()
+    registry.derive("unseen")
     before = server.blobs()
-    pull = server.cli("pull", registry.image("derived"), "--cpu", "2", "--memory", "256")
-    assert json.loads(pull.stdout)["names"] == ["derived"]
+    pull = server.cli("pull", registry.image("unseen"), "--cpu", "2", "--memory", "256")
+    assert json.loads(pull.stdout)["names"] == ["unseen"]
     layers = [line for line in pull.stderr.splitlines() if line.startswith("Layer")]
     assert [line.endswith("already here") for line in layers] == [True] * (len(layers) - 1) + [False]
     assert len(layers) > 1
 
-    sandbox_id = server.start_sandbox("derived")
+    sandbox_id = server.start_sandbox("unseen")
     for _ in ("started", "resumed"):
         assert server.cli("exec", sandbox_id, "greet").stdout == "hello from the image\n"
         script = "echo $(whoami) $PWD $PATH $(nproc); test ! -e /etc/debian_version"

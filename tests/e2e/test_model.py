@@ -94,8 +94,8 @@ def test_a_random_life_matches_the_model(server, seed):
     for writing in (one.sandbox, living[-1].sandbox):
         run(writing, "touch /dev/shm/enough; until [ -e /dev/shm/stopped ]; do sleep 0.1; done")
         run(writing, f"{FORGET_CACHES}; cd /var/tmp/heavy && md5sum --quiet -c /dev/shm/sums", user="root")
-    # Nothing may write while the filesystem is frozen, and e2fsck would update a cache of devices.
-    check = "BLKID_FILE=/dev/null e2fsck -fn $(findmnt -no SOURCE /)"
+    # Nothing may write while the filesystem is frozen, and e2fsck would try to, to learn how it is mounted.
+    check = "EXT2FS_PRETEND_RO_MOUNT=1 BLKID_FILE=/dev/null e2fsck -fn $(findmnt -no SOURCE /)"
     fsck = f"e2fsck -V; fsfreeze -f /; {check}; status=$?; fsfreeze -u /; exit $status"
     run(living[-1].sandbox, fsck, user="root")
 

@@ -30,8 +30,8 @@ pub struct Link {
     client: Client<Connector, Body>,
     network: Namespace,
     cut: CancellationToken,
-    /// Has one more holder for each reply of the agent that is still being passed on.
-    replies: Arc<Arc<()>>,
+    /// Has a weak reference for each reply of the agent that is still being passed on.
+    replies: Arc<()>,
 }
 
 impl Link {
@@ -72,11 +72,11 @@ impl Link {
 
     /// To be held while a reply of the agent is passed on.
     pub fn open_reply(&self) -> impl Send + Sync + use<> {
-        Arc::<()>::clone(&self.replies)
+        Arc::downgrade(&self.replies)
     }
 
     pub(crate) fn has_open_replies(&self) -> bool {
-        Arc::<()>::strong_count(&self.replies) > 1
+        Arc::weak_count(&self.replies) > 0
     }
 
     /// Cancelled when the run is over.

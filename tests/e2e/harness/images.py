@@ -93,15 +93,19 @@ class Registry:
         skopeo_copy("--dest-compress-level=1", source, f"oci:{self.layout.directory}:debian")
         self.push("debian")
 
-        files = {"opt": None, "opt/tools": None, "opt/tools/greet": b'#!/bin/sh\necho "$GREETING"\n'}
-        files |= {"etc": None, "etc/.wh.debian_version": b""}
-        variables = ["PATH=/opt/tools:/usr/bin:/bin", "GREETING=hello from the image"]
-        self.layout.add("derived", files, {"Env": variables, "User": "daemon", "WorkingDir": "/srv/work"}, "debian")
-        self.push("derived")
+        self.derive("derived")
 
         # Under this name BusyBox is `cat` and nothing else.
         self.layout.add("static", {"cat": Path("/bin/busybox").read_bytes()}, {})
         self.push("static")
+
+    def derive(self, tag):
+        """Serves `debian` with one more layer, which differs for each tag."""
+        files = {"opt": None, "opt/tools": None, "opt/tools/greet": b'#!/bin/sh\necho "$GREETING"\n'}
+        files |= {"etc": None, "etc/.wh.debian_version": b"", "opt/tag": tag.encode()}
+        variables = ["PATH=/opt/tools:/usr/bin:/bin", "GREETING=hello from the image"]
+        self.layout.add(tag, files, {"Env": variables, "User": "daemon", "WorkingDir": "/srv/work"}, "debian")
+        self.push(tag)
 
     def push(self, tag):
         skopeo_copy(f"oci:{self.layout.directory}:{tag}", f"docker://{self.image(tag)}")

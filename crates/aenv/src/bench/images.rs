@@ -47,7 +47,7 @@ pub fn enlarged(base: &Path, times: u64, directory: &Path) -> Result<PathBuf> {
     let mut image = tar::Builder::new(fs_err::File::create(&path)?);
     for entry in tar::Archive::new(fs_err::File::open(base)?).entries()? {
         let entry = entry?;
-        if !entry.path()?.extension().is_some_and(|extension| extension == "json") {
+        if entry.path()?.extension().is_none_or(|extension| extension != "json") {
             image.append(&entry.header().clone(), entry)?;
         }
     }
