@@ -67,6 +67,7 @@ def test_children_share_a_past_and_nothing_else(server, parent_is):
     secret = start_witness(parent)
     if parent_is == "paused":
         parent.pause()
+        server.settle()
     before = server.info(parent.sandbox_id)
     count = 100 if LONG and parent_is == "running" else 3
     results = server.api("POST", f"/sandboxes/{parent.sandbox_id}/fork", 201, json={"count": count, "timeout": 3600})

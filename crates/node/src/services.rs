@@ -230,7 +230,8 @@ async fn import_modules(catalog: &Catalog, pins: &Pins, image: &Path) -> anyhow:
     }
     let pin = pins.reserve();
     pins.blobs().create(pin.id(), |layer| {
-        let mut writer = LayerWriter::create(layer, pin.id(), MODULES_SIZE)?;
+        // Without an ID inside, every server makes the same bytes, which the store keeps once.
+        let mut writer = LayerWriter::create(layer, Uuid::nil(), MODULES_SIZE)?;
         let mut buffer = vec![0; 1 << 20];
         for offset in (0..metadata.len()).step_by(buffer.len()) {
             let piece = &mut buffer[..(metadata.len() - offset).min(1 << 20) as usize];
