@@ -310,11 +310,11 @@ def test_builds_are_bounded_always_end_and_leave_nothing(new_server, registry):
     server = new_server.start("--build-concurrency", "1", "--pool-size", "0")
     hang = {"docker": True, "fromImage": registry.image("static")}
     # Opening a terminal's master succeeds, and reading it never does.
-    hang["steps"] = [step("WORKDIR", "/cached"), step("RUN", "/cat", "/etc/hostname", "/dev/ptmx")]
+    hang["steps"] = [step("WORKDIR", "/cached"), step("RUN", "/cat", "/dev/ptmx")]
 
     def hanging(name):
         job = Wire(server, name).start(**hang)
-        wait_for(lambda: "sandbox" in job.log(), "the step's output while it runs")
+        wait_for(lambda: any("RUN /cat" in line for line in job.log()) and server.hypervisors(), "the step to run")
         return job
 
     first = hanging("first")

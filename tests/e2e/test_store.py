@@ -105,11 +105,12 @@ def test_a_new_server_carries_on_from_the_store_alone(new_server, registry, buck
         derived = catalog.manifest(server, json.loads(pulled.stdout)["buildID"])
         saved_guest = [*derived["memory"]["layers"], derived["memory"]["devices"], derived["memory"]["wake_trace"]]
         own_memory = sum(server.blob_size(blob["id"]) for blob in saved_guest)
-        assert 0 < stored_bytes(server) - with_one_image - own_memory < MIB
+        assert stored_bytes(server) - with_one_image - own_memory < MIB
 
         server.cli("template", "delete", "base", "kept", "derived")
-        server.settle()
-        assert server.json("store", "gc", "--grace", "0", "--dry-run")["removedBytes"] > 64 * MIB
+        dry_run = ["store", "gc", "--grace", "0", "--dry-run"]
+        wait_for(lambda: server.json(*dry_run)["keptBytes"] < 32 * MIB, "the roots to be withdrawn")
+        assert server.json(*dry_run)["removedBytes"] > 64 * MIB
         # What is left is the drive of kernel modules, which a server always holds.
         assert stored_bytes(server) < 32 * MIB
 

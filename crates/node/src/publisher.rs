@@ -57,13 +57,17 @@ pub async fn run(services: Arc<Services>) {
     let (mut waiting, mut active, mut attempts) = (Vec::new(), HashSet::new(), FuturesUnordered::new());
     // What failed is left out until this time, so that it neither spins nor holds up the rest.
     let mut retry_at = None;
+    // Those that were listed again during their attempt, which may have looked too early.
+    let mut overtaken = HashMap::new();
     publisher.wake();
     loop {
         while active.len() < SNAPSHOTS_AT_ONCE
             && let Some(unstored @ Unstored { snapshot, .. }) = waiting.pop()
         {
             let resting = retry_at.is_some() && publisher.failures.borrow().contains_key(&snapshot);
-            if !resting && active.insert(snapshot) {
+            if active.contains(&snapshot) {
+                overtaken.insert(snapshot, unstored);
+            } else if !resting && active.insert(snapshot) {
                 let shared = services.clone();
                 let attempt = async move { shared.closing.run_until_cancelled(update(&shared, unstored)).await };
                 attempts.push(services.jobs.spawn(attempt).map(move |result| (snapshot, result.ok().flatten())));
@@ -83,6 +87,7 @@ pub async fn run(services: Arc<Services>) {
                     }
                     _ => drop(failures.remove(&snapshot)),
                 });
+                waiting.extend(overtaken.remove(&snapshot));
                 // It may have changed meanwhile, or now hold what another root was kept for.
                 if !publisher.held.lock().contains_key(&snapshot) {
                     publisher.wake();
