@@ -60,7 +60,8 @@ def test_a_new_server_carries_on_from_the_store_alone(new_server, registry, buck
         server.cli("store", "wait", deleted)
         server.cli("snapshot", "delete", deleted)
 
-        # An outage delays the upload, and nothing else.
+        # An outage delays the upload, and nothing else. One that cut a writer short would leave its pin for 15 minutes.
+        server.settle()
         proxy.fault = lambda _method, _path: 403
         assert server.json("pause", sandbox.sandbox_id)["storage"] == "local"
         status = f"/sandboxes/{sandbox.sandbox_id}/storage"
@@ -86,7 +87,7 @@ def test_a_new_server_carries_on_from_the_store_alone(new_server, registry, buck
         faults = ["stall"]
         proxy.fault = lambda method, path: (
             (faults.pop() if faults else dice.choice(["cut", "corrupt", 503] + [None] * 37))
-            if "/blobs/" in path
+            if method == "GET" and "/blobs/" in path
             else None
         )
         check = "echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null; md5sum noise /dev/shm/noise /bin/bash"
