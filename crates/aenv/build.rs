@@ -1,6 +1,10 @@
 //! Builds the guest agent as a static program, for `aenv` to embed.
 
-use std::{env, path::PathBuf, process::Command};
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
@@ -15,9 +19,9 @@ fn main() {
         std::fs::copy(built, out.join("agent")).expect("AENV_BUILT_AGENT names a file");
         return;
     }
-    // The outer build holds its own directory's lock. One beside it serves every profile.
-    let directory =
-        out.ancestors().find(|directory| directory.join("CACHEDIR.TAG").exists()).unwrap_or(&out).join("agent");
+    // The outer build holds the lock in its profile's directory. One beside that serves every profile.
+    let profile = out.ancestors().find(|directory| directory.join(".cargo-lock").exists());
+    let directory = profile.and_then(Path::parent).unwrap_or(&out).join("agent-build");
     let status = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"))
         .args([
             "build",
