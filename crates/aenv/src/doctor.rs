@@ -7,7 +7,8 @@ use std::{
     process::{Command, ExitCode, Stdio},
 };
 
-use aenv_vm::Engine;
+use aenv_block::Transport;
+use aenv_vm::{Cgroup, Engine};
 use anyhow::Result;
 use serde::Serialize;
 
@@ -69,7 +70,12 @@ pub fn run(settings: &Settings, output: Output) -> Result<ExitCode> {
         ("nft", program("nft", "nftables")),
     ]);
     findings.extend(network().into_iter().map(|finding| ("network", finding)));
-    findings.extend([("cgroups", cgroups()), ("ublk", ublk()), ("swap", swap()), ("disk", disk(&settings.home))]);
+    findings.extend([
+        ("cgroups", cgroups()),
+        ("ublk", ublk(settings.disk_transport)),
+        ("swap", swap()),
+        ("disk", disk(&settings.home)),
+    ]);
 
     let report = Report {
         ready: findings.iter().all(|(_, (status, _))| *status != Status::Error),
@@ -199,20 +205,27 @@ fn network() -> Vec<Finding> {
 }
 
 fn cgroups() -> Finding {
-    let has = |name| Path::new("/sys/fs/cgroup").join(name).exists();
-    if has("cgroup.controllers") {
-        (Status::Ok, "version 2".into())
-    } else if has("memory") {
-        let mend = "boot with systemd.unified_cgroup_hierarchy=1 for version 2";
-        (Status::Warning, format!("version 1, which slows Firecracker's restores; {mend}"))
-    } else {
-        (Status::Warning, "not mounted; run `sudo mount -t cgroup2 cgroup2 /sys/fs/cgroup`".into())
+    let own = ["cpu", "pids"].map(|controller| Cgroup::own(controller).filter(|own| own.offers(controller)));
+    match own {
+        [Some(cpu), Some(_)] if cpu.is_v2 => (Status::Ok, "version 2, with the cpu and pids controllers".into()),
+        [Some(_), Some(_)] => {
+            let mend = "boot with systemd.unified_cgroup_hierarchy=1 for version 2";
+            (Status::Warning, format!("version 1, which slows Firecracker's restores; {mend}"))
+        }
+        _ => {
+            let mend = "run the server as root in a cgroup that has both, such as a systemd unit with Delegate=yes";
+            (Status::Warning, format!("no cpu or no pids controller, so sandboxes are not bounded by it; {mend}"))
+        }
     }
 }
 
-fn ublk() -> Finding {
-    let present = Path::new("/dev/ublk-control").exists();
-    (Status::Ok, format!("{}; disks are served through FUSE", if present { "available" } else { "not available" }))
+fn ublk(transport: Transport) -> Finding {
+    match (Path::new("/dev/ublk-control").exists(), transport) {
+        (_, Transport::Fuse) => (Status::Ok, "not used; disks are served through FUSE".into()),
+        (true, _) => (Status::Ok, "available; disks are served through it".into()),
+        (false, Transport::Auto) => (Status::Ok, "not available; disks are served through FUSE".into()),
+        (false, Transport::Ublk) => (Status::Error, "not available; run `sudo modprobe ublk_drv`".into()),
+    }
 }
 
 fn swap() -> Finding {

@@ -53,6 +53,8 @@ pub fn serve(settings: Settings) -> Result<ExitCode> {
         disk_transport: settings.disk_transport,
         stopping: false,
         endpoints: settings.allow_endpoints.clone(),
+        registries: aenv_image::AllowedRegistries(settings.allow_registries.clone()),
+        limits: settings.limits,
         build_limits: settings.build_limits,
         program: own_program(),
         agent: AGENT,

@@ -1,9 +1,10 @@
 //! A server's settings. Each is a flag, an `AENV_*` variable and a key of `config.toml`, in that precedence.
 
-use std::{io, net::SocketAddr, path::PathBuf};
+use std::{io, net::SocketAddr, path::PathBuf, time::Duration};
 
 use aenv_block::Transport;
 use aenv_net::Endpoint;
+use aenv_node::Limits;
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use serde::Deserialize;
@@ -34,6 +35,9 @@ pub struct SettingsArgs {
     /// Addresses, CIDR blocks or names that every sandbox may reach, even private ones and with no internet
     #[arg(long, env = "AENV_ALLOW_ENDPOINTS", value_delimiter = ',', value_name = "HOST[:PORT],...")]
     allow_endpoints: Option<Vec<Endpoint>>,
+    /// The only registries, or paths in them, that clients may name, such as docker.io/library [default: all]
+    #[arg(long, env = "AENV_ALLOW_REGISTRIES", value_delimiter = ',', value_name = "HOST[/PATH],...")]
+    allow_registries: Option<Vec<String>>,
     /// The key of a new sandbox's metadata that, if present, names an image to start from
     #[arg(long, env = "AENV_IMAGE_METADATA_KEY", value_name = "KEY")]
     image_metadata_key: Option<String>,
@@ -58,6 +62,24 @@ pub struct SettingsArgs {
     /// Machines kept ready for each recently used template; 0 turns the pools off [default: 2]
     #[arg(long, env = "AENV_POOL_SIZE", value_name = "COUNT")]
     pool_size: Option<usize>,
+    /// Host memory that the node may use in all, such as 64GiB [default: the host's, or its cgroup's]
+    #[arg(long, env = "AENV_MEMORY_LIMIT", value_name = "SIZE")]
+    memory_limit: Option<String>,
+    /// Whether idle and growing sandboxes are made to give memory back [default: true]
+    #[arg(long, env = "AENV_RECLAIM", value_name = "true|false", hide_possible_values = true)]
+    reclaim: Option<bool>,
+    /// How long a sandbox is idle before it is shrunk, while memory is plentiful [default: 60]
+    #[arg(long, env = "AENV_IDLE_AFTER", value_name = "SECONDS")]
+    idle_after: Option<u32>,
+    /// How long a start waits for room before it is refused with 429 [default: 30]
+    #[arg(long, env = "AENV_QUEUE_TIMEOUT", value_name = "SECONDS")]
+    queue_timeout: Option<u32>,
+    /// The most that each disk of a sandbox moves in a second [default: 2GiB]
+    #[arg(long, env = "AENV_DISK_RATE", value_name = "SIZE")]
+    disk_rate: Option<String>,
+    /// The most that a sandbox sends outside in a second, and receives from there [default: 512MiB]
+    #[arg(long, env = "AENV_NETWORK_RATE", value_name = "SIZE")]
+    network_rate: Option<String>,
     /// Template builds that run at once [default: half the CPUs, and at least 2]
     #[arg(long, env = "AENV_BUILD_CONCURRENCY", value_name = "COUNT")]
     build_concurrency: Option<std::num::NonZeroU16>,
@@ -90,6 +112,7 @@ pub struct Settings {
     /// The certificate and its key.
     pub tls: Option<(PathBuf, PathBuf)>,
     pub allow_endpoints: Vec<Endpoint>,
+    pub allow_registries: Vec<String>,
     pub image_metadata_key: Option<String>,
     /// A URL, or an absolute path.
     pub store: String,
@@ -99,16 +122,29 @@ pub struct Settings {
     pub firecracker: Option<PathBuf>,
     pub kernel: Option<PathBuf>,
     pub pool_size: usize,
+    pub limits: Limits,
     pub build_limits: aenv_node::BuildLimits,
 }
 
 impl SettingsArgs {
+    fn parse(text: &str) -> Result<Self> {
+        let flags = Self::augment_args(clap::Command::new(""));
+        let keys = || flags.get_arguments().map(|flag| flag.get_id().as_str()).filter(|key| *key != "home");
+        if let Some(unknown) = text.parse::<toml::Table>()?.keys().find(|given| !keys().any(|key| key == *given)) {
+            let plain = unknown.to_lowercase().replace('-', "_");
+            let likeness = |key: &str| strsim::jaro_winkler(plain.trim_start_matches("aenv_"), key);
+            let nearest = keys().max_by(|one, other| likeness(one).total_cmp(&likeness(other))).unwrap_or_default();
+            bail!("{unknown:?} is not a setting; the nearest is `{nearest}`, and `aenv serve --help` lists them all");
+        }
+        Ok(toml::from_str(text)?)
+    }
+
     /// Fills what flags and variables left open from the home's `config.toml`, then from the defaults.
     pub fn resolve(self) -> Result<Settings> {
         let home = std::path::absolute(&self.home).context("AENV_HOME must name a directory")?;
         let path = home.join("config.toml");
         let file: Self = match fs_err::read_to_string(&path) {
-            Ok(text) => toml::from_str(&text).with_context(|| format!("{} needs correcting", path.display()))?,
+            Ok(text) => Self::parse(&text).with_context(|| format!("{} needs correcting", path.display()))?,
             Err(error) if error.kind() == io::ErrorKind::NotFound => Self::default(),
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                 bail!("{error}; run this command as root, for example with sudo")
@@ -140,7 +176,27 @@ impl SettingsArgs {
         let transport = self.disk_transport.or(file.disk_transport).map(toml::Value::String);
         let disk_transport =
             transport.map(Transport::deserialize).transpose().context("disk_transport needs correcting")?;
+        let usual = Limits::default();
+        let size = |name: &str, text: Option<String>, least_mib: u64| {
+            let size =
+                text.as_deref().map(parse_size).transpose().with_context(|| format!("{name} needs correcting"))?;
+            let is_sane = size.is_none_or(|size| (least_mib << 20..1 << 48).contains(&size));
+            ensure!(is_sane, "{name} must be from {least_mib}MiB to 255TiB; write it with its unit");
+            Ok(size)
+        };
+        let seconds = |given: Option<u32>, usual| given.map_or(usual, |seconds| Duration::from_secs(seconds.into()));
+        let limits = Limits {
+            memory: size("memory_limit", self.memory_limit.or(file.memory_limit), 256)?,
+            reclaim: self.reclaim.or(file.reclaim).unwrap_or(usual.reclaim),
+            idle_after: seconds(self.idle_after.or(file.idle_after), usual.idle_after),
+            queue_timeout: seconds(self.queue_timeout.or(file.queue_timeout), usual.queue_timeout),
+            disk_rate: size("disk_rate", self.disk_rate.or(file.disk_rate), 1)?.unwrap_or(usual.disk_rate),
+            network_rate: size("network_rate", self.network_rate.or(file.network_rate), 1)?
+                .unwrap_or(usual.network_rate),
+        };
         Ok(Settings {
+            limits,
+            allow_registries: self.allow_registries.or(file.allow_registries).unwrap_or_default(),
             store,
             cache_size: self.cache_size.or(file.cache_size).as_deref().map(parse_size).transpose()?,
             disk_transport: disk_transport.unwrap_or_default(),
@@ -164,7 +220,7 @@ impl SettingsArgs {
 }
 
 /// Bytes, or a whole number with a unit.
-fn parse_size(text: &str) -> Result<u64> {
+pub fn parse_size(text: &str) -> Result<u64> {
     let (number, unit) = text.trim().split_at(text.trim().bytes().take_while(u8::is_ascii_digit).count());
     let unit = unit.trim().to_ascii_uppercase();
     let power =
@@ -182,6 +238,25 @@ fn parse_size(text: &str) -> Result<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_file_reads_the_same_however_it_was_saved() {
+        let clean = "pool_size = 3\nallow_registries = [\"a.test\"]\n";
+        for text in [clean.to_owned(), format!("\u{feff}{}", clean.replace('\n', " \t\r\n")), clean.replace(' ', "\t ")]
+        {
+            let file = SettingsArgs::parse(&text).unwrap();
+            assert_eq!((file.pool_size, file.allow_registries), (Some(3), Some(vec!["a.test".to_owned()])));
+        }
+    }
+
+    #[test]
+    fn an_unknown_key_is_named_with_the_nearest() {
+        for (given, nearest) in [("cache-size", "cache_size"), ("AENV_STORE", "store"), ("memory_limt", "memory_limit")]
+        {
+            let error = SettingsArgs::parse(&format!("{given} = 1")).err().unwrap().to_string();
+            assert!(error.contains(&format!("{given:?} is not a setting; the nearest is `{nearest}`")), "{error}");
+        }
+    }
 
     #[test]
     fn sizes_take_binary_and_decimal_units() {

@@ -19,6 +19,8 @@ pub const CLOCK_PATH: &str = "/aenv/clock";
 pub const SYNC_PATH: &str = "/aenv/sync";
 /// Syncs the same filesystems and holds further writes until [`THAW_PATH`] or [`INIT_PATH`].
 pub const FREEZE_PATH: &str = "/aenv/freeze";
+/// Writes and frees the cached files that commands have not used again, so that their memory goes back to the host.
+pub const TRIM_PATH: &str = "/aenv/trim";
 /// Ends a freeze, if there is one.
 pub const THAW_PATH: &str = "/aenv/thaw";
 

@@ -5,6 +5,7 @@ pub mod build;
 pub mod control;
 mod expand;
 pub mod id;
+pub mod key;
 pub mod link;
 pub mod network;
 pub mod node;

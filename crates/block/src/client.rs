@@ -119,6 +119,16 @@ impl Client {
         self.call(&Request::Release { owner: owner.to_owned() }).await
     }
 
+    /// Fails the writes of `owner` that wait for room on the host's disk, now and later.
+    pub async fn abandon(&self, owner: &str) -> Result<()> {
+        self.call(&Request::Abandon { owner: owner.to_owned() }).await
+    }
+
+    /// Like [`release`](Self::release), for one export.
+    pub async fn close(&self, owner: &str, export: ExportId) -> Result<()> {
+        self.call(&Request::Close { owner: owner.to_owned(), export }).await
+    }
+
     pub async fn owners(&self) -> Result<BTreeSet<String>> {
         self.call(&Request::Owners).await
     }
@@ -180,11 +190,12 @@ impl Client {
 
     /// Closes all exports, ends the block server and waits until it is gone.
     pub async fn stop(&self) -> Result<()> {
-        let keeper = fs_err::read_to_string(self.paths.run.join("keeper"))?.parse().ok().and_then(Pid::from_raw);
         let mut connection = self.connect().await?;
-        let keeper = pidfd_open(keeper.context("the keeper's ID is lost")?, PidfdFlags::empty())?;
+        let keeper = fs_err::read_to_string(self.paths.run.join("keeper"))?.parse().ok().and_then(Pid::from_raw);
+        let keeper = pidfd_open(keeper.context("the keeper's ID is lost")?, PidfdFlags::empty());
         // The worker may be gone before it has replied.
         let _ = exchange(&mut connection, &Request::Stop).await;
+        let Ok(keeper) = keeper else { return Ok(()) };
         let timeout = Timespec::try_from(REPLY_TIMEOUT)?;
         let wait = move || retry_on_intr(|| poll(&mut [PollFd::new(&keeper, PollFlags::IN)], Some(&timeout)));
         ensure!(tokio::task::spawn_blocking(wait).await?? > 0, "the block server does not stop");

@@ -5,8 +5,11 @@ use std::{
     io,
     ops::Range,
     path::{Path, PathBuf},
-    sync::Arc,
-    time::Instant,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
 };
 
 use aenv_overlaybd::{Disk, Layer, SECTOR, Stack};
@@ -30,6 +33,8 @@ pub struct Export {
     pub kind: Kind,
     pub size: u64,
     pub sealing: Mutex<()>,
+    /// Set once its user is being ended, and has no use for the writes that wait.
+    pub is_abandoned: AtomicBool,
     /// The writable layer's files, less their extensions.
     writable: PathBuf,
     pool: Arc<Pool>,
@@ -84,6 +89,7 @@ impl Export {
             kind,
             size,
             sealing: Mutex::default(),
+            is_abandoned: AtomicBool::new(false),
             writable: directory.join(id.to_string()),
             pool,
             contents: RwLock::new(sources.map_or(Contents::Blank, |sources| Contents::Unopened(Arc::new(sources)))),
@@ -218,11 +224,11 @@ impl Export {
     pub fn write(self: &Arc<Self>, data: &[u8], offset: u64, done: impl FnOnce(io::Result<()>) + Send + 'static) {
         let write = move |disk: &Arc<Disk>, data: &[u8]| disk.write_at(data, offset).map(|()| disk.unsynced_bytes());
         match without_waiting(|| self.with_disk(|disk| write(disk, data))) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::StorageFull) => {
                 let data = data.to_vec();
                 self.defer(move |export| {
                     let edges = export.fetch_edges(offset..offset + data.len() as u64);
-                    export.acknowledge(edges.and_then(|()| export.with_disk(|disk| write(disk, &data))), done);
+                    export.acknowledge(edges.and_then(|()| export.with_room(|disk| write(disk, &data))), done);
                 });
             }
             result => self.acknowledge(result, done),
@@ -282,10 +288,12 @@ impl Export {
         }
         let range = range.start.min(self.size)..range.end.min(self.size);
         match without_waiting(|| self.with_disk(|disk| disk.discard(range.clone()))) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.defer(move |export| {
-                let edges = export.fetch_edges(range.clone());
-                done(export.log(edges.and_then(|()| export.with_disk(|disk| disk.discard(range)))));
-            }),
+            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::StorageFull) => {
+                self.defer(move |export| {
+                    let edges = export.fetch_edges(range.clone());
+                    done(export.log(edges.and_then(|()| export.with_room(|disk| disk.discard(range.clone())))));
+                });
+            }
             result => done(self.log(result)),
         }
     }
@@ -314,6 +322,18 @@ impl Export {
     fn defer(self: &Arc<Self>, job: impl FnOnce(Arc<Self>) + Send + 'static) {
         let export = self.clone();
         self.pool.run(self.id, move || job(export));
+    }
+
+    /// Waits while the host's disk is full. A guest would take the error for damage to its own, and lose the data.
+    fn with_room<T>(&self, action: impl Fn(&Arc<Disk>) -> io::Result<T>) -> io::Result<T> {
+        loop {
+            let waits = self.kind == Kind::Disk && !self.is_abandoned.load(Ordering::Relaxed);
+            match self.log(self.with_disk(&action)) {
+                Err(error) if waits && error.kind() == io::ErrorKind::StorageFull => {}
+                result => return result,
+            }
+            std::thread::sleep(Duration::from_millis(200));
+        }
     }
 
     fn with_disk<T>(&self, action: impl FnOnce(&Arc<Disk>) -> io::Result<T>) -> io::Result<T> {

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::{Instant, SystemTime, UNIX_EPOCH},
 };
 
@@ -47,6 +47,9 @@ struct Record {
     /// Where those of the layers are that have been forgotten since.
     #[serde(default)]
     forgotten: BTreeMap<Uuid, Place>,
+    /// Whether it was a file of a mount that has died, which its owners still have.
+    #[serde(default)]
+    is_lost: bool,
     /// When owners joined a shared export, whose earlier failures are not theirs.
     #[serde(skip)]
     joined: HashMap<String, Instant>,
@@ -99,6 +102,11 @@ impl Exports {
         Ok(())
     }
 
+    /// For a new mount: marks all exports as failed for their present owners.
+    pub fn disown(&self) -> Result<()> {
+        self.all().iter().try_for_each(|export| self.update(export.id, |record| record.is_lost = true))
+    }
+
     pub fn get(&self, id: ExportId) -> Option<Arc<Export>> {
         self.served.read().get(&id).cloned()
     }
@@ -114,8 +122,11 @@ impl Exports {
     pub fn open(&self, owner: String, kind: Kind, size: u64, layers: Option<Vec<Uuid>>) -> Result<ExportId> {
         let sources = layers.as_ref().map(|layers| self.blobs.resolve(layers, &BTreeMap::new())).transpose()?;
         let (owners, forgotten, joined) = Default::default();
-        let export =
-            self.enter(&owner, Record { kind, size, owners, layers, sealing: None, forgotten, joined }, sources)?;
+        let export = self.enter(
+            &owner,
+            Record { kind, size, owners, layers, sealing: None, forgotten, is_lost: false, joined },
+            sources,
+        )?;
         prepare(std::slice::from_ref(&export)).inspect_err(|_| drop(self.release(&owner, Some(export.id))))?;
         Ok(export.id)
     }
@@ -127,7 +138,7 @@ impl Exports {
             |record: &Record| (record.kind, record.size, &record.layers) == (wanted.kind, wanted.size, &wanted.layers);
         if matches!(wanted.kind, Kind::Memory | Kind::ReadOnlyDisk)
             && wanted.layers.is_some()
-            && let Some((&id, record)) = records.by_id.iter_mut().find(|(_, record)| same(record))
+            && let Some((&id, record)) = records.by_id.iter_mut().find(|(_, record)| same(record) && !record.is_lost)
         {
             record.owners.insert(owner.to_owned());
             record.joined.insert(owner.to_owned(), Instant::now());
@@ -179,6 +190,9 @@ impl Exports {
 
     /// Takes `owner` off all its exports, or off `only` one. Returns the exports that this closed.
     pub fn release(&self, owner: &str, only: Option<ExportId>) -> Result<Vec<ExportId>> {
+        if only.is_none() {
+            self.abandon(owner);
+        }
         let mut closed = Vec::new();
         let mut records = self.records.lock();
         for (&id, record) in records.by_id.iter_mut().filter(|(id, _)| only.is_none_or(|only| only == **id)) {
@@ -202,6 +216,12 @@ impl Exports {
         Ok(closed)
     }
 
+    pub fn abandon(&self, owner: &str) {
+        let records = self.records.lock();
+        let owned = records.by_id.iter().filter(|(_, record)| record.owners.contains(owner));
+        owned.filter_map(|(id, _)| self.get(*id)).for_each(|export| export.is_abandoned.store(true, Ordering::Relaxed));
+    }
+
     pub fn owners(&self) -> BTreeSet<String> {
         self.records.lock().by_id.values().flat_map(|record| record.owners.iter().cloned()).collect()
     }
@@ -215,6 +235,9 @@ impl Exports {
     pub fn failure(&self, owner: &str) -> Option<String> {
         let records = self.records.lock();
         let mut owned = records.by_id.iter().filter(|(_, record)| record.owners.contains(owner));
+        if owned.clone().any(|(_, record)| record.is_lost) {
+            return Some("both processes of the block server were killed".to_owned());
+        }
         owned.find_map(|(id, record)| self.get(*id)?.failure_since(*record.joined.get(owner).unwrap_or(&self.started)))
     }
 
@@ -223,7 +246,8 @@ impl Exports {
         let records = self.records.lock();
         let has_failed =
             |id: &ExportId| self.get(*id).is_some_and(|export| export.failure_since(self.started).is_some());
-        let failed = records.by_id.iter().filter(|(id, record)| record.kind == Kind::Disk && has_failed(id));
+        let failed =
+            records.by_id.iter().filter(|(id, record)| record.is_lost || record.kind == Kind::Disk && has_failed(id));
         failed.flat_map(|(_, record)| record.owners.iter().cloned()).collect()
     }
 

@@ -82,6 +82,15 @@ pub enum Request {
     Release {
         owner: String,
     },
+    /// Fails the owner's writes that wait for room on the host's disk.
+    Abandon {
+        owner: String,
+    },
+    /// Like `Release`, for one export.
+    Close {
+        owner: String,
+        export: ExportId,
+    },
     /// Answered with the owners of all exports.
     Owners,
     /// Answered with the owners of disks on which a read has failed for good.

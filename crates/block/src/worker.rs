@@ -16,7 +16,7 @@ use fuser::{Config, INodeNo, Notifier, Session, SessionACL};
 use serde_json::{Value, json};
 
 use crate::{
-    Paths, REPLACE_ME,
+    ExportId, Paths, REPLACE_ME,
     blobs::Blobs,
     exports::Exports,
     fuse::Files,
@@ -36,6 +36,9 @@ pub fn run(paths: Paths, takeover: bool) -> Result<()> {
     let device = io::stdout().as_fd().try_clone_to_owned()?;
     let blobs = Arc::new(Blobs::recover(&paths)?);
     let exports = Arc::new(Exports::recover(paths.clone(), blobs.clone())?);
+    if !takeover {
+        exports.disown()?;
+    }
     let devices = Devices::recover(paths.clone(), &exports.all());
 
     let mut config = Config::default();
@@ -138,9 +141,11 @@ impl Control {
             Request::Merge { layers, size, into } => rewrite::merge(&self.blobs, &layers, size, into)?,
             Request::Flatten { layers, size, out } => rewrite::flatten(&self.blobs, &layers, size, &out)?,
             Request::Attach { exports } => self.exports.attach(exports)?,
-            Request::Release { owner } => self.release(&owner)?,
+            Request::Release { owner } => self.release(&owner, None)?,
+            Request::Abandon { owner } => self.exports.abandon(&owner),
+            Request::Close { owner, export } => self.release(&owner, Some(export))?,
             Request::Stop => {
-                let released = self.exports.owners().iter().try_for_each(|owner| self.release(owner));
+                let released = self.exports.owners().iter().try_for_each(|owner| self.release(owner, None));
                 // These may hold credentials.
                 let _ = (std::fs::remove_file(self.paths.storage()), std::fs::remove_dir_all(self.paths.locations()));
                 let _ = self.stop.send(released);
@@ -149,8 +154,8 @@ impl Control {
         Ok(Value::Null)
     }
 
-    fn release(&self, owner: &str) -> Result<()> {
-        for id in self.exports.release(owner, None)? {
+    fn release(&self, owner: &str, only: Option<ExportId>) -> Result<()> {
+        for id in self.exports.release(owner, only)? {
             self.devices.remove(id);
             // Frees the file's cached pages. It fails if the kernel never looked the file up.
             let _ = self.notifier.inval_entry(INodeNo::ROOT, id.to_string().as_ref());

@@ -6,7 +6,7 @@ use sqlx::{AnyConnection, AssertSqlSafe, Row, any::AnyRow};
 use uuid::Uuid;
 
 use crate::{
-    Catalog, Cursor, Page, Released, Result, Snapshot,
+    Catalog, Cursor, Page, Released, Result, Sandbox, Snapshot, State,
     query::{Query, parsed, time},
     tags::set_tag,
 };
@@ -83,9 +83,9 @@ impl Catalog {
         &self,
         snapshot: &Snapshot,
         name: Option<(&str, &str)>,
-        sandbox_id: Option<&str>,
+        sandbox: Option<&Sandbox>,
     ) -> Result<(Build, Released)> {
-        let created_at = Timestamp::now();
+        let (created_at, sandbox_id) = (Timestamp::now(), sandbox.map(|sandbox| sandbox.id.as_str()));
         let mut transaction = self.writer.begin().await?;
         let mut template = None;
         if let Some((name, _)) = name {
@@ -97,6 +97,9 @@ impl Catalog {
         if let Some((template_id, (_, tag))) = template_id.zip(name) {
             set_tag(&mut transaction, template_id, tag, &snapshot.id.to_string()).await?;
             released = delete_untagged(&mut transaction, template_id).await?;
+        }
+        if let Some(sandbox) = sandbox.filter(|sandbox| matches!(sandbox.state, State::Running { .. })) {
+            sandbox.replace(&mut transaction, &mut released).await?;
         }
         transaction.commit().await?;
         Ok((

@@ -4,6 +4,7 @@
 
 mod builds;
 mod jobs;
+mod keys;
 mod query;
 mod sandboxes;
 mod snapshots;
@@ -32,6 +33,7 @@ const MIGRATIONS: &[&str] = &[
     include_str!("../migrations/2.sql"),
     include_str!("../migrations/3.sql"),
     include_str!("../migrations/4.sql"),
+    include_str!("../migrations/5.sql"),
 ];
 
 #[derive(Debug, thiserror::Error)]

@@ -84,6 +84,7 @@ pub struct Event {
 pub enum State {
     Running {
         machine: String,
+        /// The snapshot that it last came from or was saved as.
         origin: Uuid,
     },
     Paused {
@@ -93,7 +94,20 @@ pub enum State {
     Ended {
         ending: Ending,
         cause: String,
+        /// What it can be restored from, if nobody meant it to end.
+        last: Option<Uuid>,
     },
+}
+
+impl State {
+    /// The state after an end.
+    pub fn end(&self, ending: Ending, cause: String) -> Self {
+        let last = match self {
+            Self::Running { origin: last, .. } | Self::Paused { snapshot: last } => Some(*last),
+            Self::Ended { .. } => None,
+        };
+        Self::Ended { ending, cause, last: last.filter(|_| !ending.is_intended()) }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -132,7 +146,7 @@ impl Sandbox {
         let (state, detail, snapshot_id) = match &self.state {
             State::Running { machine, origin } => ("running", machine.as_str(), Some(origin.to_string())),
             State::Paused { snapshot } => ("paused", "", Some(snapshot.to_string())),
-            State::Ended { cause, .. } => ("ended", cause.as_str(), None),
+            State::Ended { cause, last, .. } => ("ended", cause.as_str(), last.map(|last| last.to_string())),
         };
         let ending = if let State::Ended { ending, .. } = self.state { Some(ending) } else { None };
         // A request that failed may be tried again under its key.
@@ -190,7 +204,8 @@ impl Sandbox {
                 "paused" => State::Paused { snapshot: parsed(row, "snapshot_id")? },
                 _ => {
                     let ending = row.try_get::<Option<String>, _>("ending")?.and_then(|code| Ending::from_code(&code));
-                    State::Ended { ending: ending.unwrap_or(Ending::Failed), cause: text("detail")? }
+                    let last = row.try_get::<Option<String>, _>("snapshot_id")?.and_then(|id| id.parse().ok());
+                    State::Ended { ending: ending.unwrap_or(Ending::Failed), cause: text("detail")?, last }
                 }
             },
             template_id: text("template_id")?,
@@ -259,10 +274,16 @@ impl Catalog {
     }
 
     /// Forgets the sandboxes that ended before `time`.
-    pub async fn forget_ended(&self, time: Timestamp) -> Result<()> {
-        let query = sqlx::query("DELETE FROM sandboxes WHERE state = 'ended' AND end_at < $1");
-        query.bind(time.as_microsecond()).execute(&self.writer).await?;
-        Ok(())
+    pub async fn forget_ended(&self, time: Timestamp) -> Result<Released> {
+        let (mut transaction, mut released) = (self.writer.begin().await?, Released::default());
+        let kept = "DELETE FROM sandboxes WHERE state = 'ended' AND end_at < $1 AND snapshot_id IS NOT NULL RETURNING snapshot_id";
+        for row in sqlx::query(kept).bind(time.as_microsecond()).fetch_all(&mut *transaction).await? {
+            released.collect(&mut transaction, &row.try_get::<String, _>(0)?).await?;
+        }
+        let others = sqlx::query("DELETE FROM sandboxes WHERE state = 'ended' AND end_at < $1");
+        others.bind(time.as_microsecond()).execute(&mut *transaction).await?;
+        transaction.commit().await?;
+        Ok(released)
     }
 
     pub async fn sandboxes(&self, filter: &SandboxFilter, after: Option<Cursor>, limit: u32) -> Result<Page<Sandbox>> {

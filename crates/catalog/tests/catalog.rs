@@ -1,6 +1,7 @@
 //! The catalog on a real SQLite file.
 
-use aenv_catalog::{Catalog, Entry, Error, Reference, SandboxFilter, Snapshot, State};
+use aenv_api::observation::Ending;
+use aenv_catalog::{Catalog, Entry, Error, Reference, SandboxFilter, Snapshot};
 use aenv_store::Manifest;
 use sqlx::Connection;
 use tempfile::TempDir;
@@ -41,7 +42,7 @@ async fn a_snapshot_lives_while_anything_refers_to_it_and_each_change_is_queued(
     assert!(catalog.delete_builds(Reference::parse("task")).await.unwrap().blobs.is_empty());
     let [listed] = catalog.unstored().await.unwrap()[..] else { panic!("one snapshot changed") };
     let mut sandbox = entry.paused[0].clone();
-    sandbox.state = State::Ended { ending: aenv_api::observation::Ending::Deleted, cause: String::new() };
+    sandbox.state = sandbox.state.end(Ending::Deleted, String::new());
     assert_eq!(catalog.put_sandbox(&sandbox, None).await.unwrap().blobs, [blob]);
 
     // The second change came after the listing.

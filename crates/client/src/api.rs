@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use aenv_api::{
     API_KEY_HEADER, NEXT_TOKEN_HEADER,
-    node::NodeInfo,
+    key::{CreatedKey, Key, NewKey},
+    node::{NodeInfo, NodeUsage},
     sandbox::{Connect, Fork, ForkResult, ListQuery, NewSandbox, Pause, Rollback, Sandbox, SandboxInfo, SetTimeout},
     template::{NewSnapshot, NewTemplate, Pull, Snapshot, Template, TemplateQuery},
 };
@@ -47,6 +48,10 @@ impl Client {
         decode(send(self.read(&["nodes"])?).await?).await
     }
 
+    pub async fn usage(&self) -> Result<NodeUsage> {
+        decode(send(self.read(&["usage"])?).await?).await
+    }
+
     pub async fn create(&self, request: &NewSandbox) -> Result<Sandbox> {
         decode(self.post(&["v2", "sandboxes"], request).await?).await
     }
@@ -85,6 +90,23 @@ impl Client {
 
     pub async fn rollback(&self, id: &str, snapshot: &str) -> Result<Sandbox> {
         decode(self.post(&["sandboxes", id, "rollback"], &Rollback { snapshot_id: snapshot.into() }).await?).await
+    }
+
+    /// Starts a sandbox that has failed from its last snapshot. Of the request, only the timeout counts.
+    pub async fn restore(&self, id: &str, request: &Connect) -> Result<Sandbox> {
+        decode(self.post(&["sandboxes", id, "restore"], request).await?).await
+    }
+
+    pub async fn keys(&self) -> Result<Vec<Key>> {
+        decode(send(self.read(&["keys"])?).await?).await
+    }
+
+    pub async fn create_key(&self, request: &NewKey) -> Result<CreatedKey> {
+        decode(self.post(&["keys"], request).await?).await
+    }
+
+    pub async fn revoke_key(&self, id: &str) -> Result<()> {
+        self.delete(&["keys", id]).await
     }
 
     pub async fn create_snapshot(&self, id: &str, request: &NewSnapshot) -> Result<Snapshot> {

@@ -6,7 +6,7 @@ use axum::{
     Json,
     response::{IntoResponse, Response},
 };
-use http::StatusCode;
+use http::{StatusCode, header::RETRY_AFTER};
 use serde::Serialize;
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -62,7 +62,8 @@ impl IntoResponse for Error {
             details: Details,
         }
         let (status, details) = (self.status, std::mem::take(&mut self.details));
-        (status, Json(Reply { body: self.into_body(), details })).into_response()
+        let retry = (status == StatusCode::TOO_MANY_REQUESTS).then_some([(RETRY_AFTER, "5")]);
+        (status, retry, Json(Reply { body: self.into_body(), details })).into_response()
     }
 }
 

@@ -49,7 +49,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
     }
 }
 
-/// The path's segment after `sandboxes` or `templates`.
+/// The path's segment after `sandboxes`, `templates` or `keys`.
 pub struct Name(pub String);
 
 impl<S: Sync> FromRequestParts<S> for Name {

@@ -4,6 +4,7 @@ mod builds;
 mod error;
 mod extract;
 mod idempotency;
+mod keys;
 mod observation;
 mod proxy;
 mod sandboxes;
@@ -26,8 +27,6 @@ use axum::{
     serve::ListenerExt,
 };
 use http::{HeaderValue, Method, StatusCode, Uri};
-use sha2::{Digest, Sha256};
-use subtle::ConstantTimeEq;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
@@ -48,7 +47,7 @@ pub struct Config {
 
 /// What requests share, besides the node.
 struct Gateway {
-    key_digest: [u8; 32],
+    keys: keys::Keys,
     domain: Option<String>,
     has_tls: bool,
     image_metadata_key: Option<String>,
@@ -56,16 +55,10 @@ struct Gateway {
     signature_search: tokio::sync::Mutex<()>,
 }
 
-impl Gateway {
-    fn is_api_key(&self, given: &HeaderValue) -> bool {
-        Sha256::digest(given).ct_eq(&self.key_digest).into()
-    }
-}
-
 /// Serves until `stop` is cancelled.
 pub async fn serve(listener: TcpListener, node: Node, config: Config, stop: CancellationToken) -> std::io::Result<()> {
     let gateway = Arc::new(Gateway {
-        key_digest: Sha256::digest(config.api_key).into(),
+        keys: keys::Keys::open(node.catalog(), &config.api_key).await.map_err(std::io::Error::other)?,
         domain: config.domain,
         image_metadata_key: config.image_metadata_key,
         has_tls: config.tls.is_some(),
@@ -111,6 +104,7 @@ fn routes() -> Router<Node> {
         .route("/sandboxes/{id}/pause", post(sandboxes::pause))
         .route("/sandboxes/{id}/fork", post(sandboxes::fork).layer(map_response(forbid_retry)))
         .route("/sandboxes/{id}/rollback", post(sandboxes::rollback))
+        .route("/sandboxes/{id}/restore", post(sandboxes::restore))
         .route("/sandboxes/{id}/refreshes", post(sandboxes::refresh))
         .route("/sandboxes/{id}/network", put(sandboxes::set_network))
         .route("/sandboxes/{id}/paused-retention", put(sandboxes::set_retention))
@@ -129,8 +123,10 @@ fn routes() -> Router<Node> {
         .route("/templates/{name}", delete(templates::delete))
         .merge(builds::routes())
         .route("/nodes", get(async |State(node): State<Node>| Json([node.info()])))
+        .route("/usage", get(observation::usage))
         .route("/sandboxes-cold", post(sandboxes::create_cold).layer(map_response(forbid_retry)))
         .merge(storage::routes())
+        .merge(keys::routes())
         .merge(unsupported::routes())
         .fallback(unknown)
         .method_not_allowed_fallback(wrong_method)
@@ -147,8 +143,8 @@ async fn forbid_retry(mut response: Response) -> Response {
 /// Also reports where the request's time went.
 async fn authenticate(State(gateway): State<Arc<Gateway>>, mut request: Request, next: Next) -> Response {
     let problem = match request.headers().get(API_KEY_HEADER) {
-        Some(given) if gateway.is_api_key(given) => None,
-        Some(_) => Some("the API key is wrong"),
+        Some(given) if gateway.keys.contains(given) => None,
+        Some(_) => Some("the API key is wrong or revoked"),
         None => Some("the X-API-Key header is missing"),
     };
     if let Some(problem) = problem {

@@ -1,8 +1,11 @@
-//! A sandbox's metrics and log.
+//! A sandbox's metrics and log, and the node's use of its host.
 
 use std::collections::BTreeSet;
 
-use aenv_api::observation::{Level, LogEntry, Metric};
+use aenv_api::{
+    node::NodeUsage,
+    observation::{Level, LogEntry, Metric},
+};
 use aenv_node::Node;
 use axum::{Json, extract::State};
 use futures::future::join_all;
@@ -15,6 +18,10 @@ use crate::{
 };
 
 const MOST_SANDBOXES: usize = 100;
+
+pub async fn usage(State(node): State<Node>) -> Result<Json<NodeUsage>> {
+    Ok(Json(node.usage().await?))
+}
 
 /// In Unix seconds, both included.
 #[derive(Deserialize)]

@@ -3,7 +3,9 @@
 use std::{io, sync::Arc};
 
 use aenv_api::{
-    API_KEY_HEADER, control,
+    API_KEY_HEADER,
+    agent::HEALTH_PATH,
+    control,
     link::AGENT_PORT,
     network::{TRAFFIC_TOKEN_HEADER, TUNNEL_PROTOCOL},
 };
@@ -56,18 +58,23 @@ async fn forward(node: &Node, gateway: &Gateway, target: &Target, mut request: R
     let (port, given) = (target.port, request.headers_mut().remove(TRAFFIC_TOKEN_HEADER));
     // The agent checks a token of its own, and the SDKs never send it this one.
     let admits = move |record: &Record| match record.options.traffic_token.as_ref().filter(|_| port != AGENT_PORT) {
-        Some(token) => given.is_some_and(|given| given.as_bytes().ct_eq(token.as_bytes()).into()),
+        Some(token) => given.as_ref().is_some_and(|given| given.as_bytes().ct_eq(token.as_bytes()).into()),
         None => true,
     };
     let entrance = node.entrance(&target.id, admits).await.map_err(|error| match error.kind {
         ErrorKind::NotFound => not_found(&error.message).with_code(error.code),
         _ => error.into(),
     })?;
+    // A parked guest is well, and would answer only once it runs again.
+    if port == AGENT_PORT && request.uri().path() == HEALTH_PATH && entrance.as_ref().is_some_and(Entrance::is_parked) {
+        return Ok(StatusCode::NO_CONTENT.into_response());
+    }
     let Some(Entrance { link, record, .. }) = entrance else {
         let advice = "this sandbox's ports are private; send its trafficAccessToken in E2B-Traffic-Access-Token";
         return Err(Error::new(StatusCode::FORBIDDEN, advice));
     };
 
+    let stream = Arc::new(link.open_stream()?);
     // A raw connection to the agent would get past the removal of the control header.
     let upgrade =
         (port != AGENT_PORT && request.headers().contains_key(UPGRADE)).then(|| hyper::upgrade::on(&mut request));
@@ -77,7 +84,7 @@ async fn forward(node: &Node, gateway: &Gateway, target: &Target, mut request: R
     headers.remove(control::HEADER);
     headers.remove(EXPECT);
     // Any other key is meant for the guest's own server.
-    if headers.get_all(API_KEY_HEADER).iter().any(|given| gateway.is_api_key(given)) {
+    if headers.get_all(API_KEY_HEADER).iter().any(|given| gateway.keys.contains(given)) {
         headers.remove(API_KEY_HEADER);
     }
     if let Some(masked) = record.options.masked_host(port).and_then(|host| HeaderValue::try_from(host).ok())
@@ -95,14 +102,14 @@ async fn forward(node: &Node, gateway: &Gateway, target: &Target, mut request: R
     remove_hop_headers(response.headers_mut(), upgrade.is_some());
     if let Some(client) = upgrade {
         let guest = hyper::upgrade::on(&mut response);
-        join(&link, client, async { guest.await.ok().map(TokioIo::new) });
+        join(&link, stream.clone(), client, async { guest.await.ok().map(TokioIo::new) });
     }
     // An old guest server must not make the client's connection one that ends with the reply.
     *response.version_mut() = Version::HTTP_11;
     let open = (port == AGENT_PORT).then(|| link.open_reply());
     Ok(response.map(|body| {
         Body::new(body.map_frame(move |frame| {
-            let _held = &open;
+            let _held = (&open, &stream);
             frame
         }))
     }))
@@ -119,18 +126,21 @@ pub async fn tunnel(State(node): State<Node>, Name(id): Name, mut request: Reque
         return Err(Error::invalid(format!("send `Connection: upgrade` and `Upgrade: {TUNNEL_PROTOCOL}`")));
     }
     let link = node.link(&id).await?;
+    let stream = link.open_stream()?;
     let guest = link.connect(port).await.map_err(|error| unreachable(&link, port, error).about(&id))?;
-    join(&link, hyper::upgrade::on(&mut request), async { Some(guest) });
+    join(&link, stream, hyper::upgrade::on(&mut request), async { Some(guest) });
     Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, TUNNEL_PROTOCOL)]).into_response())
 }
 
 /// Copies both ways, passing on each half-close, until both ends have closed or the run is over.
 fn join<T: AsyncRead + AsyncWrite + Unpin + Send>(
     link: &Link,
+    stream: impl Send + 'static,
     client: OnUpgrade,
     guest: impl Future<Output = Option<T>> + Send + 'static,
 ) {
     tokio::spawn(link.cut().run_until_cancelled_owned(async {
+        let _held = stream;
         if let (Ok(client), Some(mut guest)) = tokio::join!(client, guest) {
             let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut guest).await;
         }

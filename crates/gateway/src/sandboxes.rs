@@ -54,9 +54,7 @@ async fn describe_fully(node: &Node, gateway: &Gateway, record: Record) -> Resul
     let (state, storage) = match &record.state {
         aenv_catalog::State::Running { .. } => (wire::State::Running, None),
         aenv_catalog::State::Paused { snapshot } => (wire::State::Paused, Some(storage::of(node, *snapshot).await?)),
-        aenv_catalog::State::Ended { ending, cause } => {
-            return Err(aenv_node::Error::ended(&record.id, *ending, cause).into());
-        }
+        aenv_catalog::State::Ended { .. } => return Err(aenv_node::Error::ended(&record).into()),
     };
     let on_timeout = if record.on_timeout == OnTimeout::Kill { wire::OnTimeout::Kill } else { wire::OnTimeout::Pause };
     let pause_mode = if record.paused_with_memory { wire::PauseMode::Full } else { wire::PauseMode::Filesystem };
@@ -277,6 +275,16 @@ pub async fn rollback(
     Body(request): Body<wire::Rollback>,
 ) -> Result<Json<wire::Sandbox>> {
     Ok(Json(describe(&gateway, &node.rollback(&id, &request.snapshot_id, phases).await?)))
+}
+
+pub async fn restore(
+    State(node): State<Node>,
+    Name(id): Name,
+    Extension(phases): Extension<Phases>,
+    gateway: Shared,
+    Body(request): Body<wire::Connect>,
+) -> Result<Json<wire::Sandbox>> {
+    Ok(Json(describe(&gateway, &node.restore(&id, timeout(request.timeout)?, phases).await?)))
 }
 
 pub async fn list(State(node): State<Node>, gateway: Shared, Query(query): Query<ListQuery>) -> Result<Response> {

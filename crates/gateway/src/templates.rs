@@ -22,6 +22,9 @@ use crate::{
     extract::{Body, Name, Query, page, paging},
 };
 
+/// Twice the size of an image's filesystem, since layers can replace what lower ones hold.
+const LARGEST_ARCHIVE: u64 = 128 << 30;
+
 fn describe(Template { id, name, created_at, tags, build_count, build }: Template) -> wire::Template {
     let manifest = build.snapshot.manifest;
     wire::Template {
@@ -109,7 +112,13 @@ pub async fn import(
     // A file without a name leaves nothing behind, however this ends.
     let mut file = tokio::fs::File::from_std(tempfile::tempfile_in(node.home().local())?);
     let mut pieces = body.into_data_stream().map_err(|error| Error::invalid(format!("the upload broke off: {error}")));
+    let mut size = 0;
     while let Some(piece) = pieces.try_next().await? {
+        size += piece.len() as u64;
+        if size > LARGEST_ARCHIVE {
+            let message = format!("the archive is over {} GiB, which no image here can be", LARGEST_ARCHIVE >> 30);
+            return Err(Error::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+        }
         file.write_all(&piece).await?;
     }
     file.flush().await?;

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use aenv_api::agent::connect::parse;
-use aenv_api::control::{CLOCK_PATH, Clock, Drive, FREEZE_PATH, INIT_PATH, Init, SYNC_PATH, THAW_PATH};
+use aenv_api::control::{CLOCK_PATH, Clock, Drive, FREEZE_PATH, INIT_PATH, Init, SYNC_PATH, THAW_PATH, TRIM_PATH};
 use rustix::time::{ClockId, Timespec, clock_settime};
 use tokio::sync::Mutex;
 
@@ -18,6 +18,7 @@ use crate::boot::localhost::Localhost;
 use crate::boot::network::Interface;
 use crate::error::{Code, Context, Error, Result, blocking, checked};
 use crate::paths::make_directories;
+use crate::process::Cgroups;
 use crate::server::Connection;
 
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
@@ -30,10 +31,14 @@ pub async fn call(agent: &Agent, connection: &Connection, path: &str, body: &[u8
     match (path, &agent.machine) {
         (INIT_PATH, _) => init(agent, connection, parse(body)?).await,
         (CLOCK_PATH, Some(_)) => set_clock(parse(body)?),
-        (SYNC_PATH, Some(machine)) => machine.for_each_filesystem(|it| Ok(rustix::fs::syncfs(&it.top)?), "sync").await,
+        (SYNC_PATH, Some(machine)) => machine.sync().await,
         (FREEZE_PATH, Some(machine)) => machine.for_each_filesystem(|it| it.set_frozen(true), "freeze").await,
         (THAW_PATH, Some(machine)) => machine.thaw().await,
-        (CLOCK_PATH | SYNC_PATH | FREEZE_PATH | THAW_PATH, None) => Ok(()),
+        (TRIM_PATH, Some(machine)) => {
+            machine.sync().await?;
+            blocking(|| Cgroups::trim().or_reply("free cached files")).await
+        }
+        (CLOCK_PATH | SYNC_PATH | FREEZE_PATH | THAW_PATH | TRIM_PATH, None) => Ok(()),
         _ => Err(Error::new(Code::Unimplemented, format!("this agent has no {path}; rebuild the template"))),
     }
 }
@@ -156,6 +161,10 @@ impl Machine {
             checked(libc::ioctl(self.random.as_raw_fd(), RNDADDENTROPY, &raw const entropy))?;
             checked(libc::ioctl(self.random.as_raw_fd(), RNDRESEEDCRNG, 0))
         }
+    }
+
+    async fn sync(&self) -> Result<()> {
+        self.for_each_filesystem(|it| Ok(rustix::fs::syncfs(&it.top)?), "sync").await
     }
 
     async fn for_each_filesystem(&self, work: fn(&mut Filesystem) -> io::Result<()>, verb: &'static str) -> Result<()> {

@@ -79,10 +79,19 @@ async fn respond(agent: Rc<Agent>, connection: Rc<Connection>, request: Request<
     let content_type = head.headers.get(CONTENT_TYPE).map(|value| value.as_bytes());
     let is_stream = content_type.is_some_and(|value| value.starts_with(STREAM_CONTENT_TYPE.as_bytes()));
     let identity = agent.identity.borrow().clone();
-    route(Call { agent, connection, identity, head, body }).await.unwrap_or_else(|error| match (is_rpc, is_stream) {
-        (true, true) => reply::frames(encode_end(Err(error))),
-        (true, false) => reply::with_status(error.code.http_status(), reply::json(&error)),
-        (false, _) => reply::plain_error(error),
+    let has_body = !hyper::body::Body::is_end_stream(&body);
+    route(Call { agent, connection, identity, head, body }).await.unwrap_or_else(|error| {
+        // A body that was not read ends the connection, and the host must hear that before it sends another request.
+        let closes = has_body && (!is_rpc || matches!(error.code, Code::Unauthenticated | Code::Unimplemented));
+        let mut reply = match (is_rpc, is_stream) {
+            (true, true) => reply::frames(encode_end(Err(error))),
+            (true, false) => reply::with_status(error.code.http_status(), reply::json(&error)),
+            (false, _) => reply::plain_error(error),
+        };
+        if closes {
+            reply.headers_mut().insert(hyper::header::CONNECTION, hyper::header::HeaderValue::from_static("close"));
+        }
+        reply
     })
 }
 

@@ -4,6 +4,7 @@
 //! [`Image::apply_layer`] applies one layer to it by streaming the blob into a child process, which runs
 //! [`run_converter`]. An overlaybd image needs no conversion ([`Image::overlaybd_layers`]), and [`push`] publishes one.
 
+mod allowed;
 mod apply;
 mod archive;
 mod converter;
@@ -18,6 +19,7 @@ mod registry;
 mod source;
 mod tarball;
 
+pub use allowed::AllowedRegistries;
 pub use converter::run_converter;
 pub use error::{Error, ErrorKind};
 pub use format::format_disk;

@@ -28,6 +28,11 @@ impl Namespace {
         blocking(|| Self::create(ETHERNET_MTU).map_err(explain_privileges)).await
     }
 
+    /// The one user besides root who may open the tap. No other namespace on the host has the same.
+    pub fn user(&self) -> io::Result<u32> {
+        Ok(user_of(rustix::fs::fstat(&*self.0)?.st_ino))
+    }
+
     /// Connects to a port of the guest, with `TCP_NODELAY` set.
     pub async fn connect(&self, port: u16) -> io::Result<TcpStream> {
         let socket = self.enter(TcpSocket::new_v4)?;
@@ -99,13 +104,22 @@ impl Drop for Return {
     }
 }
 
+/// No two live namespaces have the same inode, whichever servers made them.
+fn user_of(inode: u64) -> u32 {
+    // Above the ranges that distributions and container engines hand out.
+    const FIRST_USER: u32 = 0x7800_0000;
+    FIRST_USER + (inode as u32 & 0xff_ffff)
+}
+
 fn create_tap() -> io::Result<fs_err::File> {
+    let owner = libc::c_ulong::from(user_of(rustix::fs::stat(CURRENT)?.st_ino));
     let device = fs_err::File::options().read(true).write(true).open(TUN_DEVICE)?;
     let mut request = tap_request();
     request.ifr_ifru.ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as i16;
-    // SAFETY: the first call reads and writes one `ifreq`, which outlives it; the second takes a plain integer.
+    // SAFETY: the first call reads and writes one `ifreq`, which outlives it; the others take plain integers.
     let failed = unsafe {
         libc::ioctl(device.as_raw_fd(), libc::TUNSETIFF, &raw mut request) < 0
+            || libc::ioctl(device.as_raw_fd(), libc::TUNSETOWNER, owner) < 0
             || libc::ioctl(device.as_raw_fd(), libc::TUNSETPERSIST, 1 as libc::c_ulong) < 0
     };
     if failed { Err(io::Error::last_os_error()) } else { Ok(device) }

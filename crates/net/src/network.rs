@@ -29,6 +29,7 @@ pub struct Network {
     pub(crate) pool: Pool,
     pub(crate) forwarder: Forwarder,
     pub(crate) endpoints: Arc<Endpoints>,
+    pub(crate) rate: Option<u64>,
     mtu: u32,
 }
 
@@ -47,6 +48,11 @@ impl Network {
     pub async fn remove(state_dir: &Path) -> Result<()> {
         let state_dir = state_dir.to_owned();
         blocking(move || Host::lock(&state_dir)?.remove().map_err(explain_privileges)).await
+    }
+
+    /// Bounds what each new slot sends to the outside, and what it receives from there.
+    pub fn with_rate(self, bytes_per_second: u64) -> Self {
+        Self { rate: Some(bytes_per_second), ..self }
     }
 
     /// The MTU that guests should use.
@@ -163,7 +169,7 @@ impl Host {
         let linked: BTreeSet<u32> = self.links.iter().filter_map(|link| home.index_of_link(&link.name)).collect();
         conntrack::forget_where(|source| home.index_of_address(source).is_some_and(|index| !linked.contains(&index)))
             .context("cannot clear connection tracking; load it with `modprobe nf_conntrack_netlink`")?;
-        Ok(Network { home, pool: Pool::new(&linked), forwarder: Forwarder::new(), endpoints, mtu })
+        Ok(Network { home, pool: Pool::new(&linked), forwarder: Forwarder::new(), endpoints, rate: None, mtu })
     }
 
     fn remove(mut self) -> Result<()> {

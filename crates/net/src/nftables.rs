@@ -207,6 +207,12 @@ impl Rule {
         protocol.original(libc::NFT_CT_PROTO_DST).compare(NFT_CMP_EQ, &port.to_be_bytes())
     }
 
+    /// Matches the packets beyond a rate, which a second's worth may exceed.
+    pub fn beyond(self, bytes_per_second: u64) -> Self {
+        let rate = Body::default().bytes(1, &bytes_per_second.to_be_bytes()).bytes(2, &1_u64.to_be_bytes());
+        self.expression("limit", rate.big_endian(4, libc::NFT_LIMIT_PKT_BYTES).big_endian(5, libc::NFT_LIMIT_F_INV))
+    }
+
     pub fn reset_tcp(self) -> Self {
         let tcp = self.meta(libc::NFT_META_L4PROTO).compare(NFT_CMP_EQ, &[libc::IPPROTO_TCP as u8]);
         tcp.expression("reject", Body::default().big_endian(1, libc::NFT_REJECT_TCP_RST))

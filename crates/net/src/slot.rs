@@ -124,8 +124,9 @@ impl Slot {
 
         let (mut inside, mut netfilter) = namespace.enter(|| Ok((Netlink::route()?, Netlink::netfilter()?)))?;
         let (tap, veth) = (name_to_index(&inside, TAP_NAME)?, name_to_index(&inside, VETH_NAME)?);
-        slot_rules::install(&mut netfilter, tap, veth, slot_address)
-            .context("cannot install a sandbox's firewall rules; check that `modprobe -a nft_nat nft_ct` works")?;
+        slot_rules::install(&mut netfilter, tap, veth, slot_address, network.rate).context(
+            "cannot install a sandbox's firewall rules; check that `modprobe -a nft_nat nft_ct nft_limit` works",
+        )?;
 
         route::disable_ipv6(&name)?;
         let outer = route::bring_up(name_to_index(&host, &name)?, host_address, 31, slot_address, SLOT_MAC);

@@ -13,7 +13,7 @@ use crate::nftables::{Rule, Table, commit};
 const TABLE: Table = Table::ipv4("sandbox");
 
 /// Installs the rules in one transaction, through a netfilter socket of the namespace.
-pub fn install(netlink: &mut Netlink, tap: u32, veth: u32, address: Ipv4Addr) -> io::Result<()> {
+pub fn install(netlink: &mut Netlink, tap: u32, veth: u32, address: Ipv4Addr, rate: Option<u64>) -> io::Result<()> {
     let (tap, veth) = (tap.to_ne_bytes(), veth.to_ne_bytes());
     let guest = GUEST_ADDRESS.octets();
     let to_resolver = |protocol: i32| {
@@ -49,5 +49,10 @@ pub fn install(netlink: &mut Netlink, tap: u32, veth: u32, address: Ipv4Addr) ->
     batch.extend(TABLE.hook("prerouting", "filter", libc::NF_INET_PRE_ROUTING, libc::NF_IP_PRI_FILTER, arriving));
     batch.extend(TABLE.hook("input", "filter", libc::NF_INET_LOCAL_IN, libc::NF_IP_PRI_FILTER, local));
     batch.extend(TABLE.hook("postrouting", "nat", libc::NF_INET_POST_ROUTING, libc::NF_IP_PRI_NAT_SRC, leaving));
+    if let Some(rate) = rate {
+        let excess = [tap, veth]
+            .map(|link| Rule::default().meta(NFT_META_IIF).compare(NFT_CMP_EQ, &link).beyond(rate).verdict(NF_DROP));
+        batch.extend(TABLE.hook("rate", "filter", libc::NF_INET_FORWARD, libc::NF_IP_PRI_FILTER + 1, excess));
+    }
     commit(netlink, batch)
 }

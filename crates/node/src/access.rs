@@ -10,7 +10,9 @@ use aenv_api::{
 use aenv_catalog::{Sandbox as Record, State};
 use jiff::Timestamp;
 
-use crate::{Error, ErrorKind, Link, Node, Result, metrics::Meter, sandbox::log};
+use crate::{
+    Error, ErrorKind, Link, Node, Result, density::Ticket, metrics::Meter, restraint::Restraint, sandbox::log,
+};
 
 /// The longest that expiry goes without a look at the catalog, in case the clock was set or the last look failed.
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
@@ -22,6 +24,14 @@ pub struct Entrance {
     /// As it was when the entrance opened. Its tokens and its rules for ports never change.
     pub record: Arc<Record>,
     pub(crate) meter: Arc<Meter>,
+    pub(crate) restraint: Arc<Restraint>,
+}
+
+impl Entrance {
+    /// Whether the node has stopped the guest's CPUs for the moment.
+    pub fn is_parked(&self) -> bool {
+        self.restraint.is_parked()
+    }
 }
 
 impl Node {
@@ -30,15 +40,39 @@ impl Node {
     pub async fn entrance(
         &self,
         id: &str,
-        admits: impl FnOnce(&Record) -> bool + Send + 'static,
+        admits: impl Fn(&Record) -> bool + Send + Sync + 'static,
     ) -> Result<Option<Entrance>> {
         if let Some(entrance) = self.tasks.entrance(id) {
             return Ok(admits(&entrance.record).then_some(entrance));
         }
+        let ticket = self.admit_if_paused(id, |record| record.auto_resume && admits(record)).await?;
         let entrance = self.tasks.ask(id, |sandbox| {
-            Box::pin(async { if admits(sandbox.record()) { sandbox.wake().await.map(Some) } else { Ok(None) } })
+            Box::pin(async move {
+                if !admits(sandbox.record()) {
+                    return Ok(None);
+                }
+                let (was_running, entrance) = (sandbox.is_running(), sandbox.wake().await?);
+                ticket.filter(|_| !was_running).into_iter().for_each(Ticket::spend);
+                Ok(Some(entrance))
+            })
         });
         entrance.await
+    }
+
+    /// Waits for room to resume a sandbox. That is done outside its queue, so that it can be deleted meanwhile.
+    pub(crate) async fn admit_if_paused(&self, id: &str, resumes: impl Fn(&Record) -> bool) -> Result<Option<Ticket>> {
+        if self.tasks.entrance(id).is_some() {
+            return Ok(None);
+        }
+        if let Some(ticket) = self.services.admission.try_admit() {
+            return Ok(Some(ticket));
+        }
+        match self.catalog().sandbox(id).await? {
+            Some(record) if matches!(record.state, State::Paused { .. }) && resumes(&record) => {
+                self.services.admit().await.map(Some)
+            }
+            _ => Ok(None),
+        }
     }
 
     /// Like [`Self::entrance`], but gives none for a paused sandbox.
@@ -51,7 +85,8 @@ impl Node {
 
     /// Fails if the sandbox runs and its agent does not answer.
     pub async fn check_health(&self, id: &str) -> Result<()> {
-        let Some(Entrance { link, record, .. }) = self.entrance_if_running(id).await? else { return Ok(()) };
+        let entrance = self.entrance_if_running(id).await?.filter(|entrance| !entrance.is_parked());
+        let Some(Entrance { link, record, .. }) = entrance else { return Ok(()) };
         if link.ask_agent(HEALTH_PATH, &record.access_token).await.is_some() || link.cut().is_cancelled() {
             return Ok(());
         }

@@ -9,13 +9,15 @@ use std::{
 
 use aenv_api::template::RegistryCredentials;
 use aenv_store::{LocalBlobs, Location, Pin};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::task::spawn_blocking;
 use uuid::Uuid;
 
 use crate::services::Services;
+
+const LOGINS_VERSION: u64 = 1;
 
 impl Services {
     /// Tells the block server where those blobs are that have no local file. Fails if one is nowhere.
@@ -77,11 +79,16 @@ impl Logins {
     pub fn open(path: PathBuf) -> Result<Self> {
         let by_repository = match fs_err::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => BTreeMap::new(),
-            json => {
-                serde_json::from_slice(&json?).with_context(|| format!("{} is damaged; delete it", path.display()))?
-            }
+            json => Self::parse(&json?).with_context(|| format!("cannot use {}", path.display()))?,
         };
         Ok(Self { path, by_repository: Mutex::new(by_repository) })
+    }
+
+    fn parse(json: &[u8]) -> Result<BTreeMap<String, RegistryCredentials>> {
+        let mut file: serde_json::Value = serde_json::from_slice(json).context("it is damaged; delete it")?;
+        ensure!(file["version"].as_u64() <= Some(LOGINS_VERSION), "a newer aenv wrote it; upgrade aenv");
+        let logins = file.get_mut("logins").map(serde_json::Value::take).unwrap_or_default();
+        serde_json::from_value(logins).context("it is damaged; delete it")
     }
 
     pub fn remember(&self, repository: &str, login: RegistryCredentials) -> io::Result<()> {
@@ -89,7 +96,7 @@ impl Logins {
         logins.insert(repository.to_owned(), login);
         let partial = self.path.with_extension("partial");
         let mut file = std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
-        file.write_all(&serde_json::to_vec(&*logins)?)?;
+        file.write_all(&serde_json::to_vec(&serde_json::json!({"version": LOGINS_VERSION, "logins": *logins}))?)?;
         file.sync_all()?;
         fs_err::rename(partial, &self.path)
     }
@@ -97,5 +104,18 @@ impl Logins {
     fn find(&self, location: &Location) -> Option<RegistryCredentials> {
         let Location::Registry { repository, .. } = location else { return None };
         self.by_repository.lock().get(repository).cloned()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_format_of_logins_opens_and_a_newer_one_is_refused() {
+        let logins =
+            Logins::parse(br#"{"version":1,"logins":{"a.test/x":{"username":"me","password":"pw"}}}"#).unwrap();
+        assert_eq!(serde_json::json!(logins["a.test/x"])["password"], "pw");
+        assert!(Logins::parse(br#"{"version":2}"#).err().unwrap().to_string().contains("newer"));
     }
 }

@@ -1,32 +1,30 @@
 //! Taking a snapshot of a run: freeze, seal what changed, and let the guest go on before anything is synced.
 
 use std::{
-    collections::HashMap,
-    io::{self, Write},
-    os::fd::AsRawFd,
+    io::Write,
     time::{Duration, Instant},
 };
 
 use aenv_api::control;
 use aenv_block::ExportId;
-use aenv_overlaybd::LayerWriter;
 use aenv_store::{
-    LocalBlobs, Manifest, Pin,
+    Manifest, Pin,
     manifest::{Memory, VERSION},
 };
-use aenv_vm::{MappedMemory, PAGE_SIZE};
 use anyhow::{Context, Result, bail};
 use futures::future::join_all;
-use twox_hash::XxHash3_128;
-use uuid::Uuid;
 
 use crate::{
-    Phases, agent, blobs,
+    Error, ErrorKind, Phases, agent, blobs,
     chain::Chain,
+    pages::copy_staged,
     run::Run,
     services::Services,
     snapshot::{Pinned, reference},
 };
+
+/// The free bytes below which no guest is frozen.
+const LEAST_DISK: u64 = 32 << 20;
 
 /// What becomes of the guest once it is captured.
 #[derive(Clone, Copy, PartialEq)]
@@ -40,19 +38,57 @@ impl Run {
     /// Returns a snapshot that is safe on disk. After a failure the guest may be frozen, and nothing is lost: whatever
     /// was sealed is part of the next snapshot.
     pub async fn capture(&mut self, with_memory: bool, then: Then, phases: &Phases) -> Result<Pinned> {
+        self.prepare_capture(with_memory).await?;
+        let snapshot = self.capture_unsynced(with_memory, then, phases).await?;
+        self.sync().await?;
+        phases.mark("sync");
+        if then == Then::Continue {
+            self.tidy();
+        }
+        Ok(snapshot)
+    }
+
+    /// Fails, without touching the guest, if a capture is bound to.
+    pub fn check_capture(&self) -> Result<()> {
         if let Some(reason) = &self.spoiled {
             bail!("{reason}");
         }
-        self.shorten().await?;
-        let (mut layers, devices): (Vec<_>, _) =
-            (self.chains.iter().map(|_| self.services.pins.reserve()).collect(), self.services.pins.reserve());
-        self.write_record(&layers)?;
+        // A guest's writes wait for a full disk, and freezing it would wait for them.
+        let (free, _) = self.services.gauge.disk();
+        if free < LEAST_DISK {
+            let message = format!("the host's disk has only {} MiB free; free some, and try again", free >> 20);
+            bail!(Error::new(ErrorKind::Unavailable, message).with_code("disk_full"));
+        }
+        Ok(())
+    }
+
+    pub async fn prepare_capture(&mut self, with_memory: bool) -> Result<()> {
+        self.check_capture()?;
+        // A restored guest has all its memory.
+        self.set_balloon(0).await?;
+        if !with_memory {
+            self.unpark().await?;
+        }
+        self.shorten().await
+    }
+
+    pub async fn capture_unsynced(&mut self, with_memory: bool, then: Then, phases: &Phases) -> Result<Pinned> {
+        let reserve = || self.services.pins.reserve();
+        let (mut layers, staged, devices): (Vec<_>, _, _) =
+            (self.chains.iter().map(|_| reserve()).collect(), reserve(), reserve());
+        self.write_record(&[&layers[..], std::slice::from_ref(&staged)].concat())?;
         let memory = layers.pop().context("a run has a chain of memory")?;
+        // At worst all of the guest's memory is staged.
+        let room = self.services.admission.spare(self.origin.shape().memory_bytes());
+        // What a failure left staged must not end up above newer pages in the sink.
+        let stage = with_memory && self.machine.parts.sink.is_some();
+        let stage = stage && (room.is_some() || !self.machine.vm.staged()?.is_empty()?);
+        let room = room.filter(|_| stage);
         phases.mark("prepare");
 
         let frozen_at = Instant::now();
         let state = match with_memory {
-            true => Some(self.save_machine(layers, memory, then, phases).await?),
+            true => Some(self.save_machine(layers, memory, stage, then, phases).await?),
             false => {
                 // Without the memory, whatever the guest has only cached would be missing.
                 self.tell(control::FREEZE_PATH).await?;
@@ -68,15 +104,15 @@ impl Run {
             phases.mark("thaw");
             self.catch_up(frozen_at.elapsed());
         }
+        if stage {
+            self.keep_staged(staged, then).await.context("cannot save the guest's memory")?;
+            drop(room);
+            phases.mark("copy");
+        }
 
         if let Some(state) = &state {
             self.services.pins.blobs().create(devices.id(), |mut file| file.write_all(state))?;
             self.unsynced.push(devices.clone());
-        }
-        self.sync().await?;
-        phases.mark("sync");
-        if then == Then::Continue {
-            self.tidy();
         }
         let mut manifest =
             Manifest { version: VERSION, defaults: self.defaults.clone(), ..self.origin.manifest.clone() };
@@ -97,11 +133,11 @@ impl Run {
 
     /// Lets the guest go on after a capture. It does no harm if the guest was not frozen.
     pub async fn thaw(&mut self, with_memory: bool) -> Result<()> {
-        if with_memory { self.machine.vm.resume().await } else { self.tell(control::THAW_PATH).await }
+        if with_memory { self.go_on().await } else { self.tell(control::THAW_PATH).await }
     }
 
     /// A guest's clock may stand still while it is frozen. Once that adds up, it is set again in the background.
-    fn catch_up(&mut self, frozen: Duration) {
+    pub fn catch_up(&mut self, frozen: Duration) {
         self.lag += frozen;
         if self.lag > agent::CLOCK_TOLERANCE {
             let link = self.link.clone();
@@ -116,7 +152,14 @@ impl Run {
     }
 
     /// Saves devices, memory and disks as of one moment, and returns the devices' state.
-    async fn save_machine(&mut self, disks: Vec<Pin>, memory: Pin, then: Then, phases: &Phases) -> Result<Vec<u8>> {
+    async fn save_machine(
+        &mut self,
+        disks: Vec<Pin>,
+        memory: Pin,
+        stage: bool,
+        then: Then,
+        phases: &Phases,
+    ) -> Result<Vec<u8>> {
         let (services, parts, vm) = (&self.services, &self.machine.parts, &mut self.machine.vm);
         vm.pause().await?;
         phases.mark("freeze");
@@ -124,7 +167,7 @@ impl Run {
         let (state, mut sealed, memory) = match parts.sink {
             Some(sink) => {
                 // The hypervisor forgets what it wrote, but the sink keeps it until a seal succeeds.
-                let state = vm.save().await?;
+                let state = vm.save(stage).await?;
                 phases.mark("dump");
                 let (disks, memory) = tokio::join!(disks, seal(services, sink, memory));
                 (Ok(state), disks, memory)
@@ -137,7 +180,7 @@ impl Run {
                 let copy = tokio::task::spawn_blocking(move || {
                     saved.save(mapped, &blobs, memory.id(), size, then).map(|()| (saved, memory))
                 });
-                let (state, disks, copy) = tokio::join!(vm.save(), disks, copy);
+                let (state, disks, copy) = tokio::join!(vm.save(false), disks, copy);
                 let memory = copy.unwrap_or_else(|error| Err(error.into())).context("cannot save the guest's memory");
                 let memory = memory.map(|(saved, layer)| {
                     self.saved_pages = saved;
@@ -148,6 +191,21 @@ impl Run {
         };
         sealed.push(memory);
         self.extend(sealed).and(state)
+    }
+
+    /// Turns the staged pages into a layer, above any that the sink held.
+    async fn keep_staged(&mut self, layer: Pin, then: Then) -> Result<()> {
+        let (staged, blobs, id) = (self.machine.vm.staged()?, self.services.pins.blobs().clone(), layer.id());
+        let size = self.origin.shape().memory_bytes();
+        let staged =
+            tokio::task::spawn_blocking(move || copy_staged(&staged, &blobs, id, size).map(|()| staged)).await??;
+        self.unsynced.push(layer.clone());
+        self.chains.last_mut().context("a run has a chain of memory")?.push(layer);
+        // Freeing the pages takes a while, and those of a guest that ends go with it. Any that stay are saved again.
+        if then == Then::Continue {
+            tokio::task::spawn_blocking(move || staged.clear()).await??;
+        }
+        Ok(())
     }
 
     /// What was sealed belongs to its chain, whatever else failed. Returns the first failure.
@@ -166,7 +224,7 @@ impl Run {
         result
     }
 
-    async fn sync(&mut self) -> Result<()> {
+    pub async fn sync(&mut self) -> Result<()> {
         if let Err(error) = blobs::sync(self.services.pins.blobs(), self.unsynced.iter().map(Pin::id)).await {
             // The kernel reports lost writes only once, so a second attempt would succeed and mean nothing.
             if !blobs::is_passing(&error) {
@@ -207,46 +265,5 @@ pub async fn seal(services: &Services, export: ExportId, layer: Pin) -> Result<O
         // Only the reply was lost.
         Err(_) if services.pins.blobs().path(layer.id()).exists() => Ok(Some(layer)),
         sealed => Ok(sealed.context("cannot seal the sandbox's changes")?.then_some(layer)),
-    }
-}
-
-/// For an engine that does not track changes. The host's kernel knows only which pages were written since the restore,
-/// so this holds a 128-bit hash of each page as the run last saved it.
-#[derive(Default)]
-pub struct SavedPages(HashMap<u64, [u64; 2]>);
-
-impl SavedPages {
-    fn save(&mut self, memory: MappedMemory, blobs: &LocalBlobs, layer: Uuid, size: u64, then: Then) -> io::Result<()> {
-        let written = memory.written()?;
-        let compare = then == Then::Continue || !self.0.is_empty();
-        blobs.create(layer, |file| {
-            let descriptor = file.as_raw_fd();
-            let mut writer = LayerWriter::create(file, layer, size)?;
-            written.read(|ranges, mut bytes| {
-                for range in ranges {
-                    let pages = bytes.split_off(..(range.end - range.start) as usize).unwrap_or_default();
-                    let mut unwritten = 0;
-                    for start in (0..pages.len()).step_by(PAGE_SIZE as usize).filter(|_| compare) {
-                        let end = start + PAGE_SIZE as usize;
-                        if !self.has_changed(range.start + start as u64, &pages[start..end]) {
-                            writer.write_sparse(range.start + unwritten as u64, &pages[unwritten..start])?;
-                            unwritten = end;
-                        }
-                    }
-                    writer.write_sparse(range.start + unwritten as u64, &pages[unwritten..])?;
-                }
-                // SAFETY: the writer keeps the descriptor open, and the call touches no memory. It only starts writing
-                // back, so that the disk works while the copying goes on.
-                unsafe { libc::sync_file_range(descriptor, 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
-                Ok(())
-            })?;
-            writer.finish().map(drop)
-        })
-    }
-
-    fn has_changed(&mut self, offset: u64, page: &[u8]) -> bool {
-        let hash = XxHash3_128::oneshot(page);
-        let hash = [(hash >> 64) as u64, hash as u64];
-        self.0.insert(offset, hash) != Some(hash)
     }
 }

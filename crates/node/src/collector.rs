@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use crate::services::Services;
 
-/// How long the cause of a sandbox's end can be asked for.
+/// How long the cause of a sandbox's end can be asked for, and one that failed can be restored.
 const REMEMBER_ENDED: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Default)]
@@ -36,7 +36,10 @@ pub async fn run(services: Arc<Services>, mut candidates: mpsc::UnboundedReceive
             biased;
             Some(blob) = candidates.recv() => services.jobs.track_future(collect(&services, blob)).await,
             () = services.collector.finishing.cancelled() => return,
-            _ = hourly.tick() => services.catalog.forget_ended(Timestamp::now() - REMEMBER_ENDED).await.map_err(Into::into),
+            _ = hourly.tick() => {
+                let forgotten = services.catalog.forget_ended(Timestamp::now() - REMEMBER_ENDED).await;
+                forgotten.map(|released| services.release(released)).map_err(Into::into)
+            }
         };
         if let Err(error) = result {
             tracing::warn!("cannot remove unused data: {error:#}");

@@ -161,6 +161,8 @@ async fn convert(
     let lease = Lease::new(services, aenv_api::id::short());
     let disk =
         services.block.open(&lease.name, Kind::Disk, DISK_SIZE, Some(parents.iter().map(Pin::id).collect())).await?;
+    // A conversion that fills the host's disk should fail, and so free it.
+    services.block.abandon(&lease.name).await?;
     write(&services.block.path(disk)).await?;
     let layer = seal(services, disk, services.pins.reserve()).await?.context("the converter wrote nothing")?;
     sync(services.pins.blobs(), [layer.id()]).await?;

@@ -1,6 +1,6 @@
 //! Failures, sorted by the reply that they deserve.
 
-use aenv_api::observation::Ending;
+use aenv_catalog::{Sandbox as Record, State};
 use aenv_vm::Shape;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -33,12 +33,18 @@ impl Error {
         Self { kind, message: message.into(), code: None }
     }
 
-    pub fn with_code(self, code: &'static str) -> Self {
-        Self { code: Some(code), ..self }
+    pub fn with_code(self, code: impl Into<Option<&'static str>>) -> Self {
+        Self { code: code.into(), ..self }
     }
 
-    pub fn ended(id: &str, ending: Ending, cause: &str) -> Self {
-        Self::no_sandbox(id, Some(cause)).with_code(ending.code())
+    /// The answer about a sandbox that has ended.
+    pub fn ended(record: &Record) -> Self {
+        let (id, State::Ended { ending, cause, last }) = (&record.id, &record.state) else {
+            return Self::no_sandbox(&record.id, None);
+        };
+        let advice =
+            last.map(|_| format!("; `aenv restore {id}` starts it from its last snapshot")).unwrap_or_default();
+        Self::no_sandbox(id, Some(&format!("{cause}{advice}"))).with_code(ending.code())
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {

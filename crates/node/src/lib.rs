@@ -15,6 +15,7 @@ mod capture;
 mod chain;
 mod collector;
 mod convert;
+mod density;
 mod error;
 mod home;
 mod link;
@@ -22,12 +23,14 @@ mod machine;
 mod metrics;
 mod names;
 mod origin;
+mod pages;
 mod phases;
 mod pool;
 mod publisher;
 mod pull;
 mod push;
 mod recovery;
+mod restraint;
 mod run;
 mod sandbox;
 mod services;
@@ -41,7 +44,6 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use aenv_api::{
     node::NodeInfo,
-    observation::Ending,
     template::{NewTemplate, PullEvent},
 };
 use aenv_catalog::{Build, Catalog, OnTimeout, Options, Reference, Sandbox as Record};
@@ -51,6 +53,7 @@ use tokio::sync::mpsc;
 pub use crate::{
     access::Entrance,
     build::{BuildLimits, LARGEST_UPLOAD, Uploads},
+    density::Limits,
     error::{Error, ErrorKind, Result},
     home::Home,
     link::Link,
@@ -60,7 +63,7 @@ pub use crate::{
     sandbox::Connect,
     services::{Config, MODULES_SIZE},
 };
-use crate::{run::Supply, services::Services, tasks::Tasks};
+use crate::{density::Ticket, run::Supply, services::Services, tasks::Tasks};
 
 /// A request for a new sandbox.
 pub struct Create {
@@ -102,6 +105,9 @@ impl Node {
         let builds = build::Builds::open(services.clone(), build_limits).await;
         let node = Self { services, tasks, builds };
         tokio::spawn(node.clone().expire_paused());
+        if !stopping {
+            tokio::spawn(density::govern(node.clone()));
+        }
         Ok(node)
     }
 
@@ -156,16 +162,22 @@ impl Node {
 
     pub async fn create(&self, request: Create, phases: Phases) -> Result<Record> {
         names::check_environment(&request.env)?;
+        names::check_metadata(&request.metadata)?;
         sandbox::options::check(&request.options)?;
         let origin = origin::resolve(&self.services, &request).await?;
         phases.mark("catalog");
+        let ticket = self.services.admit().await?;
+        phases.mark("queue");
         let (record, snapshot) = (sandbox::new_record(&origin, &request), origin.snapshot);
-        self.tasks.start(record, snapshot, Supply::Pooled, request.timeout, phases).await
+        self.tasks.start(record, snapshot, Supply::Pooled, request.timeout, phases, ticket).await
     }
 
     /// Resumes a sandbox if it is paused, and says whether it was.
     pub async fn connect(&self, id: &str, request: Connect, phases: Phases) -> Result<(Record, bool)> {
-        self.tasks.ask(id, |sandbox| Box::pin(sandbox.connect(request, phases))).await
+        let ticket = self.admit_if_paused(id, |_| true).await?;
+        let connected = self.tasks.ask(id, |sandbox| Box::pin(sandbox.connect(request, phases))).await;
+        ticket.filter(|_| matches!(connected, Ok((_, true)))).into_iter().for_each(Ticket::spend);
+        connected
     }
 
     pub async fn set_timeout(&self, id: &str, timeout: Duration) -> Result<()> {
@@ -178,7 +190,16 @@ impl Node {
     }
 
     pub async fn delete(&self, id: &str) -> Result<()> {
-        self.tasks.ask(id, |sandbox| Box::pin(sandbox.end(Ending::Deleted, "it was deleted".to_owned()))).await
+        self.tasks.insist(id, |sandbox| Box::pin(sandbox.delete())).await
+    }
+
+    /// Starts a sandbox that has failed from its last snapshot, under the same ID and token.
+    pub async fn restore(&self, id: &str, timeout: Duration, phases: Phases) -> Result<Record> {
+        let ticket = self.services.admit().await?;
+        self.tasks
+            .insist(id, move |sandbox| Box::pin(sandbox.restore(timeout, phases)))
+            .await
+            .inspect(|_| ticket.spend())
     }
 
     /// Saves a sandbox for others to start from, and leaves it as it is.
@@ -189,33 +210,35 @@ impl Node {
 
     /// Starts `count` copies of a sandbox as it is now. Each succeeds or fails by itself.
     pub async fn fork(&self, id: &str, count: u32, timeout: Duration, phases: Phases) -> Result<Vec<Result<Record>>> {
-        let (tasks, shown) = (self.tasks.clone(), phases.clone());
+        let (node, shown) = (self.clone(), phases.clone());
         let children = self.tasks.ask(id, move |sandbox| {
             Box::pin(async move {
                 let (parent, snapshot) = (sandbox.record().clone(), sandbox.snapshot(true, &phases).await?);
                 let start = |_| {
-                    let record = sandbox::child_record(&parent);
-                    tasks.start(record, snapshot.clone(), Supply::Fresh, timeout, Phases::start())
+                    let (node, record, snapshot) = (node.clone(), sandbox::child_record(&parent), snapshot.clone());
+                    tokio::spawn(async move {
+                        let ticket = node.services.admit().await?;
+                        node.tasks.start(record, snapshot, Supply::Fresh, timeout, Phases::start(), ticket).await
+                    })
                 };
                 Ok((0..count).map(start).collect::<Vec<_>>())
             })
         });
         let children = join_all(children.await?).await;
         shown.mark("children");
-        Ok(children)
+        Ok(children.into_iter().map(|child| child?).collect())
     }
 
     /// Puts a sandbox back to a snapshot, under the same ID and token. If that fails, it stays as it was.
     pub async fn rollback(&self, id: &str, snapshot: &str, phases: Phases) -> Result<Record> {
         let (_, snapshot) = self.services.find_build(snapshot).await?;
+        let _ticket = self.admit_if_paused(id, |_| true).await?;
         self.tasks.ask(id, |sandbox| Box::pin(sandbox.rollback(snapshot, phases))).await
     }
 
     /// The way into a sandbox. Waits for a change of state under way, and wakes one that resumes on traffic.
     pub async fn link(&self, id: &str) -> Result<Link> {
-        match self.tasks.entrance(id) {
-            Some(entrance) => Ok(entrance.link),
-            None => Ok(self.tasks.ask(id, |sandbox| Box::pin(sandbox.wake())).await?.link),
-        }
+        let entrance = self.entrance(id, |_| true).await?;
+        entrance.map(|entrance| entrance.link).ok_or_else(|| Error::no_sandbox(id, None))
     }
 }

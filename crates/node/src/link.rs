@@ -17,11 +17,14 @@ use hyper_util::{
     client::legacy::Client,
     rt::{TokioIo, TokioTimer},
 };
-use tokio::net::TcpStream;
+use tokio::{net::TcpStream, sync::Semaphore};
 use tokio_util::sync::CancellationToken;
+
+use crate::{Error, ErrorKind};
 
 /// How long an agent may take over a question that needs no work.
 const AGENT_PATIENCE: Duration = Duration::from_secs(5);
+const MOST_STREAMS: usize = 1024;
 const LONGEST_ANSWER: usize = 4096;
 
 /// Its connections belong to the run's own namespace, so they can never reach another sandbox.
@@ -32,6 +35,7 @@ pub struct Link {
     cut: CancellationToken,
     /// Has a weak reference for each reply of the agent that is still being passed on.
     replies: Arc<()>,
+    streams: Arc<Semaphore>,
 }
 
 impl Link {
@@ -39,7 +43,13 @@ impl Link {
     pub(crate) fn new(network: Namespace, cut: CancellationToken) -> Self {
         let mut builder = Client::builder(UntilCut(cut.clone()));
         builder.pool_timer(TokioTimer::new()).pool_idle_timeout(Duration::from_secs(60)).pool_max_idle_per_host(8);
-        Self { client: builder.build(Connector(network.clone())), network, cut, replies: Arc::default() }
+        Self {
+            client: builder.build(Connector(network.clone())),
+            network,
+            cut,
+            replies: Arc::default(),
+            streams: Arc::new(Semaphore::new(MOST_STREAMS)),
+        }
     }
 
     /// Sends a request to a port of the guest. Only the path and query of its URI count.
@@ -68,6 +78,12 @@ impl Link {
             axum::body::to_bytes(Body::new(response), LONGEST_ANSWER).await.ok()
         };
         tokio::time::timeout(AGENT_PATIENCE, answer).await.ok()?
+    }
+
+    /// To be held for as long as a client's request or connection into the guest lasts.
+    pub fn open_stream(&self) -> crate::Result<impl Send + Sync + use<>> {
+        let message = || format!("the sandbox has {MOST_STREAMS} requests and connections open; close some");
+        self.streams.clone().try_acquire_owned().map_err(|_| Error::new(ErrorKind::TooMany, message()))
     }
 
     /// To be held while a reply of the agent is passed on.

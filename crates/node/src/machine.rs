@@ -1,9 +1,10 @@
 //! A hypervisor process, with its network slot and its files.
 
-use std::{os::fd::AsFd, sync::Arc};
+use std::{os::fd::AsFd, path::PathBuf, sync::Arc, time::Duration};
 
 use aenv_block::{ExportId, Kind};
 use aenv_net::{Namespace, Slot};
+use aenv_store::Manifest;
 use aenv_vm::{Boot, Drive, Launch, Process, Shape, Vm};
 use anyhow::{Context, Result};
 use futures::future::{OptionFuture, join_all};
@@ -35,6 +36,8 @@ pub struct Parts {
     pub memory: ExportId,
     /// Present for an engine that tracks changes.
     pub sink: Option<ExportId>,
+    /// The device or file of each of the disks.
+    pub paths: Vec<PathBuf>,
 }
 
 impl Machine {
@@ -100,30 +103,28 @@ impl Machine {
         let (memory, disks, modules, sink, slot) =
             tokio::join!(memory, disks, modules, OptionFuture::from(sink), services.network.create_slot());
         let slot = lease.slot.insert(slot?);
-        let (disks, mut paths): (_, Vec<_>) = disks.into_iter().collect::<Result<_>>()?;
-        let parts = Parts { slot: slot.index(), disks, modules: modules?, memory: memory?, sink: sink.transpose()? };
-        let (network, drives) = (slot.namespace().clone(), manifest.iter().flat_map(|manifest| &manifest.drives));
-        let vm = services.hypervisor.launch(Launch {
-            directory: services.home.machines().join(&lease.name),
-            own_root: true,
-            shape,
-            network: network.as_fd().try_clone_to_owned()?,
-            disk: paths.remove(0),
-            modules: services.block.path(parts.modules),
-            drives: paths
-                .into_iter()
-                .zip(drives)
-                .map(|(path, drive)| Drive { path, read_only: drive.read_only })
-                .collect(),
-            memory: services.block.path(parts.memory),
-            changes: parts.sink.map(|sink| services.block.path(sink)),
-            boot: manifest
-                .filter(|manifest| manifest.memory.is_none())
-                .map(|manifest| Boot { files: services.guest.clone(), arguments: manifest.boot_arguments.clone() }),
-        });
-        let vm = vm.await?;
-        lease.process = Some(vm.process().clone());
+        let (disks, paths) = disks.into_iter().collect::<Result<_>>()?;
+        let (index, network) = (slot.index(), slot.namespace().clone());
+        let parts = Parts { slot: index, disks, paths, modules: modules?, memory: memory?, sink: sink.transpose()? };
+        let vm = spawn(services, &mut lease, &network, &parts, shape, manifest).await?;
         Ok(Self { vm, network, parts, origin: snapshot.cloned(), lease })
+    }
+
+    /// Replaces the frozen hypervisor with one that has loaded `snapshot`, which must be its present state.
+    pub async fn reload(&mut self, services: &Services, snapshot: &Arc<Pinned>) -> Result<()> {
+        let (name, shape) = (self.lease.name.clone(), snapshot.shape());
+        let layers = snapshot.manifest.memory.as_ref().map(|memory| ids(&memory.layers));
+        // The tap takes one process at a time.
+        self.vm.process().kill();
+        let memory = services.block.open(&name, Kind::Memory, shape.memory_bytes(), layers).await?;
+        self.vm.ended().await;
+        if memory != self.parts.memory {
+            services.block.close(&name, std::mem::replace(&mut self.parts.memory, memory)).await?;
+        }
+        self.origin = Some(snapshot.clone());
+        fs_err::remove_dir_all(services.home.machines().join(&name))?;
+        self.vm = spawn(services, &mut self.lease, &self.network, &self.parts, shape, Some(&snapshot.manifest)).await?;
+        self.load(services, snapshot).await
     }
 
     pub fn slot(&mut self) -> Result<&mut Slot> {
@@ -140,6 +141,37 @@ impl Machine {
     }
 }
 
+async fn spawn(
+    services: &Services,
+    lease: &mut Lease,
+    network: &Namespace,
+    parts: &Parts,
+    shape: Shape,
+    manifest: Option<&Manifest>,
+) -> Result<Vm> {
+    let (disk, paths) = parts.paths.split_first().context("the machine has no disk")?;
+    let drives = paths.iter().zip(manifest.iter().flat_map(|manifest| &manifest.drives));
+    let vm = services.hypervisor.launch(Launch {
+        directory: services.home.machines().join(&lease.name),
+        bounds: Some(services.bounds.clone()),
+        disk_rate: Some(services.limits.disk_rate),
+        shape,
+        network: network.as_fd().try_clone_to_owned()?,
+        user: network.user()?,
+        disk: disk.clone(),
+        modules: services.block.path(parts.modules),
+        drives: drives.map(|(path, drive)| Drive { path: path.clone(), read_only: drive.read_only }).collect(),
+        memory: services.block.path(parts.memory),
+        changes: parts.sink.map(|sink| services.block.path(sink)),
+        boot: manifest
+            .filter(|manifest| manifest.memory.is_none())
+            .map(|manifest| Boot { files: services.guest.clone(), arguments: manifest.boot_arguments.clone() }),
+    });
+    let vm = vm.await?;
+    lease.hold(vm.process().clone());
+    Ok(vm)
+}
+
 /// Everything on the host that goes by one name: exports, a directory and a record, and perhaps a process and a slot.
 /// Dropping it kills the process at once, and releases the rest in the background.
 pub struct Lease {
@@ -153,6 +185,11 @@ impl Lease {
     pub fn new(services: &Arc<Services>, name: String) -> Self {
         Self { name, process: None, slot: None, services: services.clone() }
     }
+
+    pub fn hold(&mut self, process: Arc<Process>) {
+        self.services.gauge.hypervisors.lock().insert(self.name.clone(), process.id());
+        self.process = Some(process);
+    }
 }
 
 impl Drop for Lease {
@@ -161,9 +198,14 @@ impl Drop for Lease {
         process.iter().for_each(|process| process.kill());
         let services = self.services.clone();
         self.services.jobs.spawn(async move {
-            if let Some(process) = process {
+            if let Some(process) = process
+                && tokio::time::timeout(Duration::from_secs(1), process.ended()).await.is_err()
+            {
+                // It cannot end while a write of its own waits for a full disk.
+                let _ = services.block.abandon(&name).await;
                 process.ended().await;
             }
+            services.gauge.hypervisors.lock().remove(&name);
             // Either may never have been made.
             let _ = std::fs::remove_file(services.home.run_records().join(&name));
             let _ = std::fs::remove_dir_all(services.home.machines().join(&name));
@@ -173,6 +215,7 @@ impl Drop for Lease {
             if let Some(slot) = slot {
                 slot.release().await;
             }
+            services.bounds.release(&name).await;
         });
     }
 }
@@ -192,7 +235,7 @@ pub async fn end_those_without_disks(services: Arc<Services>) {
     };
     let watch = async {
         loop {
-            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+            tokio::time::sleep(Duration::from_secs(1)).await;
             if let Err(error) = check().await {
                 tracing::warn!("cannot check the sandboxes' disks: {error:#}");
             }

@@ -1,6 +1,6 @@
 //! A running sandbox's use of resources over time.
 //!
-//! CPU time is read from the host, at the cost of one system call. The guest is asked for the rest only while it is
+//! CPU time is read from the host, at the cost of a few system calls. The guest is asked for the rest only while it is
 //! busy or when a client asks, so an idle one is never woken.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
@@ -47,6 +47,10 @@ impl Meter {
         let readings = tokio::sync::Mutex::new([read(hypervisor); 2]);
         let probe = Arc::new(Probe { link, record, hypervisor, series, readings });
         Self { probe: probe.clone(), _sampler: AbortOnDropHandle::new(tokio::spawn(probe.watch())) }
+    }
+
+    pub fn hypervisor(&self) -> Pid {
+        self.probe.hypervisor
     }
 
     /// The samples so far, the last of them recent if the guest answers.
@@ -106,14 +110,6 @@ fn load(before: (Instant, Duration), after: (Instant, Duration)) -> f64 {
     after.1.saturating_sub(before.1).div_duration_f64(after.0 - before.0)
 }
 
-/// The time, and the CPU time of all of a process's threads: zero once it has ended.
 fn read(process: Pid) -> (Instant, Duration) {
-    let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
-    // SAFETY: each call writes one value of the type that its pointer is to.
-    unsafe {
-        if libc::clock_getcpuclockid(process.as_raw_nonzero().get(), &mut clock) == 0 {
-            libc::clock_gettime(clock, &mut time);
-        }
-    }
-    (Instant::now(), Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+    (Instant::now(), aenv_vm::Usage::of(process).cpu)
 }

@@ -8,6 +8,8 @@ use aenv_vm::Shape;
 
 use crate::{Error, Result};
 
+const LARGEST_METADATA: usize = 64 << 10;
+
 /// Splits `name[:tag]` into both.
 pub fn template(text: &str) -> Result<(String, String)> {
     let fits = |part: &str, allowed: fn(char) -> bool| (1..=128).contains(&part.len()) && part.chars().all(allowed);
@@ -41,6 +43,16 @@ pub fn shape(cpus: u32, memory_mib: u32) -> Result<Shape> {
         )));
     }
     Ok(Shape { cpus, memory_mib })
+}
+
+/// Every entry of a list carries it.
+pub fn check_metadata(metadata: &BTreeMap<String, String>) -> Result<()> {
+    match metadata.iter().map(|(key, value)| key.len() + value.len()).sum() {
+        ..=LARGEST_METADATA => Ok(()),
+        size => Err(Error::invalid(format!(
+            "the metadata has {size} bytes and the limit is {LARGEST_METADATA}; put the rest in a file in the sandbox"
+        ))),
+    }
 }
 
 pub fn check_environment(variables: &BTreeMap<String, String>) -> Result<()> {

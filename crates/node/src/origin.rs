@@ -3,7 +3,6 @@
 use std::{collections::BTreeSet, path::Path, sync::Arc};
 
 use aenv_api::{storage::AttachedDrive, template::RegistryCredentials};
-use aenv_image::Image;
 use aenv_store::{
     Manifest,
     manifest::{Disk, Drive},
@@ -98,7 +97,7 @@ fn names_a_registry(name: &str) -> bool {
 
 async fn image_template(services: &Arc<Services>, name: &str, shape: Shape) -> Result<Arc<Pinned>> {
     // Asked each time, since a tag can move.
-    let (image, shared) = (Image::from_registry(name, None).await?, services.clone());
+    let (image, shared) = (services.image(name, None).await?, services.clone());
     let input = format!("image {}", image.reference().unwrap_or_default());
     cached_template(services, input, shape, async move { image_snapshot(&shared, Some(&image), shape, drop).await })
         .await
@@ -135,12 +134,11 @@ async fn cached_template(
 
 async fn boot_disk(services: &Arc<Services>, cold: &Cold, shape: Shape) -> Result<Pinned> {
     check(cold)?;
-    let image = Image::from_registry(&cold.image, cold.credentials.clone()).await?;
+    let image = services.image(&cold.image, cold.credentials.clone()).await?;
     let drives = try_join_all(cold.drives.iter().map(async |drive| {
         // A login is only for the registry that it was given for.
         let same_registry = drive.source.image.split('/').next() == cold.image.split('/').next();
-        let image =
-            Image::from_registry(&drive.source.image, cold.credentials.clone().filter(|_| same_registry)).await?;
+        let image = services.image(&drive.source.image, cold.credentials.clone().filter(|_| same_registry)).await?;
         let (disk, pins) = image_disk(services, Some(&image), drop).await?;
         let (read_only, sub_path) = (drive.read_only.unwrap_or(true), drive.sub_path.clone());
         let disk = sized(disk, drive.disk_size_mb.filter(|_| !read_only));

@@ -7,6 +7,7 @@ use std::{
 };
 
 use aenv_vm::Shape;
+use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use uuid::Uuid;
@@ -78,7 +79,15 @@ impl Pool {
     }
 
     pub fn len(&self) -> usize {
+        self.prune();
         self.state.lock().shelves.iter().map(|shelf| shelf.machines.len()).sum()
+    }
+
+    /// Gives up the machines that died while they waited.
+    fn prune(&self) {
+        for shelf in &mut self.state.lock().shelves {
+            shelf.machines.retain(|machine| machine.vm.process().ended().now_or_never().is_none());
+        }
     }
 
     pub fn take(&self, stock: &Stock) -> Option<Machine> {
@@ -121,10 +130,14 @@ impl Pool {
             .retain(|shelf| !matches!(&shelf.stock, Stock::Loaded(loaded) if loaded.id == snapshot));
     }
 
+    /// Gives up all machines, until some are wanted again.
+    pub fn empty(&self) {
+        self.state.lock().shelves.clear();
+    }
+
     pub fn close(&self) {
-        let mut state = self.state.lock();
-        state.size = 0;
-        state.shelves.clear();
+        self.state.lock().size = 0;
+        self.empty();
     }
 }
 
@@ -136,6 +149,7 @@ async fn fill(services: Arc<Services>, stock: Stock) {
     }
     while let Ok(_turn) = pool.making.acquire().await
         && pool.state.lock().shelf_with_room(&stock).is_some()
+        && let Some(_room) = services.admission.spare_start()
     {
         let made = match &stock {
             Stock::Loaded(snapshot) => Machine::of(&services, snapshot, &Phases::start()).await,
@@ -153,6 +167,7 @@ async fn fill(services: Arc<Services>, stock: Stock) {
 /// Empties the shelves that nobody has wanted for a while.
 pub async fn expire(services: Arc<Services>) {
     while services.closing.run_until_cancelled(tokio::time::sleep(IDLE_LIMIT / 10)).await.is_some() {
+        services.pool.prune();
         services.pool.state.lock().shelves.retain(|shelf| shelf.wanted_at.elapsed() < IDLE_LIMIT);
     }
 }

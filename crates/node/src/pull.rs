@@ -45,7 +45,7 @@ pub async fn pull(
 
     step("Reading the image");
     let image = match &source {
-        Source::Registry { image, credentials } => Image::from_registry(image, credentials.clone()).await?,
+        Source::Registry { image, credentials } => services.image(image, credentials.clone()).await?,
         Source::Archive(file) => {
             Image::from_archive(Path::new(&format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file)))).await?
         }

@@ -13,6 +13,7 @@ impl Node {
     /// Returns the image's name, pinned by digest.
     pub async fn push(&self, name: &str, request: Push) -> Result<String> {
         let services = &self.services;
+        services.registries.check(&request.image)?;
         let (build, mut snapshot) = services.find_build(name).await?;
         if build.sandbox_id.is_some() {
             snapshot = snapshot.flushed(services).await?;

@@ -6,9 +6,13 @@ use aenv_catalog::{Sandbox as Record, SandboxFilter, State};
 use aenv_vm::Process;
 use anyhow::{Result, ensure};
 
-use crate::{machine::Lease, run::Run, services::Services};
+use crate::{
+    machine::Lease,
+    run::{Remains, Run},
+    services::Services,
+};
 
-pub async fn recover(services: &Arc<Services>) -> Result<Vec<(Record, Run)>> {
+pub async fn recover(services: &Arc<Services>) -> Result<Vec<(Record, Remains)>> {
     let machines = services.home.machines();
     let mut processes = Process::find_rooted_in(&machines)?;
     let mut names = services.block.owners().await?;
@@ -26,19 +30,14 @@ pub async fn recover(services: &Arc<Services>) -> Result<Vec<(Record, Run)>> {
     let mut lease = |name: String| {
         let process = processes.remove(&machines.join(&name)).map(Arc::new);
         let mut lease = Lease::new(services, name);
-        lease.process = process;
+        process.into_iter().for_each(|process| lease.hold(process));
         lease
     };
     let (mut adopted, mut lost) = (Vec::new(), Vec::new());
     for record in records {
         let State::Running { machine, .. } = &record.state else { continue };
         names.remove(machine);
-        let lease = lease(machine.clone());
-        let run = match lease.process.is_some() && !served.contains(machine) {
-            true => Err(anyhow::anyhow!("the block server ended while no server was running")),
-            false => Run::adopt(services, lease).await,
-        };
-        match run {
+        match Run::adopt(services, lease(machine.clone()), served.contains(machine)).await {
             Ok(run) => adopted.push((record, run)),
             Err(error) => lost.push((record, format!("it was lost: {error:#}"))),
         }
@@ -46,7 +45,7 @@ pub async fn recover(services: &Arc<Services>) -> Result<Vec<(Record, Run)>> {
     names.into_iter().for_each(|name| drop(lease(name)));
     for (record, cause) in lost {
         tracing::warn!(sandbox = record.id, "ended: {cause}");
-        let state = State::Ended { ending: aenv_api::observation::Ending::NodeLost, cause };
+        let state = record.state.end(aenv_api::observation::Ending::NodeLost, cause);
         let record = Record { state, end_at: jiff::Timestamp::now(), ..record };
         match services.catalog.put_sandbox(&record, None).await {
             Ok(released) => services.release(released),

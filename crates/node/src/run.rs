@@ -16,15 +16,18 @@ use uuid::Uuid;
 
 use crate::{
     Error, Link, Phases, agent,
-    capture::SavedPages,
     chain::Chain,
     machine::{Lease, Machine, Parts},
+    pages::SavedPages,
     pool::Stock,
+    restraint::Restraint,
     services::Services,
     snapshot::{Pinned, ids},
 };
 
 const RECORD_VERSION: u32 = 1;
+/// How long a build waits for room.
+const BUILD_PATIENCE: Duration = Duration::from_secs(600);
 
 /// Where a run's machine comes from.
 #[derive(Clone, Copy, PartialEq)]
@@ -55,6 +58,9 @@ pub struct Run {
     pub spoiled: Option<String>,
     /// How long it has been frozen since its clock was set.
     pub lag: Duration,
+    pub restraint: Arc<Restraint>,
+    /// While this is set, `origin` is the guest as it is now, and its hypervisor may be gone.
+    pub is_reloading: bool,
 }
 
 /// What the next server needs to take a run over. It lives as long as the processes do, so across upgrades.
@@ -67,18 +73,30 @@ struct RunRecord {
     guest: Guest,
     modules: Uuid,
     chains: Vec<Vec<Uuid>>,
-    /// The layers that the chains were about to gain. Each counts if its file exists.
+    /// The layers that the chains were about to gain, and then a second one of memory. Each counts if its file exists.
     coming: Vec<Uuid>,
     spoiled: Option<String>,
+    is_reloading: bool,
+}
+
+/// What an earlier server left of a running sandbox.
+pub enum Remains {
+    Running(Box<Run>),
+    /// It was between two hypervisors.
+    Saved(Arc<Pinned>),
 }
 
 impl Run {
-    /// Returns once the guest's CPUs run, or, if it boots, once its agent listens. [`Self::greet`] must follow.
+    /// Starts a guest for a build, when there is room. Returns once its CPUs run, or, if it boots, once its agent listens.
+    /// [`Self::greet`] must follow.
     pub async fn start(services: &Arc<Services>, origin: Arc<Pinned>, supply: Supply, phases: &Phases) -> Result<Self> {
-        Self::start_under(services, origin, supply, &Policy::default(), phases).await
+        let ticket = services.admission.admit(BUILD_PATIENCE).await?;
+        let run = Self::start_under(services, origin, supply, &Policy::default(), phases).await?;
+        ticket.spend();
+        Ok(run)
     }
 
-    /// Like [`Self::start`], with `policy` in force before any program of the snapshot's runs.
+    /// Like [`Self::start`], but at once, with `policy` in force before any program of the snapshot's runs.
     pub async fn start_under(
         services: &Arc<Services>,
         origin: Arc<Pinned>,
@@ -115,28 +133,35 @@ impl Run {
     }
 
     /// Takes over the run that an earlier server left under the lease's name. [`Self::greet`] must follow.
-    pub async fn adopt(services: &Arc<Services>, lease: Lease) -> Result<Self> {
-        ensure!(lease.process.is_some(), "its hypervisor ended, or the host restarted, while no server was running");
-        let record: RunRecord = serde_json::from_slice(&fs_err::read(services.home.run_records().join(&lease.name))?)?;
+    pub async fn adopt(services: &Arc<Services>, lease: Lease, is_served: bool) -> Result<Remains> {
+        let record = fs_err::read(services.home.run_records().join(&lease.name));
+        let record: RunRecord = serde_json::from_slice(&record.context("the host restarted")?)?;
         let origin = Pinned::locate(services, Snapshot { id: record.origin_id, manifest: record.origin }).await?;
+        if record.is_reloading {
+            return Ok(Remains::Saved(origin));
+        }
+        ensure!(lease.process.is_some(), "its hypervisor ended while no server was running");
+        ensure!(is_served, "the block server ended while no server was running");
         let mut machine = Machine::adopt(services, lease, record.parts, origin.clone()).await?;
         let is_local = |layer: &Uuid| services.pins.blobs().path(*layer).exists();
         let mut chains = record.chains;
         // The earlier server may have died while it had the guest paused, was sealing, or was swapping layers.
         machine.vm.resume().await?;
+        // A guest that is still booting has no balloon yet.
+        let _ = machine.vm.set_balloon(origin.shape(), 0).await;
         for (export, coming) in machine.parts.disks.iter().chain(&machine.parts.sink).zip(&record.coming) {
             // Whatever its outcome, no earlier request for that layer is under way afterwards.
             let _ = services.block.seal(*export, *coming).await;
         }
-        chains.iter_mut().zip(record.coming).for_each(|(chain, coming)| chain.extend(Some(coming).filter(is_local)));
+        let last = chains.len().saturating_sub(1);
+        for (index, layer) in record.coming.into_iter().enumerate().filter(|(_, layer)| is_local(layer)) {
+            chains.get_mut(index.min(last)).into_iter().for_each(|chain| chain.push(layer));
+        }
         services.block.attach(machine.parts.disks.iter().copied().zip(chains.clone()).collect()).await?;
         let local = chains.iter().flatten().copied().filter(is_local);
         let unsynced = local.map(|layer| services.pins.pin(layer)).collect::<Result<_, _>>()?;
-        Ok(Self {
-            unsynced,
-            spoiled: record.spoiled,
-            ..Self::new(services, machine, origin, record.guest, record.modules, chains)?
-        })
+        let run = Self::new(services, machine, origin, record.guest, record.modules, chains)?;
+        Ok(Remains::Running(Box::new(Self { unsynced, spoiled: record.spoiled, ..run })))
     }
 
     /// Whether a newer release wrote the record of the run named `name`.
@@ -177,6 +202,8 @@ impl Run {
             unsynced: Vec::new(),
             spoiled: None,
             lag: Duration::ZERO,
+            restraint: Arc::default(),
+            is_reloading: false,
             machine,
             origin,
             guest,
@@ -194,6 +221,7 @@ impl Run {
             chains: self.chains.iter().map(Chain::ids).collect(),
             coming: coming.iter().map(Pin::id).collect(),
             spoiled: self.spoiled.clone(),
+            is_reloading: self.is_reloading,
         };
         let path = self.services.home.run_records().join(&self.machine.lease.name);
         let partial = path.with_extension("partial");

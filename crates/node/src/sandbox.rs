@@ -2,6 +2,7 @@
 
 pub mod log;
 pub mod options;
+mod restraint;
 
 use std::{sync::Arc, time::Duration};
 
@@ -90,7 +91,7 @@ pub fn child_record(parent: &Record) -> Record {
 }
 
 fn not_started() -> State {
-    State::Ended { ending: Ending::StartFailed, cause: "it did not start".to_owned() }
+    State::Ended { ending: Ending::StartFailed, cause: "it did not start".to_owned(), last: None }
 }
 
 impl Sandbox {
@@ -120,7 +121,12 @@ impl Sandbox {
         let Some(run) = &self.run else { return };
         let (link, record) = (run.link.clone(), Arc::new(self.record.clone()));
         let meter = Meter::start(link.clone(), record.clone(), run.machine.vm.process().id(), self.series.clone());
-        self.open_link.send_replace(Some(Entrance { link, record, meter: Arc::new(meter) }));
+        self.open_link.send_replace(Some(Entrance {
+            link,
+            record,
+            meter: Arc::new(meter),
+            restraint: run.restraint.clone(),
+        }));
     }
 
     /// Waits until a running guest ends or reaches its deadline. Returns the cause of an end.
@@ -174,7 +180,10 @@ impl Sandbox {
         let policy = options::policy(&record.options)?;
         let mut run = Run::start_under(&self.services, snapshot.clone(), supply, &policy, phases).await?;
         record.note(match record.state {
-            State::Ended { .. } => "it started".to_owned(),
+            State::Ended { last: None, .. } => "it started".to_owned(),
+            State::Ended { ref cause, .. } => {
+                format!("it was restored from snapshot {} after it ended: {cause}", snapshot.id)
+            }
             State::Paused { .. } if supply == Supply::Blank => "it was resumed".to_owned(),
             _ => format!("it was rolled back to snapshot {}", snapshot.id),
         });
@@ -186,7 +195,7 @@ impl Sandbox {
             record.started_at = Timestamp::now();
             record.end_at = record.started_at + timeout;
         }
-        if matches!(self.record.state, State::Ended { .. }) {
+        if matches!(self.record.state, State::Ended { last: None, .. }) {
             // A new sandbox has nothing to lose, so the catalog syncs while the guest wakes.
             let (stored, greeted) = tokio::join!(self.store(&record, Some(&snapshot)), run.greet(Some(&record)));
             stored?;
@@ -276,10 +285,12 @@ impl Sandbox {
         let Some(run) = &mut self.run else {
             return Err(Error::new(ErrorKind::Conflict, format!("sandbox {} is already paused", self.record.id)));
         };
+        run.check_capture()?;
         self.open_link.send_replace(None);
         // A greeting makes the agent end its streams and keep their output. Otherwise it would write more to them on
         // waking, and that would reach nobody.
         if memory && run.link.has_open_replies() {
+            let _ = run.unpark().await;
             let _ = tokio::time::timeout(ENDING_STREAMS, run.greet(Some(&self.record))).await;
         }
         let shape = run.origin.shape();
@@ -326,7 +337,12 @@ impl Sandbox {
             snapshot = Arc::new(Pinned::create(&self.services.pins, snapshot.manifest.clone())?);
         }
         let name = name.as_ref().map(|(name, tag)| (name.as_str(), tag.as_str()));
-        let (build, released) = self.services.catalog.put_build(&snapshot, name, Some(&self.record.id)).await?;
+        let mut record = self.record.clone();
+        if let State::Running { origin, .. } = &mut record.state {
+            *origin = snapshot.id;
+        }
+        let (build, released) = self.services.catalog.put_build(&snapshot, name, Some(&record)).await?;
+        self.record = record;
         self.services.release(released);
         phases.mark("catalog");
         Ok(build)
@@ -349,10 +365,36 @@ impl Sandbox {
         }
     }
 
+    /// Starts a sandbox that has failed from its last snapshot.
+    pub async fn restore(&mut self, timeout: Duration, phases: Phases) -> Result<Record> {
+        let snapshot = match self.record.state {
+            State::Ended { last: Some(last), .. } => self.services.find_snapshot(last).await?,
+            State::Ended { .. } => return Err(Error::ended(&self.record)),
+            _ => {
+                let message =
+                    format!("sandbox {} has not failed; use `aenv resume` or `aenv rollback`", self.record.id);
+                return Err(Error::new(ErrorKind::Conflict, message));
+            }
+        };
+        self.enter(self.record.clone(), snapshot, Supply::Fresh, Some(timeout), &phases).await
+    }
+
+    /// One that has ended already says why, and gives up its last snapshot.
+    pub async fn delete(&mut self) -> Result<()> {
+        let State::Ended { ending, cause, last } = self.record.state.clone() else {
+            return self.end(Ending::Deleted, "it was deleted".to_owned()).await;
+        };
+        if last.is_some() {
+            self.change(Record { state: State::Ended { ending, cause, last: None }, ..self.record.clone() }, None)
+                .await?;
+        }
+        Err(Error::ended(&self.record))
+    }
+
     /// Ends the sandbox for good, in whatever state it is. Nothing of its snapshot is read.
     pub async fn end(&mut self, ending: Ending, cause: String) -> Result<()> {
         let mut record =
-            Record { state: State::Ended { ending, cause }, end_at: Timestamp::now(), ..self.record.clone() };
+            Record { state: self.record.state.end(ending, cause), end_at: Timestamp::now(), ..self.record.clone() };
         if !ending.is_intended() {
             record.history.push(Event { time: record.end_at, text: self.console(), is_console: true });
         }
@@ -368,7 +410,7 @@ impl Sandbox {
         if let Err(error) = self.end(ending, cause.clone()).await {
             tracing::error!(sandbox = self.record.id, "cannot record its end: {error}");
             self.open_link.send_replace(None);
-            (self.run, self.record.state) = (None, State::Ended { ending, cause });
+            (self.run, self.record.state) = (None, self.record.state.end(ending, cause));
         }
     }
 
@@ -386,6 +428,7 @@ impl Sandbox {
             }
         };
         Error::new(error.kind, format!("the {operation} failed, and sandbox {} {outcome}: {error}", self.record.id))
+            .with_code(error.code)
     }
 
     async fn paused_as(&self) -> Result<Option<Arc<Pinned>>> {

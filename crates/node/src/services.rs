@@ -6,12 +6,14 @@ use std::{
     sync::Arc,
 };
 
+use aenv_api::template::RegistryCredentials;
 use aenv_block::{Storage, Transport};
 use aenv_catalog::{Build, Catalog, Reference, Released};
+use aenv_image::{AllowedRegistries, Image};
 use aenv_net::Network;
 use aenv_overlaybd::LayerWriter;
 use aenv_store::{LocalBlobs, Pin, Pins, Store};
-use aenv_vm::{Engine, GuestFiles, Hypervisor};
+use aenv_vm::{Bounds, Engine, GuestFiles, Hypervisor};
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 use tokio::{
@@ -25,6 +27,7 @@ use crate::{
     Error, Home, Result,
     blobs::{Logins, sync},
     collector::Collector,
+    density::{Admission, Gauge, Governor, Limits, Ticket},
     pool::Pool,
     publisher::Publisher,
     snapshot::Pinned,
@@ -47,6 +50,10 @@ pub struct Config {
     pub endpoints: Vec<aenv_net::Endpoint>,
     #[serde(skip)]
     pub build_limits: crate::BuildLimits,
+    #[serde(skip)]
+    pub registries: AllowedRegistries,
+    #[serde(skip)]
+    pub limits: Limits,
     /// A directory, or `s3://bucket/prefix`.
     pub store: String,
     pub cache_size: u64,
@@ -80,6 +87,12 @@ pub struct Services {
     /// The modules of the kernel that guests boot now.
     pub modules: Pin,
     pub pool: Pool,
+    pub limits: Limits,
+    pub bounds: Bounds,
+    pub registries: AllowedRegistries,
+    pub gauge: Gauge,
+    pub admission: Admission,
+    pub governor: Governor,
     pub program: PathBuf,
     /// Work that no request waits for, but closing does.
     pub jobs: TaskTracker,
@@ -113,7 +126,9 @@ impl Services {
         home.activate()?;
         let host = async {
             fs_err::write(home.run().join("config.json"), serde_json::to_vec(&config)?)?;
-            let network = Network::open(&home.network(), &config.endpoints).await?;
+            let network =
+                Network::open(&home.network(), &config.endpoints).await?.with_rate(config.limits.network_rate);
+            let bounds = open_bounds(&home).await?;
             let paths = aenv_block::Paths { run: home.run().join("block"), local: home.local() };
             let mut keeper = Command::new(&config.program);
             keeper.arg0("aenv").arg("block-server").arg(&paths.run).arg(&paths.local).env_clear();
@@ -126,16 +141,25 @@ impl Services {
                 }
                 return Err(error);
             }
-            anyhow::Ok((network, block))
+            anyhow::Ok((network, bounds, block))
         };
-        let (network, block) = match host.await {
+        let (network, bounds, block) = match host.await {
             Err(error) if !was_active => {
+                recorded_bounds(&home).unwrap_or_default().remove().await;
                 let _ = (Network::remove(&home.network()).await, home.deactivate());
                 return Err(error);
             }
             result => result?,
         };
+        let gauge = Gauge::new(config.limits.memory, home.local());
         let services = Self {
+            // A guest dirties about this much more with its first commands.
+            admission: Admission::new(gauge.read().0, config.engine.resting_memory() + (16 << 20)),
+            governor: Governor::default(),
+            limits: config.limits,
+            registries: config.registries,
+            gauge,
+            bounds,
             collector: Collector::default(),
             publisher: Publisher::default(),
             locating: RwLock::default(),
@@ -169,6 +193,7 @@ impl Services {
         if everything {
             self.block.stop().await?;
             Network::remove(&self.home.network()).await?;
+            self.bounds.remove().await;
             self.home.deactivate()?;
         }
         Ok(())
@@ -177,6 +202,20 @@ impl Services {
     /// Runs work that goes on if its caller leaves, and is given up if the server stops.
     pub async fn detach<T: Send + 'static>(&self, work: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
         self.jobs.spawn(self.closing.clone().run_until_cancelled_owned(work)).await?.ok_or_else(Error::closing)?
+    }
+
+    /// Reads the manifest of an image that a client has named.
+    pub async fn image(&self, name: &str, credentials: Option<RegistryCredentials>) -> Result<Image> {
+        self.registries.check(name)?;
+        Ok(Image::from_registry(name, credentials).await?)
+    }
+
+    /// Waits for room to start a sandbox.
+    pub async fn admit(&self) -> Result<Ticket> {
+        self.closing
+            .run_until_cancelled(self.admission.admit(self.limits.queue_timeout))
+            .await
+            .ok_or_else(Error::closing)?
     }
 
     pub async fn find_build(&self, name: &str) -> Result<(Build, Arc<Pinned>)> {
@@ -205,6 +244,25 @@ impl Services {
         released.builds.iter().for_each(|build| self.pool.discard(*build));
         released.blobs.iter().for_each(|blob| self.pins.suspect(*blob));
     }
+}
+
+/// The cgroups stay where the first server made them, since the hypervisors in them outlive it.
+async fn open_bounds(home: &Home) -> anyhow::Result<Bounds> {
+    if let Some(bounds) = recorded_bounds(home).filter(|bounds| bounds.create().is_ok()) {
+        return Ok(bounds);
+    }
+    let bounds = Bounds::named(&format!("aenv-{}", aenv_api::id::short()));
+    fs_err::write(home.run().join("cgroups.json"), serde_json::to_vec(&bounds)?)?;
+    if let Err(error) = bounds.create() {
+        tracing::warn!("sandboxes get no bounds on CPU time or threads: {error}; see `aenv doctor`");
+        bounds.remove().await;
+        return Ok(Bounds::default());
+    }
+    Ok(bounds)
+}
+
+fn recorded_bounds(home: &Home) -> Option<Bounds> {
+    serde_json::from_slice(&std::fs::read(home.run().join("cgroups.json")).ok()?).ok()
 }
 
 fn storage(home: &Home, config: &Config) -> Storage {

@@ -44,6 +44,13 @@ impl Pinned {
         Self::new(pins, Snapshot { id: aenv_api::id::uuid(), manifest })
     }
 
+    /// Makes those of its blobs durable that are on this host's disk.
+    pub async fn sync(&self, services: &Services) -> io::Result<()> {
+        let blobs = services.pins.blobs();
+        crate::blobs::sync(blobs, self.manifest.blobs().filter(|blob| blobs.path(*blob).exists()).collect::<Vec<_>>())
+            .await
+    }
+
     pub fn shape(&self) -> Shape {
         Shape { cpus: self.manifest.cpus, memory_mib: self.manifest.memory_mib }
     }

@@ -18,11 +18,14 @@ use tokio_util::task::TaskTracker;
 
 use crate::{
     Entrance, Error, ErrorKind, Phases, Result,
-    run::{Run, Supply},
+    density::Ticket,
+    run::{Remains, Supply},
     sandbox::Sandbox,
     services::Services,
     snapshot::Pinned,
 };
+
+const LONGEST_QUEUE: usize = 1024;
 
 /// Gets the sandbox, or the reason why there is none.
 type Request = Box<dyn for<'a> FnOnce(Result<&'a mut Sandbox>) -> BoxFuture<'a, ()> + Send>;
@@ -39,14 +42,16 @@ struct Shared {
 }
 
 struct Queue {
-    requests: mpsc::UnboundedSender<Request>,
+    requests: mpsc::UnboundedSender<(Request, Arc<()>)>,
+    /// Has a reference for each request that waits.
+    places: Arc<()>,
     open_link: watch::Receiver<Option<Entrance>>,
 }
 
 /// How a task comes by its sandbox.
 enum Beginning {
     Load,
-    Adopt(Record, Box<Run>),
+    Adopt(Record, Remains),
     Start(Record, Start),
 }
 
@@ -55,6 +60,7 @@ struct Start {
     supply: Supply,
     timeout: Duration,
     phases: Phases,
+    ticket: Ticket,
     reply: oneshot::Sender<Result<Record>>,
 }
 
@@ -64,9 +70,9 @@ impl Tasks {
         Self(Arc::new(Shared { services, queues, tracker, left_running, expiry }))
     }
 
-    pub fn adopt(&self, record: Record, run: Run) {
+    pub fn adopt(&self, record: Record, remains: Remains) {
         let id = record.id.clone();
-        self.0.queues.lock().insert(id.clone(), self.spawn(id, Beginning::Adopt(record, Box::new(run))));
+        self.0.queues.lock().insert(id.clone(), self.spawn(id, Beginning::Adopt(record, remains)));
     }
 
     /// Starts a new sandbox, whether or not the result is awaited.
@@ -77,15 +83,34 @@ impl Tasks {
         supply: Supply,
         timeout: Duration,
         phases: Phases,
+        ticket: Ticket,
     ) -> impl Future<Output = Result<Record>> + use<> {
         let ((reply, result), id) = (oneshot::channel(), record.id.clone());
-        let beginning = Beginning::Start(record, Start { snapshot, supply, timeout, phases, reply });
+        let beginning = Beginning::Start(record, Start { snapshot, supply, timeout, phases, ticket, reply });
         self.0.queues.lock().insert(id.clone(), self.spawn(id, beginning));
         answer(result)
     }
 
     /// Queues a request for a sandbox that has not ended.
     pub async fn ask<T: Send + 'static>(
+        &self,
+        id: &str,
+        request: impl for<'a> FnOnce(&'a mut Sandbox) -> BoxFuture<'a, Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        if self.0.queues.lock().get(id).is_some_and(|queue| Arc::strong_count(&queue.places) > LONGEST_QUEUE) {
+            let message =
+                format!("sandbox {id} has {LONGEST_QUEUE} requests waiting; try again when they are answered");
+            return Err(Error::new(ErrorKind::TooMany, message));
+        }
+        self.insist(id, |sandbox| match sandbox.record().state {
+            State::Ended { .. } => Box::pin(std::future::ready(Err(Error::ended(sandbox.record())))),
+            _ => request(sandbox),
+        })
+        .await
+    }
+
+    /// Queues a request however long the queue is, and also for a sandbox that has ended.
+    pub async fn insist<T: Send + 'static>(
         &self,
         id: &str,
         request: impl for<'a> FnOnce(&'a mut Sandbox) -> BoxFuture<'a, Result<T>> + Send + 'static,
@@ -99,13 +124,18 @@ impl Tasks {
         {
             let mut queues = self.0.queues.lock();
             let queue = queues.entry(id.to_owned()).or_insert_with(|| self.spawn(id.to_owned(), Beginning::Load));
-            let _ = queue.requests.send(request);
+            let _ = queue.requests.send((request, queue.places.clone()));
         }
         answer(result).await
     }
 
     pub fn entrance(&self, id: &str) -> Option<Entrance> {
         self.0.queues.lock().get(id)?.open_link.borrow().clone()
+    }
+
+    pub fn entrances(&self) -> HashMap<String, Entrance> {
+        let open = |(id, queue): (&String, &Queue)| Some((id.clone(), queue.open_link.borrow().clone()?));
+        self.0.queues.lock().iter().filter_map(open).collect()
     }
 
     /// Waits until a sandbox may have been given a time to expire.
@@ -133,7 +163,7 @@ impl Tasks {
             let sandbox = Box::pin(begin(&shared.services, &id, beginning, link)).await;
             shared.serve(&id, sandbox, queued).await;
         });
-        Queue { requests, open_link }
+        Queue { requests, places: Arc::default(), open_link }
     }
 }
 
@@ -149,7 +179,14 @@ async fn begin(
 ) -> Result<Sandbox> {
     let new = |record, run| Sandbox::new(services.clone(), record, run, link);
     match beginning {
-        Beginning::Adopt(record, run) => {
+        Beginning::Adopt(record, Remains::Saved(snapshot)) => {
+            let mut sandbox = new(record, None);
+            if let Err(error) = sandbox.move_to_new_machine(snapshot).await {
+                tracing::warn!(sandbox = id, "{error}");
+            }
+            Ok(sandbox)
+        }
+        Beginning::Adopt(record, Remains::Running(run)) => {
             let mut sandbox = new(record, Some(*run));
             services.closing.run_until_cancelled(sandbox.rejoin()).await;
             Ok(sandbox)
@@ -158,9 +195,10 @@ async fn begin(
             let _ = reply.send(Err(Error::closing()));
             Err(Error::closing())
         }
-        Beginning::Start(record, Start { snapshot, supply, timeout, phases, reply }) => {
+        Beginning::Start(record, Start { snapshot, supply, timeout, phases, ticket, reply }) => {
             let mut sandbox = new(record.clone(), None);
             let _ = reply.send(sandbox.enter(record, snapshot, supply, Some(timeout), &phases).await);
+            ticket.spend();
             Ok(sandbox)
         }
         Beginning::Load if services.closing.is_cancelled() => Err(Error::closing()),
@@ -177,9 +215,14 @@ async fn begin(
 }
 
 impl Shared {
-    async fn serve(&self, id: &str, mut sandbox: Result<Sandbox>, mut queued: mpsc::UnboundedReceiver<Request>) {
+    async fn serve(
+        &self,
+        id: &str,
+        mut sandbox: Result<Sandbox>,
+        mut queued: mpsc::UnboundedReceiver<(Request, Arc<()>)>,
+    ) {
         loop {
-            let request = match &mut sandbox {
+            let (request, _) = match &mut sandbox {
                 Ok(running) if running.is_running() => tokio::select! {
                     biased;
                     event = running.next_event() => {
@@ -193,6 +236,7 @@ impl Shared {
                     }
                     Some(request) = queued.recv() => request,
                     () = self.services.closing.cancelled() => {
+                        let _ = running.set_parked(false).await;
                         self.left_running.fetch_add(1, Ordering::Relaxed);
                         std::mem::replace(&mut sandbox, Err(Error::closing())).into_iter().for_each(Sandbox::abandon);
                         continue;
@@ -208,13 +252,7 @@ impl Shared {
                     request
                 }
             };
-            request(sandbox.as_mut().map_err(|error| error.clone()).and_then(
-                |sandbox| match &sandbox.record().state {
-                    State::Ended { ending, cause } => Err(Error::ended(id, *ending, cause)),
-                    _ => Ok(sandbox),
-                },
-            ))
-            .await;
+            request(sandbox.as_mut().map_err(|error| error.clone())).await;
         }
     }
 }

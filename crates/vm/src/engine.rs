@@ -20,6 +20,16 @@ impl Engine {
     pub fn tracks_changes(self) -> bool {
         self == Self::Firecracker
     }
+
+    /// About the bytes of private memory that its process has for a guest that was restored and has been idle since.
+    pub fn resting_memory(self) -> u64 {
+        match self {
+            Self::Firecracker => 12 << 20,
+            Self::Qemu => 24 << 20,
+            // With the code that it has translated.
+            Self::Emulated => 40 << 20,
+        }
+    }
 }
 
 impl fmt::Display for Engine {

@@ -16,9 +16,9 @@ use tokio::{
 };
 
 use crate::{
-    Boot, Launch,
+    Boot, Launch, Shape,
     console::Console,
-    guest::KERNEL_ARGUMENTS,
+    guest::kernel_arguments,
     root::{self, SocketPath},
 };
 
@@ -26,6 +26,8 @@ const LONGEST_REPLY: u64 = 64 << 10;
 
 pub struct Firecracker {
     socket: BufReader<UnixStream>,
+    /// The disks, with the rate that each gets once a snapshot is loaded, in place of the one that it was saved with.
+    rates: Vec<(String, Value)>,
 }
 
 impl Firecracker {
@@ -41,26 +43,32 @@ impl Firecracker {
         loop {
             match UnixStream::connect(&socket.path).await {
                 Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {}
-                result => return Ok(Self { socket: BufReader::new(result?) }),
+                result => return Ok(Self { socket: BufReader::new(result?), rates: Vec::new() }),
             }
             // It prints a line once it listens. The timer is for a release that does not.
             let _ = tokio::time::timeout(Duration::from_millis(20), output.changed()).await;
         }
     }
 
-    pub async fn boot(&mut self, launch: &Launch, boot: &Boot) -> Result<()> {
+    pub async fn configure(&mut self, launch: &Launch) -> Result<()> {
+        let limiter = launch.disk_rate.map(|rate| json!({"bandwidth": {"size": rate, "refill_time": 1000}}));
+        match &launch.boot {
+            Some(boot) => return self.boot(launch, boot, limiter).await,
+            None => self.rates.extend(launch.disks().filter_map(|(name, _)| Some((name, limiter.clone()?)))),
+        }
+        Ok(())
+    }
+
+    async fn boot(&mut self, launch: &Launch, boot: &Boot, limiter: Option<Value>) -> Result<()> {
         let (cpus, memory) = (launch.shape.cpus, launch.shape.memory_mib);
         let machine = json!({"vcpu_count": cpus, "mem_size_mib": memory, "track_dirty_pages": true});
         self.request("PUT", "/machine-config", machine).await?;
-        let arguments = format!("{KERNEL_ARGUMENTS} reboot=k {}", boot.arguments);
+        let arguments = format!("{} reboot=k {}", kernel_arguments(launch.shape), boot.arguments);
         let source = json!({"kernel_image_path": root::KERNEL, "initrd_path": root::INITRAMFS, "boot_args": arguments});
         self.request("PUT", "/boot-source", source).await?;
-        // The guest tells its disks apart by this order.
-        let mut disks = vec![(root::DISK.to_owned(), false), (root::MODULES.to_owned(), true)];
-        disks.extend(root::drives(launch).map(|(name, drive)| (name, drive.read_only)));
-        for (name, read_only) in disks {
-            let disk =
-                json!({"drive_id": name, "path_on_host": name, "is_root_device": false, "is_read_only": read_only});
+        for (name, read_only) in launch.disks() {
+            let mut disk = json!({"drive_id": name, "path_on_host": name, "is_root_device": false});
+            (disk["is_read_only"], disk["rate_limiter"]) = (json!(read_only), json!(limiter));
             self.request("PUT", &format!("/drives/{name}"), disk).await?;
         }
         let mac = link::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
@@ -75,7 +83,12 @@ impl Firecracker {
         fs_err::write(directory.join(root::DEVICES), devices)?;
         let memory = json!({"backend_type": "File", "backend_path": root::MEMORY});
         let body = json!({"snapshot_path": root::DEVICES, "mem_backend": memory, "track_dirty_pages": true});
-        self.request("PUT", "/snapshot/load", body).await
+        self.request("PUT", "/snapshot/load", body).await?;
+        for (name, limiter) in std::mem::take(&mut self.rates) {
+            self.request("PATCH", &format!("/drives/{name}"), json!({"drive_id": name, "rate_limiter": limiter}))
+                .await?;
+        }
+        Ok(())
     }
 
     pub async fn resume(&mut self) -> Result<()> {
@@ -86,8 +99,12 @@ impl Firecracker {
         self.request("PATCH", "/vm", json!({"state": "Paused"})).await
     }
 
-    pub async fn save(&mut self) -> Result<()> {
-        let body = json!({"snapshot_type": "Diff", "snapshot_path": root::DEVICES, "mem_file_path": root::CHANGES});
+    pub async fn set_balloon(&mut self, _: Shape, mib: u32) -> Result<()> {
+        self.request("PATCH", "/balloon", json!({"amount_mib": mib})).await
+    }
+
+    pub async fn save(&mut self, changes: &str) -> Result<()> {
+        let body = json!({"snapshot_type": "Diff", "snapshot_path": root::DEVICES, "mem_file_path": changes});
         self.request("PUT", "/snapshot/create", body).await
     }
 

@@ -1,12 +1,24 @@
 //! What a guest boots.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs::Permissions,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Context, Result};
 
+use crate::{PAGE_SIZE, Shape};
+
 /// Arguments for every engine. Zeroing pages on allocation would only make snapshots larger.
-pub const KERNEL_ARGUMENTS: &str = "console=ttyS0 loglevel=1 panic=-1 cryptomgr.notests init_on_alloc=0 audit=0 \
-     i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd";
+pub fn kernel_arguments(shape: Shape) -> String {
+    // The smallest free blocks that go back to the host. Firecracker maps each anew, and a process has 65,530 mappings.
+    let order = (shape.memory_bytes() / PAGE_SIZE / 16_384).next_power_of_two().ilog2().clamp(5, 9);
+    format!(
+        "console=ttyS0 loglevel=1 panic=-1 cryptomgr.notests init_on_alloc=0 audit=0 i8042.noaux i8042.nomux \
+         i8042.nopnp i8042.dumbkbd page_reporting.page_reporting_order={order}"
+    )
+}
 
 pub struct GuestFiles {
     pub kernel: PathBuf,
@@ -37,6 +49,8 @@ impl GuestFiles {
         }
         archive.add("TRAILER!!!", 0, (0, 0), &[]);
         fs_err::write(&initramfs, archive.bytes)?;
+        // Hypervisors read it as users of their own.
+        fs_err::set_permissions(&initramfs, Permissions::from_mode(0o644))?;
         Ok(Self { kernel, initramfs, modules: directory.join("modules.img"), kernel_release })
     }
 }

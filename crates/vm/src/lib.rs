@@ -3,6 +3,7 @@
 //! A [`Hypervisor`] launches a [`Vm`] in a root of its own, where its files have the same names every time. The VM
 //! either boots or waits to load a snapshot; from then on it can be paused, saved and resumed.
 
+mod cgroup;
 mod console;
 mod engine;
 mod firecracker;
@@ -12,8 +13,10 @@ mod memory;
 mod process;
 mod qemu;
 mod root;
+mod staged;
 
 use std::{
+    io::Read,
     os::fd::OwnedFd,
     path::{Path, PathBuf},
     sync::Arc,
@@ -21,19 +24,24 @@ use std::{
 };
 
 use aenv_store::manifest::Host;
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 
-use crate::{console::Console, firecracker::Firecracker, qemu::Qemu};
 pub use crate::{
+    cgroup::{Bounds, Cgroup},
     engine::Engine,
     guest::GuestFiles,
     memory::{MappedMemory, PAGE_SIZE, Pages},
-    process::Process,
+    process::{Process, Usage, counter},
+    staged::Staged,
 };
+use crate::{console::Console, firecracker::Firecracker, qemu::Qemu};
 
 /// Bounds every request to a hypervisor. Saving a large guest onto a slow disk is the longest.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// Many times the device state of the largest guest.
+const LARGEST_STATE: u64 = 16 << 20;
 
 /// A machine's size, which its snapshots keep.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -52,11 +60,16 @@ impl Shape {
 pub struct Launch {
     /// A new directory, on a filesystem that allows devices, which becomes the hypervisor's root.
     pub directory: PathBuf,
-    /// False makes the directory a working directory with links in it, which is the least that any launcher could do.
-    pub own_root: bool,
+    /// Where its cgroups go, under the directory's name. Without this nothing confines it, and the directory is a
+    /// working directory with links in it, which is the least that any launcher could do.
+    pub bounds: Option<Bounds>,
+    /// The most bytes a second that each disk moves.
+    pub disk_rate: Option<u64>,
     pub shape: Shape,
     /// The network namespace that holds its tap.
     pub network: OwnedFd,
+    /// The user and group that it runs as if it is confined, who must own the tap.
+    pub user: u32,
     pub disk: PathBuf,
     pub modules: PathBuf,
     pub drives: Vec<Drive>,
@@ -66,6 +79,14 @@ pub struct Launch {
     pub changes: Option<PathBuf>,
     /// What to boot. Without it, the VM waits for [`Vm::load`].
     pub boot: Option<Boot>,
+}
+
+impl Launch {
+    /// The name of each disk and whether it is read-only, in the order by which the guest tells them apart.
+    fn disks(&self) -> impl Iterator<Item = (String, bool)> {
+        let drives = root::drives(self).map(|(name, drive)| (name, drive.read_only));
+        [(root::DISK.to_owned(), false), (root::MODULES.to_owned(), true)].into_iter().chain(drives)
+    }
 }
 
 /// A disk beyond the root and the modules.
@@ -115,9 +136,17 @@ impl Hypervisor {
             engine => Qemu::command(&self.binary, engine, &launch).await?,
         };
         let process = root::spawn(self.engine, &self.binary, &launch, command).await?;
-        let mut vm = self.connect(launch.directory.clone(), Arc::new(process), console).await?;
-        if let (Driver::Firecracker(firecracker), Some(boot)) = (&mut vm.driver, &launch.boot) {
-            supervise(&vm.process, &vm.console, firecracker.boot(&launch, boot)).await?;
+        let (bounds, id, cpus) = (launch.bounds.clone(), process.id(), launch.shape.cpus);
+        let name = launch.directory.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        // Moving a process waits for every CPU, so it is done while the process starts.
+        let confined =
+            tokio::task::spawn_blocking(move || bounds.iter().try_for_each(|it| it.confine(&name, id, cpus)));
+        let (vm, confined) = tokio::join!(self.connect(launch.directory.clone(), Arc::new(process), console), confined);
+        let mut vm = vm?;
+        confined?.context("cannot put the hypervisor in its cgroups")?;
+        root::close(&launch.directory)?;
+        if let Driver::Firecracker(firecracker) = &mut vm.driver {
+            supervise(&vm.process, &vm.console, firecracker.configure(&launch)).await?;
         }
         Ok(vm)
     }
@@ -194,13 +223,21 @@ impl Vm {
     }
 
     /// Returns a paused guest's device state. An engine that tracks changes also writes the pages changed since its
-    /// last save to [`Launch::changes`]; for the others, read [`Vm::memory`].
-    pub async fn save(&mut self) -> Result<Vec<u8>> {
-        drive!(self.save()).await.context("cannot save the guest")?;
-        let path = self.directory.join(root::DEVICES);
-        let devices = fs_err::read(&path)?;
-        fs_err::remove_file(path)?;
+    /// last save, to [`Vm::staged`] if `stage` is set and else to [`Launch::changes`]. For the others, read [`Vm::memory`].
+    pub async fn save(&mut self, stage: bool) -> Result<Vec<u8>> {
+        drive!(self.save(if stage { root::STAGED } else { root::CHANGES })).await.context("cannot save the guest")?;
+        let (file, mut devices) = (fs_err::File::open(self.directory.join(root::DEVICES))?, Vec::new());
+        ensure!(file.take(LARGEST_STATE).read_to_end(&mut devices)? < LARGEST_STATE as usize, "its state is too large");
         Ok(devices)
+    }
+
+    /// Asks the guest to keep this much of its memory unused. It takes the memory back before it would run out.
+    pub async fn set_balloon(&mut self, shape: Shape, mib: u32) -> Result<()> {
+        drive!(self.set_balloon(shape, mib)).await.context("cannot resize the guest's balloon")
+    }
+
+    pub fn staged(&self) -> std::io::Result<Staged> {
+        Staged::open(&self.directory)
     }
 
     pub fn memory(&self) -> MappedMemory {

@@ -81,26 +81,8 @@ fn mapping(line: &str) -> Option<Mapping> {
 
 impl Pages {
     /// Passes the pages to `consume` in ascending order, a few MiB at a time: some ranges, and their bytes end to end.
-    pub fn read(&self, mut consume: impl FnMut(&[Range<u64>], &[u8]) -> io::Result<()>) -> io::Result<()> {
-        const BATCH: u64 = 256 * PAGE_SIZE;
-        let mut buffer = vec![0; BATCH as usize];
-        let mut flush = |batch: &mut Vec<Range<u64>>, length: u64| {
-            let bytes = &mut buffer[..length as usize];
-            self.copy(batch, bytes)?;
-            consume(&std::mem::take(batch), bytes)
-        };
-        let (mut batch, mut length) = (Vec::new(), 0);
-        for mut range in self.ranges.iter().cloned() {
-            while !range.is_empty() {
-                let taken = (range.end - range.start).min(BATCH - length);
-                batch.push(range.start..range.start + taken);
-                (range.start, length) = (range.start + taken, length + taken);
-                if length == BATCH {
-                    flush(&mut batch, std::mem::take(&mut length))?;
-                }
-            }
-        }
-        flush(&mut batch, length)
+    pub fn read(&self, consume: impl FnMut(&[Range<u64>], &[u8]) -> io::Result<()>) -> io::Result<()> {
+        in_batches(&self.ranges, |ranges, buffer| self.copy(ranges, buffer), consume)
     }
 
     fn copy(&self, ranges: &[Range<u64>], buffer: &mut [u8]) -> io::Result<()> {
@@ -120,6 +102,33 @@ impl Pages {
             _ => Err(io::Error::other("part of the guest's memory cannot be read")),
         }
     }
+}
+
+/// Has `copy` fill a buffer with some of the ranges end to end, and `consume` take it, until all have passed.
+pub(crate) fn in_batches(
+    ranges: &[Range<u64>],
+    copy: impl Fn(&[Range<u64>], &mut [u8]) -> io::Result<()>,
+    mut consume: impl FnMut(&[Range<u64>], &[u8]) -> io::Result<()>,
+) -> io::Result<()> {
+    const BATCH: u64 = 256 * PAGE_SIZE;
+    let mut buffer = vec![0; BATCH as usize];
+    let mut flush = |batch: &mut Vec<Range<u64>>, length: u64| {
+        let bytes = &mut buffer[..length as usize];
+        copy(batch, bytes)?;
+        consume(&std::mem::take(batch), bytes)
+    };
+    let (mut batch, mut length) = (Vec::new(), 0);
+    for mut range in ranges.iter().cloned() {
+        while !range.is_empty() {
+            let taken = (range.end - range.start).min(BATCH - length);
+            batch.push(range.start..range.start + taken);
+            (range.start, length) = (range.start + taken, length + taken);
+            if length == BATCH {
+                flush(&mut batch, std::mem::take(&mut length))?;
+            }
+        }
+    }
+    flush(&mut batch, length)
 }
 
 /// Asks with `PAGEMAP_SCAN` (Linux 6.7), whose cost follows the pages in use and not the size of the guest.

@@ -9,14 +9,57 @@ use std::{
     },
     path::{Path, PathBuf},
     sync::OnceLock,
+    time::Duration,
 };
 
 use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid};
 use tokio::io::unix::AsyncFd;
 
+use crate::PAGE_SIZE;
+
 pub(crate) fn register(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: an `OwnedFd` stays open, as the same descriptor, for as long as the `AsyncFd` owns it.
     Ok(unsafe { AsyncFd::register(descriptor) }?)
+}
+
+/// What a process takes of the host. Sizes are in bytes.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Usage {
+    /// Of all its threads, since it started.
+    pub cpu: Duration,
+    /// Memory that is its alone, and that the host cannot evict.
+    pub private: u64,
+    /// Mapped pages of files, which others may share and the host can evict.
+    pub shared: u64,
+}
+
+impl Usage {
+    /// Takes a few microseconds, whatever the process's size. All is zero once it has ended.
+    pub fn of(process: Pid) -> Self {
+        let id = process.as_raw_nonzero().get();
+        let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+        // SAFETY: each call writes one value of the type that its pointer is to.
+        unsafe {
+            if libc::clock_getcpuclockid(id, &mut clock) == 0 {
+                libc::clock_gettime(clock, &mut time);
+            }
+        }
+        let pages = std::fs::read_to_string(format!("/proc/{id}/statm")).unwrap_or_default();
+        let bytes = |index| pages.split(' ').nth(index).and_then(|count| count.parse().ok()).unwrap_or(0) * PAGE_SIZE;
+        let cpu = Duration::new(time.tv_sec as u64, time.tv_nsec as u32);
+        Self { cpu, private: u64::saturating_sub(bytes(1), bytes(2)), shared: bytes(2) }
+    }
+
+    /// A process's private memory, and its part of each page that it shares. This walks its page tables.
+    pub fn proportional(process: Pid) -> u64 {
+        let totals = std::fs::read_to_string(format!("/proc/{}/smaps_rollup", process.as_raw_nonzero()));
+        totals.ok().and_then(|totals| counter(&totals, "Pss:")).unwrap_or(0) << 10
+    }
+}
+
+/// The number after `name` in one of the kernel's tables.
+pub fn counter(table: &str, name: &str) -> Option<u64> {
+    table.split_whitespace().skip_while(|word| *word != name).nth(1)?.parse().ok()
 }
 
 /// Dropping it kills a process that this server started.

@@ -16,8 +16,8 @@ use tokio::{
 };
 
 use crate::{
-    Engine, Launch,
-    guest::KERNEL_ARGUMENTS,
+    Engine, Launch, Shape,
+    guest::kernel_arguments,
     host,
     root::{self, SocketPath},
 };
@@ -38,17 +38,16 @@ impl Qemu {
             _ => ("kvm", "host"),
         };
         let mac = link::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
-        // The guest tells its disks apart by this order.
-        let mut disks = vec![(root::DISK.to_owned(), false), (root::MODULES.to_owned(), true)];
-        disks.extend(root::drives(launch).map(|(name, drive)| (name, drive.read_only)));
-        let disks = disks.into_iter().flat_map(|(name, read_only)| {
+        let rate = launch.disk_rate.map(|rate| format!(",throttling.bps-total={rate}")).unwrap_or_default();
+        let disks = launch.disks().flat_map(|(name, read_only)| {
             let options = if read_only { "readonly=on" } else { "cache=unsafe,discard=unmap,werror=report" };
-            let drive = format!("if=none,id={name},file={name},format=raw,file.locking=off,{options}");
+            let drive = format!("if=none,id={name},file={name},format=raw,file.locking=off,{options}{rate}");
             ["-drive".to_owned(), drive, "-device".to_owned(), format!("virtio-blk-device,drive={name}")]
         });
         let mut command = Command::new(binary);
         command
             .args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])
+            .args(["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"])
             .args([
                 "-machine",
                 "microvm,acpi=on,memory-backend=ram,suppress-vmdesc=on",
@@ -75,7 +74,7 @@ impl Qemu {
             command.args(["-S", "-global", "migration.x-events=on", "-incoming", &format!("unix:{INCOMING}")]);
             return Ok(command);
         };
-        let mut arguments = format!("{KERNEL_ARGUMENTS} reboot=t");
+        let mut arguments = format!("{} reboot=t", kernel_arguments(launch.shape));
         if engine == Engine::Emulated {
             let khz = host::timestamp_counter_khz().await;
             arguments += &format!(" tsc_early_khz={khz} tsc=reliable no_timer_check mitigations=off");
@@ -115,8 +114,12 @@ impl Qemu {
         self.execute("stop", json!({})).await
     }
 
+    pub async fn set_balloon(&mut self, shape: Shape, mib: u32) -> Result<()> {
+        self.execute("balloon", json!({"value": u64::from(shape.memory_mib - mib) << 20})).await
+    }
+
     /// The one command that saves devices without memory. It needs no Xen.
-    pub async fn save(&mut self) -> Result<()> {
+    pub async fn save(&mut self, _changes: &str) -> Result<()> {
         self.execute("xen-save-devices-state", json!({"filename": root::DEVICES, "live": false})).await
     }
 

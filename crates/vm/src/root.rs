@@ -1,15 +1,16 @@
 //! The root directory that a hypervisor runs in.
 //!
 //! Firecracker's snapshots record the paths of their drives, so these names never change. The mounts exist only in the
-//! process's own mount namespace, and so end with it.
+//! process's own mount namespace, and so end with it. Everything in the directory is root's but for the hypervisor's
+//! devices and sockets, and it can add nothing once it has made those.
 
 use std::{
-    fs::File,
+    fs::{File, Permissions},
     io,
     os::{
         fd::{AsFd, AsRawFd},
         unix::{
-            fs::{MetadataExt, symlink},
+            fs::{FileTypeExt, MetadataExt, PermissionsExt, chown, symlink},
             process::CommandExt,
         },
     },
@@ -21,8 +22,11 @@ use anyhow::{Context, Result};
 use rustix::{
     fs::{CWD, FileType, Mode, mknodat},
     mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount_bind, mount_change, mount_remount, unmount},
-    process::{Pid, chdir, pivot_root},
-    thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe},
+    process::{Gid, Pid, Uid, chdir, pivot_root, umask},
+    thread::{
+        CapabilitySet, LinkNameSpaceType, UnshareFlags, move_into_link_name_space, remove_capability_from_bounding_set,
+        set_no_new_privs, set_thread_groups, set_thread_res_gid, set_thread_res_uid, unshare_unsafe,
+    },
 };
 
 use crate::{Boot, Drive, Engine, Launch, Process, console::Console};
@@ -31,6 +35,7 @@ pub const DISK: &str = "disk";
 pub const MODULES: &str = "modules";
 pub const MEMORY: &str = "memory";
 pub const CHANGES: &str = "changes";
+pub const STAGED: &str = "staged";
 pub const KERNEL: &str = "kernel";
 pub const INITRAMFS: &str = "initramfs";
 pub const DEVICES: &str = "devices";
@@ -83,46 +88,69 @@ pub async fn spawn(engine: Engine, binary: &Path, launch: &Launch, mut command: 
         _ if binary.starts_with("/usr") => {}
         _ => system.extend(binary.ancestors().nth(2).filter(|prefix| prefix.parent().is_some())),
     }
-    let system = system.into_iter().filter(|path| launch.own_root && path.exists());
+    let own_root = launch.bounds.is_some();
+    let system = system.into_iter().filter(|path| own_root && path.exists());
     binds.extend(system.map(|path| bind(path, path.to_string_lossy().trim_start_matches('/'), false)));
 
-    let (root, own_root, network) = (launch.directory.clone(), launch.own_root, launch.network.try_clone()?);
+    let (root, network, user) = (launch.directory.clone(), launch.network.try_clone()?, launch.user);
+    for name in [DEVICES, STAGED] {
+        fs_err::File::create(root.join(name))?.set_permissions(Permissions::from_mode(0o666))?;
+    }
     command.env_clear().process_group(0).stdout(Console::pipe(&root)?).stderr(Console::pipe(&root)?);
     let (sender, receiver) = tokio::sync::oneshot::channel();
     let runtime = tokio::runtime::Handle::current();
-    // Namespaces belong to threads. One that enters them and then ends can start the process without forking the
-    // whole server.
+    // Namespaces and users belong to threads. One that changes them and then ends can start the process without forking
+    // the whole server.
     std::thread::Builder::new().spawn(move || {
         let _runtime = runtime.enter();
         let _ = sender.send((|| {
             move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?;
             if own_root {
-                enter(&root, &binds, engine).context("cannot make the hypervisor's root")?;
+                enter(&root, &binds, engine, user).context("cannot make the hypervisor's root")?;
+                give_up_privileges(user).context("cannot give the hypervisor a user of its own")?;
             } else {
                 binds.iter().try_for_each(|bind| symlink(&bind.source, root.join(&bind.target)))?;
                 command.current_dir(&root);
             }
-            let mut child = command.spawn().context("cannot start the hypervisor; see `aenv doctor`")?;
+            let advice = "cannot start the hypervisor, which any user must be able to run; see `aenv doctor`";
+            let mut child = command.spawn().context(advice)?;
             Ok(Process::open(Pid::from_child(&child), true).inspect_err(|_| drop((child.kill(), child.wait())))?)
         })());
     })?;
     receiver.await?
 }
 
-fn enter(root: &Path, binds: &[Bind], engine: Engine) -> Result<()> {
+/// Stops the hypervisor from adding to its root, or replacing the socket that the next server connects to.
+pub fn close(root: &Path) -> io::Result<()> {
+    fs_err::set_permissions(root, Permissions::from_mode(0o755))
+}
+
+fn enter(root: &Path, binds: &[Bind], engine: Engine, user: u32) -> Result<()> {
+    let own = UnshareFlags::NEWNS | UnshareFlags::NEWPID | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
     // SAFETY: the hazard of `unshare` is a descriptor table that differs between threads, and that stays shared.
-    unsafe { unshare_unsafe(UnshareFlags::FS | UnshareFlags::NEWNS) }?;
+    unsafe { unshare_unsafe(UnshareFlags::FS | own) }?;
+    umask(Mode::from_raw_mode(0o022));
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     mount_bind(root, root)?;
     chdir(root)?;
+    fs_err::set_permissions(".", Permissions::from_mode(0o1777))?;
+    fs_err::set_permissions(CONSOLE, Permissions::from_mode(0o666))?;
     fs_err::create_dir_all("dev/net")?;
+    let device = |path: &Path, kind, number| {
+        mknodat(CWD, path, kind, Mode::RUSR | Mode::WUSR, number)?;
+        chown(path, Some(user), Some(user))
+    };
     let kvm = (engine != Engine::Emulated).then_some("/dev/kvm");
-    for device in ["/dev/null", "/dev/urandom", "/dev/net/tun"].into_iter().chain(kvm) {
-        let number = fs_err::metadata(device)?.rdev();
-        mknodat(CWD, &device[1..], FileType::CharacterDevice, Mode::RUSR | Mode::WUSR, number)?;
+    for path in ["/dev/null", "/dev/urandom", "/dev/net/tun"].into_iter().chain(kvm) {
+        device(Path::new(&path[1..]), FileType::CharacterDevice, fs_err::metadata(path)?.rdev())?;
     }
     for Bind { source, target, writable } in binds {
-        if fs_err::metadata(source)?.is_dir() {
+        let metadata = fs_err::metadata(source)?;
+        if metadata.file_type().is_block_device() {
+            device(target, FileType::BlockDevice, metadata.rdev())?;
+            continue;
+        }
+        if metadata.is_dir() {
             fs_err::create_dir_all(target)?;
         } else {
             target.parent().map(fs_err::create_dir_all).transpose()?;
@@ -136,4 +164,19 @@ fn enter(root: &Path, binds: &[Bind], engine: Engine) -> Result<()> {
     pivot_root(".", ".")?;
     unmount(".", UnmountFlags::DETACH)?;
     Ok(chdir("/")?)
+}
+
+/// For this thread and its children. Ceasing to be root clears the capabilities that are held.
+fn give_up_privileges(user: u32) -> rustix::io::Result<()> {
+    for bit in 0..u64::BITS {
+        match remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
+            Err(rustix::io::Errno::INVAL) => break,
+            result => result?,
+        }
+    }
+    set_no_new_privs(true)?;
+    set_thread_groups(&[])?;
+    let (user, group) = (Uid::from_raw(user), Gid::from_raw(user));
+    set_thread_res_gid(group, group, group)?;
+    set_thread_res_uid(user, user, user)
 }

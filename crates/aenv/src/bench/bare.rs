@@ -84,9 +84,11 @@ impl<'a> Bare<'a> {
         self.bed.settle().await?;
         let launch = Launch {
             directory: directory.clone(),
-            own_root: false,
+            bounds: None,
+            disk_rate: None,
             shape: self.shape,
             network: network.as_fd().try_clone_to_owned()?,
+            user: network.user()?,
             disk: file("disk"),
             modules: file("modules"),
             drives: Vec::new(),
@@ -117,7 +119,7 @@ impl Guest {
         let mut timing = Timing::start();
         self.vm.pause().await?;
         timing.mark("freeze");
-        let devices = self.vm.save().await?;
+        let devices = self.vm.save(false).await?;
         timing.mark("save");
         if !writes_itself {
             let mut file = fs_err::File::create(self.directory.join("saved"))?;

@@ -1,11 +1,15 @@
 //! `aenv bench`: each speed target, measured beside its baseline in one run.
 
 mod bare;
+mod burst;
 mod catalog;
 mod cold;
 mod convert;
+mod density;
 mod disk;
+mod enclosure;
 mod fork;
+mod idle;
 mod images;
 mod layers;
 mod pause;
@@ -51,6 +55,17 @@ enum Benchmark {
     Pause(testbed::Options),
     /// Fork into 16, until all have answered
     Fork(testbed::Options),
+    /// Many large sandboxes that work and then wait, in one small memory cgroup
+    Density {
+        #[command(flatten)]
+        options: testbed::Options,
+        #[command(flatten)]
+        load: density::Options,
+    },
+    /// The memory of an idle sandbox: fresh, resumed and shrunk
+    Idle(testbed::Options),
+    /// 200 creates at once on a node with room for 50, and 10,000 paused sandboxes
+    Burst(testbed::Options),
     /// The first command on an empty cache, from an S3 server 10 ms away
     Cold {
         #[command(flatten)]
@@ -82,6 +97,9 @@ pub fn run(Arguments { benchmark, json, check }: Arguments) -> Result<ExitCode> 
         }
         Benchmark::Pause(options) => testbed::run(options, pause::pause),
         Benchmark::Fork(options) => testbed::run(options, fork::fork),
+        Benchmark::Density { options, load } => testbed::run(options, async |bed| density::density(bed, load).await),
+        Benchmark::Idle(options) => testbed::run(options, idle::idle),
+        Benchmark::Burst(options) => testbed::run(options, burst::burst),
         Benchmark::Cold { options, minio } => testbed::run(options, async |bed| cold::cold(bed, &minio).await),
         Benchmark::Convert(options) => testbed::run(options, convert::convert),
         Benchmark::Catalog { options, templates } => {

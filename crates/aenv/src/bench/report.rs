@@ -13,6 +13,7 @@ pub struct Report {
     /// What it ran on, such as `firecracker 1.16.1` or `emulated 7.2.22`.
     pub setting: String,
     pub comparisons: Vec<Comparison>,
+    pub bounds: Vec<Bound>,
     /// Figures that have no target.
     pub figures: Vec<Figure>,
 }
@@ -30,6 +31,16 @@ pub struct Comparison {
     pub ratio: f64,
     /// The highest ratio that meets the target.
     pub target: f64,
+    pub met: bool,
+}
+
+/// A measure whose target is a value.
+#[derive(Serialize)]
+pub struct Bound {
+    #[serde(flatten)]
+    pub figure: Figure,
+    /// Such as `at most 5`.
+    pub target: String,
     pub met: bool,
 }
 
@@ -63,7 +74,7 @@ pub fn milliseconds(duration: Duration) -> f64 {
 
 impl Report {
     pub fn new(benchmark: &'static str, setting: String) -> Self {
-        Self { benchmark, setting, comparisons: Vec::new(), figures: Vec::new() }
+        Self { benchmark, setting, comparisons: Vec::new(), bounds: Vec::new(), figures: Vec::new() }
     }
 
     /// Adds a measure for which less is better.
@@ -89,15 +100,26 @@ impl Report {
         });
     }
 
+    pub fn at_most(&mut self, measure: &str, unit: &'static str, value: f64, most: f64) {
+        let figure = Figure { measure: measure.to_owned(), value, unit };
+        self.bounds.push(Bound { figure, target: format!("at most {most}"), met: value <= most });
+    }
+
+    pub fn at_least(&mut self, measure: &str, unit: &'static str, value: f64, least: f64) {
+        let figure = Figure { measure: measure.to_owned(), value, unit };
+        self.bounds.push(Bound { figure, target: format!("at least {least}"), met: value >= least });
+    }
+
     pub fn figure(&mut self, measure: impl Into<String>, value: f64, unit: &'static str) {
         self.figures.push(Figure { measure: measure.into(), value, unit });
     }
 
     pub fn met(&self) -> bool {
-        self.comparisons.iter().all(|comparison| comparison.met)
+        self.comparisons.iter().all(|comparison| comparison.met) && self.bounds.iter().all(|bound| bound.met)
     }
 
     pub fn describe(&self) -> String {
+        let verdict = |target: &dyn std::fmt::Display, met| format!("{target} {}", if met { "met" } else { "MISSED" });
         let comparisons = self.comparisons.iter().map(|row| {
             let value = |value: f64| format!("{value:.2} {}", row.unit);
             [
@@ -108,13 +130,21 @@ impl Report {
                 value(row.baseline.p50),
                 value(row.baseline.p99),
                 format!("{:.2}", row.ratio),
-                format!("{} {}", row.target, if row.met { "met" } else { "MISSED" }),
+                verdict(&row.target, row.met),
             ]
         });
         let comparisons = table(["MEASURE", "P50", "P99", "AGAINST", "P50", "P99", "RATIO", "TARGET"], comparisons);
-        let figures =
-            self.figures.iter().map(|figure| [figure.measure.clone(), format!("{:.2} {}", figure.value, figure.unit)]);
-        format!("{}: {}\n\n{comparisons}\n\n{}", self.benchmark, self.setting, table(["FIGURE", "VALUE"], figures))
+        let comparisons = if self.comparisons.is_empty() { String::new() } else { comparisons + "\n\n" };
+        let row =
+            |figure: &Figure, target| [figure.measure.clone(), format!("{:.2} {}", figure.value, figure.unit), target];
+        let bounds = self.bounds.iter().map(|bound| row(&bound.figure, verdict(&bound.target, bound.met)));
+        let figures = bounds.chain(self.figures.iter().map(|figure| row(figure, String::new())));
+        format!(
+            "{}: {}\n\n{comparisons}{}",
+            self.benchmark,
+            self.setting,
+            table(["FIGURE", "VALUE", "TARGET"], figures)
+        )
     }
 }
 

@@ -91,7 +91,7 @@ async fn paused(bed: &Testbed) -> Result<Sandbox> {
     Ok(sandbox)
 }
 
-async fn resume_one(bed: &Testbed, sandbox: &Sandbox) -> Result<Timing> {
+pub async fn resume_one(bed: &Testbed, sandbox: &Sandbox) -> Result<Timing> {
     let mut timing = Timing::start();
     bed.act::<Sandbox>(sandbox, "connect", &mut timing).await?;
     bed.shell(sandbox, "true").await?;

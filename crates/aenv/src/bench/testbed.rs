@@ -122,8 +122,12 @@ impl Testbed {
     }
 
     pub fn report(&self, benchmark: &'static str) -> Report {
+        self.report_on(benchmark, "512 MiB")
+    }
+
+    pub fn report_on(&self, benchmark: &'static str, guests: &str) -> Report {
         let host = self.hypervisor.host();
-        Report::new(benchmark, format!("{} {}, 1 CPU, 512 MiB", host.engine, host.engine_version))
+        Report::new(benchmark, format!("{} {}, 1 CPU, {guests}", host.engine, host.engine_version))
     }
 
     /// Starts the server, and makes [`TEMPLATE`].
@@ -235,6 +239,10 @@ impl Testbed {
 
     pub async fn shell(&self, sandbox: &Sandbox, command: &str) -> Result<()> {
         shell(&self.client.agent(sandbox)?, command).await
+    }
+
+    pub async fn delete_all(&self) -> Result<()> {
+        self.delete(self.client.list(&Default::default()).await?.into_iter().map(|info| info.sandbox)).await
     }
 
     pub async fn delete(&self, sandboxes: impl IntoIterator<Item = Sandbox>) -> Result<()> {

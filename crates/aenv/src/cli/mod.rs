@@ -4,6 +4,7 @@ pub mod auth;
 mod build;
 mod exec;
 mod forward;
+mod key;
 mod pull;
 mod sandbox;
 mod session;
@@ -11,6 +12,7 @@ mod snapshot;
 mod store;
 mod template;
 mod terminal;
+mod top;
 mod transfer;
 mod values;
 
@@ -46,6 +48,8 @@ pub enum Command {
     /// List sandboxes
     #[command(visible_alias = "ls")]
     List(sandbox::List),
+    /// Show, live, what the running sandboxes take of the host
+    Top(top::Top),
     /// Save a sandbox's state and stop it
     Pause(sandbox::Pause),
     /// Continue a paused sandbox
@@ -62,6 +66,11 @@ pub enum Command {
     Fork(snapshot::Fork),
     /// Return a sandbox to a snapshot's state
     Rollback(snapshot::Rollback),
+    /// Start a sandbox that has failed from its last snapshot
+    Restore(snapshot::Restore),
+    /// Create, list or revoke API keys
+    #[command(subcommand)]
+    Key(key::Command),
     /// Publish a snapshot's root filesystem as an overlaybd image
     Push(store::Push),
     /// Import from the store, collect its garbage, or wait for an upload
@@ -94,6 +103,7 @@ impl Command {
             Self::Download(command) => command.run().await?,
             Self::PortForward(command) => command.run().await?,
             Self::List(command) => command.run().await?,
+            Self::Top(command) => command.run().await?,
             Self::Pause(command) => command.run().await?,
             Self::Resume(command) => command.run().await?,
             Self::Timeout(command) => command.run().await?,
@@ -101,6 +111,8 @@ impl Command {
             Self::Snapshot(command) => return command.run().await,
             Self::Fork(command) => return command.run().await,
             Self::Rollback(command) => command.run().await?,
+            Self::Restore(command) => command.run().await?,
+            Self::Key(command) => command.run().await?,
             Self::Push(command) => command.run().await?,
             Self::Store(command) => return command.run().await,
             Self::Cache(command) => command.run().await?,

@@ -9,7 +9,7 @@ use aenv_api::{
 use anyhow::{Result, anyhow};
 use clap::{Args, Subcommand, value_parser};
 
-use super::{auth::Server, report, sandbox::Target, template, values};
+use super::{auth::Server, report, sandbox::Target, store::Common, template, values};
 use crate::output::Output;
 
 #[derive(Subcommand)]
@@ -112,5 +112,24 @@ impl Rollback {
         let (client, id) = self.target.find().await?;
         let sandbox = client.rollback(&id, &self.snapshot).await?;
         self.output.print(&sandbox, || format!("Rolled {id} back to {}", self.snapshot))
+    }
+}
+
+#[derive(Args)]
+pub struct Restore {
+    /// The sandbox's whole ID
+    id: String,
+    /// How long it then lives, such as 90, 10m or 2h [default: 5m]
+    #[arg(long, value_parser = values::seconds, value_name = "DURATION")]
+    timeout: Option<u64>,
+    #[command(flatten)]
+    common: Common,
+}
+
+impl Restore {
+    pub async fn run(self) -> Result<()> {
+        let request = sandbox::Connect { timeout: self.timeout, ..Default::default() };
+        let sandbox = self.common.server.client()?.restore(&self.id, &request).await?;
+        self.common.output.print(&sandbox, || format!("Restored {} from its last snapshot", self.id))
     }
 }

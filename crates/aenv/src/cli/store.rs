@@ -18,9 +18,9 @@ use crate::output::Output;
 #[derive(Args)]
 pub struct Common {
     #[command(flatten)]
-    output: Output,
+    pub output: Output,
     #[command(flatten)]
-    server: Server,
+    pub server: Server,
 }
 
 #[derive(Subcommand)]

@@ -144,6 +144,7 @@ async fn a_new_keeper_cleans_up_after_a_killed_one(server: &Server) {
     drop(server.disk("a", Some(Vec::new())).await);
     server.kill_keeper_and_worker();
     assert_eq!(Vec::from_iter(server.client.owners().await.unwrap()), ["a"]);
+    assert_eq!(Vec::from_iter(server.client.failed_disks().await.unwrap()), ["a"]);
     server.client.release("a").await.unwrap();
     assert_eq!(server.device_count(), 0);
 }
@@ -196,6 +197,7 @@ async fn a_write_back_that_failed_prevents_sealing_even_if_another_heard_of_it()
     rustix::mount::mount("tmpfs", &writable, "tmpfs", rustix::mount::MountFlags::empty(), c"size=1M").unwrap();
     let disk = server.disk("a", Some(Vec::new())).await;
     disk.file.write_all_at(&vec![1; 2 << 20], 0).unwrap();
+    server.client.abandon("a").await.unwrap();
     assert!(disk.file.sync_data().is_err());
     for _ in 0..2 {
         let error = server.client.seal(disk.id, Uuid::new_v4()).await.unwrap_err();

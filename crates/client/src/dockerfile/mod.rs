@@ -10,6 +10,7 @@ mod tests;
 
 use std::{
     collections::BTreeMap,
+    io::Read,
     path::{Path, PathBuf},
 };
 
@@ -18,6 +19,8 @@ use aenv_api::build::Plan;
 use self::context::Context;
 pub use self::context::Files;
 use crate::{Error, Result};
+
+const LARGEST_FILE: u64 = 1 << 20;
 
 /// What `docker build` takes besides the Dockerfile.
 #[derive(Default)]
@@ -49,9 +52,19 @@ struct Fault {
 /// Reads the Dockerfile at `path`, or the one in that directory, and every file that it copies.
 pub fn read(path: &Path, options: &Options) -> Result<Recipe> {
     let path = if path.is_dir() { path.join("Dockerfile") } else { path.to_owned() };
-    let text = decode(&fs_err::read(&path)?);
+    let mut bytes = Vec::new();
+    if fs_err::File::open(&path)?.take(LARGEST_FILE + 1).read_to_end(&mut bytes)? as u64 > LARGEST_FILE {
+        let advice = "check that it is the Dockerfile, and move large here-documents into files";
+        return Err(Error::Argument(format!("{} is over {} MiB; {advice}", path.display(), LARGEST_FILE >> 20)));
+    }
+    plan(&path, &bytes, options)
+}
+
+/// Like [`read`], for the contents of the Dockerfile at `path`.
+pub fn plan(path: &Path, bytes: &[u8], options: &Options) -> Result<Recipe> {
+    let text = decode(bytes);
     let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(".".as_ref());
-    let context = Context::open(options.context.as_deref().unwrap_or(directory), &path)?;
+    let context = Context::open(options.context.as_deref().unwrap_or(directory), path)?;
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let recipe = syntax::parse(&text).and_then(|source| stages::translate(&name, &source, &context, options));
     recipe.map_err(|Fault { line, message }| {

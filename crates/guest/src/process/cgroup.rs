@@ -50,6 +50,20 @@ impl Cgroups {
         Ok(cgroups)
     }
 
+    /// Frees the inactive part of the commands' page cache. What the template cached is shared, and costs nothing to keep.
+    pub fn trim() -> io::Result<()> {
+        const KEPT: u64 = 8 << 20;
+        let statistics = fs::read_to_string(format!("{ROOT}/aenv/memory.stat"))?;
+        let Some(cold) = counter(&statistics, "inactive_file").and_then(|bytes| bytes.checked_sub(KEPT)) else {
+            return Ok(());
+        };
+        match fs::write(format!("{ROOT}/aenv/memory.reclaim"), cold.to_string()) {
+            // It freed less than was asked for.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(()),
+            result => result,
+        }
+    }
+
     /// An empty cgroup.
     pub fn take(&self) -> io::Result<Cgroup> {
         if let Some(cgroup) = self.spare.borrow_mut().pop() {

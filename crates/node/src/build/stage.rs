@@ -7,7 +7,6 @@ use aenv_api::{
     control::ProcessDefaults,
     template::PullEvent,
 };
-use aenv_image::Image;
 use aenv_store::manifest::Startup;
 use aenv_vm::Shape;
 use serde::Serialize;
@@ -104,7 +103,7 @@ impl<'a> Stages<'a> {
             Some(RegistryLogin::Registry(credentials)) => Some(credentials.clone()),
             _ => None,
         };
-        let image = if name == SCRATCH { None } else { Some(Image::from_registry(name, credentials).await?) };
+        let image = if name == SCRATCH { None } else { Some(self.builds.services.image(name, credentials).await?) };
         let log = self.log;
         let report = |event| match event {
             PullEvent::Layer { number, count, done, total, cached: false, .. } if done == total => {

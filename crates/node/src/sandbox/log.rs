@@ -38,7 +38,7 @@ pub fn entries(record: &Record, console: &str) -> Vec<LogEntry> {
             false => vec![entry(event.time, Level::Info, "lifecycle", &event.text)],
         });
     }
-    if let State::Ended { ending, cause } = &record.state {
+    if let State::Ended { ending, cause, .. } = &record.state {
         let level = if ending.is_intended() { Level::Info } else { Level::Error };
         entries.push(entry(record.end_at, level, "lifecycle", &format!("it ended: {cause}")));
     }

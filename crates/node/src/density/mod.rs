@@ -1,0 +1,50 @@
+//! Fitting more guests into a host than their configured memory would allow.
+//!
+//! The `Gauge` measures what room is left. `Admission` lets guests start while there is some. The governor's loop
+//! follows the `policy` to win room back, through each sandbox's own queue.
+
+mod admission;
+mod balloon;
+mod gauge;
+mod governor;
+mod policy;
+
+use std::time::Duration;
+
+pub use self::{
+    admission::{Admission, Ticket},
+    gauge::{Gauge, Level},
+    governor::{Governor, govern},
+};
+
+const MIB: u64 = 1 << 20;
+
+/// How a node shares its host.
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    /// Bytes of memory, where that is less than the host or its cgroups allow.
+    pub memory: Option<u64>,
+    /// Whether idle and growing guests are made to give memory back.
+    pub reclaim: bool,
+    /// How long a guest is idle before it is shrunk, while there is plenty of room.
+    pub idle_after: Duration,
+    /// How long a start waits for room.
+    pub queue_timeout: Duration,
+    /// Bytes a second for each disk of a sandbox.
+    pub disk_rate: u64,
+    /// Bytes a second between a sandbox and the outside, each way.
+    pub network_rate: u64,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            memory: None,
+            reclaim: true,
+            idle_after: Duration::from_secs(60),
+            queue_timeout: Duration::from_secs(30),
+            disk_rate: 2048 * MIB,
+            network_rate: 512 * MIB,
+        }
+    }
+}
