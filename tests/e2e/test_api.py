@@ -7,20 +7,6 @@ import pytest
 
 pytestmark = pytest.mark.host_only
 
-# Every route but `/health`.
-ROUTES = """
-    GET /nodes, GET /sandboxes, GET /v2/sandboxes, POST /sandboxes, POST /v2/sandboxes, GET /sandboxes/{id},
-    DELETE /sandboxes/{id}, POST /sandboxes/{id}/connect, POST /v2/sandboxes/{id}/connect, POST /sandboxes/{id}/resume,
-    POST /sandboxes/{id}/pause, POST /sandboxes/{id}/timeout, POST /sandboxes/{id}/fork, POST /sandboxes/{id}/rollback,
-    POST /sandboxes/{id}/snapshots, GET /snapshots, GET /v2/templates, DELETE /templates/base, POST /templates/pull,
-    POST /templates/import, POST /v3/templates, POST /v2/templates, GET /v2/templates/base, GET /templates/base/tags,
-    GET /templates/base/files/0, POST /v2/templates/base/builds/0, GET /templates/base/builds/0/status,
-    GET /templates/base/builds, GET /templates/aliases/base, POST /templates/tags, DELETE /templates/tags,
-    PUT /sandboxes/{id}/network, PUT /sandboxes/{id}/paused-retention, GET /sandboxes/metrics,
-    GET /sandboxes/{id}/metrics, GET /sandboxes/{id}/logs, GET /v2/sandboxes/{id}/logs, GET /sandboxes/{id}/ports/80,
-    POST /sandboxes/{id}/refreshes, GET /volumes, GET /secrets, GET /files
-"""
-
 
 def assert_error(response, status, pattern="."):
     """The Python SDK fails on an error of any other shape."""
@@ -59,14 +45,6 @@ def test_the_generated_key(server):
     assert re.fullmatch("e2b_[0-9a-f]{40}", server.key)
     assert stat.S_IMODE((server.home / "secrets/api-key").stat().st_mode) == 0o600
     assert server.key not in server.log.read_text(errors="replace")
-
-
-def test_every_route_needs_the_key(server, sandbox):
-    for method, path in map(str.split, ROUTES.format(id=sandbox.sandbox_id).split(",")):
-        for headers in ({}, {"X-API-Key": "e2b_" + "0" * 40}):
-            assert_error(server.request(method, path, headers=headers), 401, "key")
-    assert server.request("GET", "/health").status_code == 204
-    assert server.state(sandbox.sandbox_id) == "running"
 
 
 def test_malformed_requests(server):

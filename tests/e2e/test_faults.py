@@ -35,6 +35,15 @@ def occupied(path):
         path.rmdir()
 
 
+@contextlib.contextmanager
+def unwritable(path):
+    path.chmod(0o644)
+    try:
+        yield
+    finally:
+        path.chmod(0o666)
+
+
 def assert_truthful(server, sandbox):
     """A sandbox that is said to run answers, and no other does."""
     state = server.state(sandbox.sandbox_id)
@@ -55,7 +64,7 @@ def test_a_failure_at_any_step_of_saving_leaves_the_sandbox_running_and_loses_no
     root, _ = server.machine_of(sandbox.sandbox_id)
     faults = [
         ({}, lambda: occupied(server.home / "run/records" / f"{root.name}.partial")),
-        ({}, lambda: occupied(root / "devices")),
+        ({}, lambda: unwritable(root / "devices")),
         ({}, lambda: immutable(server.home / "local/writable")),
         ({}, lambda: immutable(server.home / "local/blobs")),
         ({}, lambda: catalog.failing(server, "snapshots")),
@@ -183,20 +192,13 @@ def test_killing_the_server_during_a_request_loses_nothing(server):
 
 
 def test_the_block_server_is_replaced_without_an_error_in_the_guest(server, sandbox):
-    def worker():
-        for pid in server.processes():
-            with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline") as arguments:
-                if "--worker" in arguments.read():
-                    return pid
-        return None
-
     if tuple(map(int, os.uname().release.split(".")[:2])) < (6, 9):
         pytest.skip("the kernel cannot resend FUSE requests before Linux 6.9")
     loop = "until [ -e /tmp/enough ]; do dd if=/dev/shm/noise of=$((++n)) bs=64K oflag=direct status=none || exit; done"
     writer = background(sandbox, f"head -c 2M /dev/urandom >/dev/shm/noise; {loop}")
     for _ in range(3):
         run(sandbox, "n=$(ls | wc -l); until (($(ls | wc -l) > n + 1)); do sleep 0.05; done")
-        os.kill(wait_for(worker, "a worker"), signal.SIGKILL)
+        os.kill(wait_for(lambda: server.block_server()[1:], "a worker")[0], signal.SIGKILL)
     run(sandbox, "touch /tmp/enough")
     writer.wait()
     sandbox.pause()

@@ -1,5 +1,6 @@
 """Keeps the suite apart from the machine that it runs on."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -50,3 +51,47 @@ def footprint():
         "rules": host("ip", "rule"),
         "firewall": host("nft", "--stateless", "list", "ruleset"),
     }
+
+
+def cgroup_of(pid, controller):
+    """The directory of a process's group in the hierarchy that has `controller`."""
+    groups = [line.split(":", 2)[1:] for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines()]
+    names, path = next((group for group in groups if controller in group[0].split(",")), groups[-1])
+    kind = ("-t", "cgroup", "-O", controller) if names else ("-t", "cgroup2")
+    mount = json.loads(host("findmnt", "--json", "-o", "TARGET,FSROOT", *kind))["filesystems"][0]
+    return Path(mount["target"]) / Path(path).relative_to(mount["fsroot"])
+
+
+class MemoryCgroup:
+    def __init__(self, directory):
+        self.directory = directory
+        self.is_v2 = (directory / "cgroup.controllers").exists()
+
+    def launcher(self):
+        """What to put before a command, for it to run in here."""
+        return ["sh", "-c", 'echo $$ >"$0" && exec "$@"', self.directory / "cgroup.procs"]
+
+    def kills(self):
+        events = (self.directory / ("memory.events" if self.is_v2 else "memory.oom_control")).read_text()
+        return int(events.split("oom_kill ")[1].split()[0])
+
+
+@contextlib.contextmanager
+def memory_cgroup(limit):
+    """A group with that many bytes and no swap, as near to this process's own as it can be."""
+    own = cgroup_of("self", "memory")
+
+    def delegates(directory):
+        enabled = directory / "cgroup.subtree_control"
+        return (directory / "memory.swappiness").exists() or (enabled.exists() and "memory" in enabled.read_text())
+
+    directory = next(filter(delegates, (own, *own.parents))) / f"aenv-test-{os.getpid()}"
+    directory.mkdir()
+    try:
+        group = MemoryCgroup(directory)
+        (directory / ("memory.max" if group.is_v2 else "memory.limit_in_bytes")).write_text(str(limit))
+        with contextlib.suppress(OSError):
+            (directory / ("memory.swap.max" if group.is_v2 else "memory.swappiness")).write_text("0")
+        yield group
+    finally:
+        directory.rmdir()

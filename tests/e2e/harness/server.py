@@ -59,9 +59,9 @@ class Server:
         serve = [binary(), "serve", "--home", self.home, "--listen", f"127.0.0.1:{self.port}"]
         return [shutil.which("prlimit"), f"--locks={self._mark}", *serve]
 
-    def start(self, *arguments, env=None):
+    def start(self, *arguments, env=None, within=None):
         with self.log.open("ab") as log:
-            command = [*self.serve_command(), *arguments]
+            command = [*(within.launcher() if within else ()), *self.serve_command(), *arguments]
             self.process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=os.environ | (env or {})
             )
@@ -98,6 +98,19 @@ class Server:
                 stopping.kill()
         assert stopping.returncode == 0
 
+    @contextlib.contextmanager
+    def configured(self, within=None, **variables):
+        """Runs it with other settings, and afterwards leaves it stopped and without sandboxes."""
+        self.stop()
+        self.start(env=variables, within=within)
+        try:
+            yield
+        finally:
+            if not self.is_running:
+                self.start()
+            self.kill_sandboxes()
+            self.stop()
+
     def close(self):
         try:
             if self.processes():
@@ -124,6 +137,16 @@ class Server:
     def hypervisors(self):
         """The PIDs of the sandboxes' machines, and of those that wait in pools."""
         return [pid for pid, name in self.processes().items() if name.startswith(("qemu", "firecracker"))]
+
+    def block_server(self):
+        """The PIDs of its keeper and then its worker."""
+        arguments = {}
+        for pid in self.processes():
+            with contextlib.suppress(OSError):
+                arguments[pid] = Path(f"/proc/{pid}/cmdline").read_text()
+        return sorted(
+            (pid for pid in arguments if "block-server" in arguments[pid]), key=lambda pid: len(arguments[pid])
+        )
 
     def machine_of(self, sandbox_id):
         """The root directory and the PID of a running sandbox's hypervisor."""
@@ -165,6 +188,9 @@ class Server:
     def request(self, method, path, **options):
         """A request that carries no credentials but those in `options`."""
         return self._http.request(method, path, **options)
+
+    def stream(self, method, path, **options):
+        return self._http.stream(method, path, **options)
 
     def api(self, method, path, expect=None, headers=None, **options):
         """A request with the API key, whose status must be `expect` if that is given."""
@@ -227,4 +253,5 @@ class Server:
 
     def start_sandbox(self, *arguments):
         """Starts a sandbox with the command line, and returns its ID."""
-        return self.json("start", "-d", "--timeout", str(10 * PATIENCE), *arguments)["sandboxID"]
+        timeout = () if "--timeout" in arguments else ("--timeout", str(10 * PATIENCE))
+        return self.json("start", "-d", *timeout, *arguments)["sandboxID"]

@@ -1,0 +1,113 @@
+"""Past a limit comes a clear refusal, and below it the memory of server and agent stays flat."""
+
+import contextlib
+import hashlib
+import os
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from harness import LONG, MIB, PATIENCE
+from harness.guest import background, run
+from harness.server import assert_refused
+
+pytestmark = pytest.mark.host_only
+
+
+def test_oversized_input_is_refused_with_its_limit(server, tmp_path):
+    def refusal(status, **body):
+        return server.api("POST", "/v2/sandboxes", status, **body).json()["message"]
+
+    assert "1 MiB" in refusal(413, content=b" " * (MIB + 1))
+    assert "65536" in refusal(400, json={"metadata": {"key": "x" * 65534}})
+    assert "recursion" in refusal(400, content='{"network": {"rules": ' + "[" * 10_000)
+    server.api("POST", "/v2/sandboxes", 201, json={"metadata": {"key": "x" * 65533}})
+    for text, cause in [("#" * (MIB + 1), "over 1 MiB"), ("FROM a\nENV A=" + "${B:-" * 999 + "}" * 999, "nest")]:
+        (tmp_path / "Dockerfile").write_text(text)
+        assert_refused(server.cli("build", tmp_path, "--name", "large", check=False), cause)
+
+
+def test_open_streams_are_bounded_for_each_sandbox(server, sandbox):
+    listener = (
+        "import socket, time; s = socket.create_server(('', 9000), backlog=2000); print(flush=True); time.sleep(999)"
+    )
+    next(iter(background(sandbox, f'python3 -c "{listener}"')))
+    head = f"GET /sandboxes/{sandbox.sandbox_id}/ports/9000 HTTP/1.1\r\nHost: x\r\nX-API-Key: {server.key}\r\n"
+    with contextlib.ExitStack() as connections:
+        statuses = []
+        while b"429" not in statuses[-1:] and len(statuses) < 1100:
+            connection = connections.enter_context(socket.create_connection(("127.0.0.1", server.port), PATIENCE))
+            connection.sendall(f"{head}Connection: upgrade\r\nUpgrade: tcp\r\n\r\n".encode())
+            statuses.append(connection.recv(4096).split()[1])
+        assert statuses[-1] == b"429"
+        assert 1020 <= statuses.count(b"101") <= 1024
+        assert "1024" in server.agent(sandbox.sandbox_id, None, "GET", "/health").json()["message"]
+        sandbox.pause()
+    assert run(sandbox.connect(), "pkill python3; echo served") == "served"
+
+
+@pytest.mark.timeout(40 * PATIENCE)
+def test_a_huge_file_and_endless_output_pass_in_flat_memory(server, sandbox):
+    mebibytes, seconds = (5 << 10, 60) if LONG else (96, 3)
+    token, route = server.info(sandbox.sandbox_id)["envdAccessToken"], "/files?path=/var/tmp/huge"
+    routing = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": token}
+
+    def heap():
+        statuses = (Path(f"/proc/{pid}/status").read_text() for pid in [server.process.pid, *server.block_server()])
+        return sum(int(status.split("RssAnon:")[1].split()[0]) for status in statuses)
+
+    def transfer():
+        sent, received = hashlib.sha256(), hashlib.sha256()
+
+        def pieces():
+            for number in range(mebibytes):
+                sent.update(piece := number.to_bytes(4) * (MIB // 4))
+                yield piece
+
+        headers = {**routing, "Content-Type": "application/octet-stream"}
+        server.request("POST", route, headers=headers, content=pieces()).raise_for_status()
+        with server.stream("GET", route, headers=routing) as reply:
+            for piece in reply.iter_raw():
+                received.update(piece)
+        assert received.digest() == sent.digest()
+
+        with server.spawn("exec", sandbox.sandbox_id, "yes") as yes:
+            end = time.monotonic() + seconds
+            while time.monotonic() < end:
+                assert yes.stdout.read(4096) == "y\n" * 2048
+        run(sandbox, "pkill yes || true")
+
+    before, most = heap(), 0
+    with ThreadPoolExecutor(1) as threads:
+        done = threads.submit(transfer)
+        while not done.done():
+            most = max(most, heap())
+            time.sleep(0.05)
+        done.result()
+    agent = int(run(sandbox, "grep VmHWM /proc/1/status").split()[1])
+    print(f"the server grew by {most - before} KiB, and the agent peaked at {agent} KiB")
+    assert most - before < 32 << 10
+    assert agent < 32 << 10
+
+
+def test_a_sandboxes_queue_is_bounded_and_a_delete_still_gets_in(server, sandbox):
+    _, pid = server.machine_of(sandbox.sandbox_id)
+    request = f"POST /sandboxes/{sandbox.sandbox_id}/{{}} HTTP/1.1\r\nHost: x\r\nX-API-Key: {server.key}\r\n\r\n"
+    with contextlib.ExitStack() as connections, ThreadPoolExecutor(1) as threads:
+        # A stopped hypervisor holds up the first request, and the rest behind it.
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            for action in ["snapshots", *["refreshes"] * 1100]:
+                connection = connections.enter_context(socket.create_connection(("127.0.0.1", server.port), PATIENCE))
+                connection.sendall(request.format(action).encode())
+                time.sleep(0.5 if action == "snapshots" else 0)
+            assert b"1024 requests waiting" in connection.recv(4096)
+            killed = threads.submit(sandbox.kill)
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        assert killed.result()
+    server.cli("snapshot", "rm", *(snapshot["snapshotID"] for snapshot in server.json("snapshot", "ls")))

@@ -1,0 +1,223 @@
+"""What survives a crash at any step, the death of a sandbox or of the block server, and a full disk."""
+
+import contextlib
+import itertools
+import os
+import random
+import shutil
+import signal
+import time
+
+import httpx
+import pytest
+from e2b import BuildException, Template
+
+from harness import LONG, MIB, PATIENCE, host, marks, steps, wait_for
+from harness.guest import ask_witness, background, create, run, start_witness
+from harness.server import assert_refused, binary
+
+
+class Trials:
+    """Repeats an operation with a crash at each of its steps in turn, and checks all that was ever acknowledged."""
+
+    def __init__(self, server, counter, settings):
+        self.server, self.counter, self.settings = server, counter, settings
+        self.id, self.marks, self.snapshots = server.start_sandbox("--timeout", "1d"), set(), {}
+
+    def post(self, action, **body):
+        return self.server.api("POST", f"/sandboxes/{self.id}/{action}", json={"timeout": 86400, **body})
+
+    def run(self, operation, stride, most=None):
+        for step in itertools.islice(itertools.count(random.Random(operation).randrange(stride), stride), most):
+            self.marks.add(mark := len(self.marks))
+            assert marks.add(self.server, self.id, mark) == self.marks
+            act = getattr(self, operation)()
+            self.server.settle()
+            self.counter.crash_at(step)
+            with contextlib.suppress(httpx.TransportError):
+                act()
+                self.server.settle()
+            was_reached = self.counter.disarm()
+            with contextlib.suppress(httpx.TransportError):
+                if self.server.request("GET", "/health").status_code == 204:
+                    self.verify()
+                    yield was_reached
+                    continue
+            self.server.crash()
+            self.server.start(env=self.settings, within=self.counter)
+            self.verify()
+            yield was_reached
+
+    def verify(self):
+        server = self.server
+        assert server.machines_in_use() == len(server.api("GET", "/sandboxes", 200).json())
+        for snapshot, expected in self.snapshots.items():
+            started = server.start_sandbox(snapshot)
+            assert marks.add(server, started) == expected
+            server.cli("rm", started)
+        self.snapshots = {}
+        # Whatever a request made without acknowledging it is whole too.
+        for other in {entry["sandboxID"] for entry in server.json("ls")} - {self.id}:
+            assert marks.add(server, other) in (self.marks, set())
+            server.cli("rm", other)
+        for snapshot in server.json("snapshot", "ls"):
+            server.cli("snapshot", "rm", snapshot["snapshotID"])
+        server.settle()
+        assert not list(server.home.glob("local/blobs/*.partial"))
+
+    def create(self):
+        return lambda: self.server.api("POST", "/v2/sandboxes", json={"templateID": "base"})
+
+    def pause(self):
+        """With the upload, and the removal of the local copies."""
+        return lambda: self.post("pause")
+
+    def resume(self):
+        self.post("pause").raise_for_status()
+        return lambda: self.post("connect")
+
+    def snapshot(self):
+        def act():
+            if (reply := self.post("snapshots")).is_success:
+                self.snapshots[reply.json()["snapshotID"]] = set(self.marks)
+
+        return act
+
+    def fork(self):
+        return lambda: self.post("fork")
+
+    def collection(self):
+        self.post("pause").raise_for_status()
+        return lambda: self.server.api("POST", "/store/gc", json={"grace": 0})
+
+    def build(self):
+        def act():
+            name = f"crashed-{len(self.marks)}"
+            with contextlib.suppress(BuildException, httpx.HTTPError, ConnectionError):
+                Template.build(Template().from_template("base").set_envs({"A": name}), name, memory_mb=512, cpu_count=1)
+                self.snapshots[name] = set()
+
+        return act
+
+    def eviction(self):
+        self.post("pause").raise_for_status()
+        return lambda: self.server.cli("exec", self.id, "sh", "-c", "cat /usr/bin/git* | wc -c")
+
+
+@contextlib.contextmanager
+def tmpfs(directory, size):
+    """Puts a small filesystem in a directory's place, with a copy of what it holds."""
+    aside = directory.with_name("aside")
+    aside.mkdir()
+    host("mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", aside)
+    host("cp", "-a", f"{directory}/.", aside)
+    host("mount", "--move", aside, directory)
+    aside.rmdir()
+    try:
+        yield
+    finally:
+        host("umount", "--lazy", directory)
+
+
+@pytest.mark.host_only
+@pytest.mark.timeout(60 * PATIENCE)
+def test_a_crash_at_any_step_loses_nothing_that_was_acknowledged(server):
+    # The short run takes one step of each operation, a different one of its first few for each.
+    plan = {"create": 6, "pause": 24, "resume": 6, "snapshot": 24, "fork": 12, "collection": 6}
+    counter, settings = steps.Steps(binary()), {"AENV_POOL_SIZE": "0"}
+    with server.configured(within=counter, **settings):
+        trials = Trials(server, counter, settings)
+        for operation, stride in (dict.fromkeys([*plan, "build"], 1) if LONG else plan).items():
+            crashes = sum(itertools.takewhile(bool, trials.run(operation, stride, None if LONG else 1)))
+            print(f"{operation}: {crashes} crashes")
+            assert crashes > 0
+        trials.post("pause")
+        assert marks.add(server, trials.id) == trials.marks
+
+
+@pytest.mark.host_only
+@pytest.mark.timeout(20 * PATIENCE)
+def test_a_crash_while_the_cache_evicts_gives_no_wrong_byte(server):
+    counter, settings = steps.Steps(binary(), steps.PWRITE, "/cache/"), {"AENV_CACHE_SIZE": "8MiB"}
+    server.stop()
+    shutil.rmtree(server.home / "cache", ignore_errors=True)
+    (server.home / "cache").mkdir()
+    # On a filesystem of its own, the cache is used for a store that is a directory.
+    with tmpfs(server.home / "cache", "16M"), server.configured(within=counter, **settings):
+        trials = Trials(server, counter, settings)
+        digest = server.cli("exec", trials.id, "md5sum", "/usr/bin/git").stdout
+        assert all(trials.run("eviction", 1 if LONG else 5, 16 if LONG else 2))
+        reread = "echo 3 >/proc/sys/vm/drop_caches; md5sum /usr/bin/git"
+        assert server.cli("exec", "-u", "root", trials.id, "sh", "-c", reread).stdout == digest
+
+
+def test_a_failed_sandbox_is_restored_from_its_last_snapshot_until_it_is_deleted(server, sandbox):
+    sandbox_id, secret = sandbox.sandbox_id, start_witness(sandbox)
+
+    def fail():
+        os.kill(server.machine_of(sandbox_id)[1], signal.SIGKILL)
+        wait_for(lambda: server.state(sandbox_id) is None, "the end to show")
+
+    assert_refused(server.cli("restore", sandbox_id, check=False), "has not failed")
+    marks.add(server, sandbox_id, 1)
+    sandbox.pause()
+    marks.add(server, sandbox_id, 2)
+    fail()
+    assert f"aenv restore {sandbox_id}" in server.api("POST", f"/sandboxes/{sandbox_id}/connect", 404).json()["message"]
+    server.cli("restore", sandbox_id)
+    assert (marks.add(server, sandbox_id, 3), ask_witness(sandbox)) == ({1, 3}, (secret, 2))
+
+    server.cli("snapshot", "rm", sandbox.create_snapshot().snapshot_id)
+    marks.add(server, sandbox_id, 4)
+    fail()
+    server.restart()
+    server.cli("restore", sandbox_id)
+    assert marks.add(server, sandbox_id) == {1, 3}
+    fail()
+    assert not sandbox.kill()
+    assert_refused(server.cli("restore", sandbox_id, check=False), "hypervisor")
+
+
+def test_killing_the_whole_block_server_fails_sandboxes_with_the_cause(server, sandbox):
+    marks.add(server, sandbox.sandbox_id, 1)
+    sandbox.pause()
+    marks.add(server, sandbox.sandbox_id, 2)
+    server.settle()
+    for pid in server.block_server():
+        os.kill(pid, signal.SIGKILL)
+    wait_for(lambda: server.state(sandbox.sandbox_id) is None, "the end to show")
+    assert "block server" in server.api("GET", f"/sandboxes/{sandbox.sandbox_id}", 404).json()["message"]
+    server.cli("restore", sandbox.sandbox_id)
+    assert marks.add(server, sandbox.sandbox_id) == {1}
+    assert run(create(), "echo new") == "new"
+
+
+@pytest.mark.host_only
+def test_a_full_disk_holds_writes_back_refuses_clearly_and_loses_nothing(server):
+    server.settle()
+    server.stop()
+    with tmpfs(server.home / "local", "400M"), server.configured(AENV_QUEUE_TIMEOUT="1", AENV_POOL_SIZE="0"):
+        sandbox, doomed = create(), create()
+        route, ballast = f"/sandboxes/{sandbox.sandbox_id}", server.home / "local/ballast"
+        for each in (sandbox, doomed):
+            run(each, "head -c 4M /dev/urandom >/dev/shm/data; dd --version")
+        with contextlib.suppress(OSError), ballast.open("wb", buffering=0) as file:
+            while file.write(bytes(MIB)):
+                pass
+        write = "dd if=/dev/shm/data of=copy bs=1M oflag=direct status=none"
+        writer, _ = background(sandbox, write), background(doomed, write)
+        wait_for(lambda: server.json("top")["diskFreeBytes"] == 0, "the disk to be seen full")
+        time.sleep(1)
+        for action in ("pause", "snapshots"):
+            assert server.api("POST", f"{route}/{action}", 503).json()["error_code"] == "disk_full"
+        assert "its disk" in server.api("POST", "/v2/sandboxes", 429, json={}).json()["message"]
+        assert [each.pid for each in sandbox.commands.list()] == [writer.pid]
+        assert doomed.kill()
+        assert server.machines_in_use() == 1
+
+        ballast.unlink()
+        writer.wait()
+        sandbox.pause()
+        run(sandbox.connect(), "dd if=copy iflag=direct bs=1M status=none | cmp - /dev/shm/data")
+        sandbox.kill()
+        server.settle()
