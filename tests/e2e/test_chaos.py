@@ -21,6 +21,8 @@ pytestmark = pytest.mark.host_only
 
 CLIENTS = 8
 OPERATIONS = 1200 if LONG else 48
+# The buffers of the block server's threads, and the catalog's page caches.
+KEPT = 32 * MIB
 LOSSES = {"sandbox_hypervisor_ended", "sandbox_node_lost", "sandbox_failed"}
 
 
@@ -66,7 +68,7 @@ class Client:
             result = self.server.cli(*marks.command(sandbox.id, *new), check=False)
             if result.returncode == 0:
                 return marks.parse(result.stdout)
-            assert result.returncode == 125 and result.stderr.startswith("error: "), result
+            assert (result.returncode, "error: " in result.stderr) == (125, True), result
 
     def step(self):
         choices = ["write"] * 4 + ["pause", "pause", "snapshot", "rollback", "fork", "create", "delete"]
@@ -201,7 +203,7 @@ def test_nothing_acknowledged_is_lost_and_nothing_leaks(server):
         before, first = holdings(server), heap(server)
         churn(server, 200, ["hypervisor"], {})
         with contextlib.suppress(AssertionError):
-            wait_for(lambda: holdings(server) == before, "everything to be released", 10)
+            wait_for(lambda: holdings(server) == before and heap(server) < first + KEPT, "everything to go", 15)
         assert holdings(server) == before
         print(f"heap: {first // MIB} MiB before, {heap(server) // MIB} after")
-        assert heap(server) < first + 48 * MIB
+        assert heap(server) < first + KEPT

@@ -78,7 +78,7 @@ def test_exec_continues_at_the_byte_where_it_was_cut(server, sandbox_id):
 
 @pytest.mark.parametrize(("action", "cause"), [("delete", "has ended"), ("pause", "was paused")])
 def test_exec_invents_no_result(server, sandbox_id, action, cause):
-    with server.spawn("exec", "--wait", "0", sandbox_id, "sh", "-c", "echo ready; sleep 7001") as command:
+    with server.spawn("exec", "--wait", str(2 * SLOWNESS), sandbox_id, "sh", "-c", "echo ready; sleep 7001") as command:
         assert command.stdout.readline() == "ready\n"
         server.cli(action, sandbox_id)
         assert command.wait(PATIENCE) == 125

@@ -13,6 +13,8 @@ from harness import MIB, PATIENCE, SLOWNESS, isolation, outside, wait_for
 from harness.guest import ask_witness, background, create, run, start_witness
 from harness.terminal import Terminal
 
+# In the lab, even a guest that only counts seconds takes a good part of a CPU.
+EAGER = {"AENV_IDLE_AFTER": "1", "AENV_IDLE_CPU": "10" if SLOWNESS == 1 else "40"}
 FILL = "head -c 8M /dev/urandom >/dev/shm/seed; for n in $(seq {}); do cat /dev/shm/seed >/dev/shm/$n; done"
 CHECK = "for n in $(seq {}); do cmp /dev/shm/seed /dev/shm/$n || exit; done; md5sum </dev/shm/seed"
 
@@ -36,7 +38,7 @@ def shrunk(server, sandbox, times=1):
 
 
 def test_an_idle_sandbox_shrinks_and_keeps_its_memory_timers_and_connections(server):
-    with server.configured(AENV_IDLE_AFTER="1"):
+    with server.configured(**EAGER):
         sandbox = create()
         secret, digest = start_witness(sandbox), fill(sandbox, 12)
         held = usage(server, sandbox)["privateBytes"]
@@ -55,7 +57,7 @@ def test_an_idle_sandbox_shrinks_and_keeps_its_memory_timers_and_connections(ser
         digest = fill(sandbox, 10)
         shrunk(server, sandbox, 2)
         server.crash()
-        server.start(env={"AENV_IDLE_AFTER": "1"})
+        server.start(env=EAGER)
         (child,) = sandbox.fork(count=1)
         sandbox.pause()
         for each in (child, sandbox.connect()):
@@ -63,7 +65,7 @@ def test_an_idle_sandbox_shrinks_and_keeps_its_memory_timers_and_connections(ser
 
 
 def test_freed_memory_and_cold_files_go_back_to_the_host_and_can_be_used_again(server):
-    with server.configured(AENV_IDLE_AFTER="1"):
+    with server.configured(**EAGER):
         sandbox = create()
         before = usage(server, sandbox)["privateBytes"]
         # The loop keeps it from counting as idle, so that only the balloon can return anything.
@@ -142,7 +144,7 @@ def test_a_burst_gets_working_sandboxes_or_429_and_the_node_stays_in_service(ser
 
 
 def test_a_server_that_dies_between_two_hypervisors_loses_no_sandbox(server):
-    with server.configured(AENV_IDLE_AFTER="1"):
+    with server.configured(**EAGER):
         sandbox = create()
         secret, (root, pid) = start_witness(sandbox), server.machine_of(sandbox.sandbox_id)
         digest, deadline = fill(sandbox, 10), time.monotonic() + PATIENCE

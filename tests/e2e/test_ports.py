@@ -131,7 +131,9 @@ def test_private_ports_masked_hosts_and_closed_loopback(server, serving):
         assert run(own, "echo the agent is exempt") == "the agent is exempt"
         for wrong in (None, other.traffic_access_token):
             assert_error(server.request("GET", "/", headers=to(own, 8080, wrong)), 403, "traffic")
-        seen = server.request("GET", "/", headers=to(own, 8080, own.traffic_access_token)).json()["headers"]
+        reply = server.request("GET", "/", headers=to(own, 8080, own.traffic_access_token)).json()
+        assert "X-Forwarded-Host" in reply["names"]
+        seen = reply["headers"]
         assert (seen["host"], seen["x-forwarded-host"]) == ("inner:8080", own.get_host(8080))
         assert "e2b-traffic-access-token" not in seen
         assert_error(server.request("GET", "/", headers=to(own, 8081, own.traffic_access_token)), 502, "not open")

@@ -10,7 +10,7 @@ use std::{
 use anyhow::Result;
 use clap::Args;
 
-use crate::server::{init_logging, own_program};
+use crate::server::{init_logging, own_program, return_freed_memory};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -24,6 +24,7 @@ pub struct Arguments {
 
 pub fn run(Arguments { run, local, worker, takeover }: Arguments) -> Result<ExitCode> {
     init_logging();
+    return_freed_memory();
     let paths = aenv_block::Paths { run, local };
     if worker {
         aenv_block::run_worker(paths, takeover)?;

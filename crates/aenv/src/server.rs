@@ -40,6 +40,7 @@ pub struct StopArgs {
 pub fn serve(settings: Settings) -> Result<ExitCode> {
     host::require_root("the server")?;
     init_logging();
+    return_freed_memory();
     let tls = settings.tls.as_ref().map(|(certificate, key)| aenv_gateway::Tls::load(certificate, key)).transpose()?;
     let choice = host::choose(&settings)?;
     let home = Home::lock(&settings.home)?;
@@ -154,6 +155,21 @@ pub fn init_logging() {
     // A log that nobody reads any more must not end the process.
     let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(io::stderr).log_internal_errors(false);
     tracing_subscriber::registry().with(lines).with(ours).init();
+}
+
+/// Left alone, glibc keeps what a burst of uploads has freed, and a server never gets small again.
+pub fn return_freed_memory() {
+    for setting in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
+        // SAFETY: it sets a number of the allocator's, under the allocator's lock.
+        unsafe { libc::mallopt(setting, 2 << 20) };
+    }
+    std::thread::spawn(|| {
+        loop {
+            std::thread::sleep(std::time::Duration::from_secs(5));
+            // SAFETY: it gives back only pages that are free, under the allocator's locks.
+            unsafe { libc::malloc_trim(0) };
+        }
+    });
 }
 
 pub fn runtime() -> Result<tokio::runtime::Runtime> {

@@ -68,6 +68,9 @@ pub struct SettingsArgs {
     /// Whether idle and growing sandboxes are made to give memory back [default: true]
     #[arg(long, env = "AENV_RECLAIM", value_name = "true|false", hide_possible_values = true)]
     reclaim: Option<bool>,
+    /// The use of one CPU below which a sandbox is idle [default: 10]
+    #[arg(long, env = "AENV_IDLE_CPU", value_name = "PERCENT")]
+    idle_cpu: Option<std::num::NonZeroU8>,
     /// How long a sandbox is idle before it is shrunk, while memory is plentiful [default: 60]
     #[arg(long, env = "AENV_IDLE_AFTER", value_name = "SECONDS")]
     idle_after: Option<u32>,
@@ -188,6 +191,10 @@ impl SettingsArgs {
         let limits = Limits {
             memory: size("memory_limit", self.memory_limit.or(file.memory_limit), 256)?,
             reclaim: self.reclaim.or(file.reclaim).unwrap_or(usual.reclaim),
+            idle_load: self
+                .idle_cpu
+                .or(file.idle_cpu)
+                .map_or(usual.idle_load, |percent| f64::from(percent.get()) / 100.0),
             idle_after: seconds(self.idle_after.or(file.idle_after), usual.idle_after),
             queue_timeout: seconds(self.queue_timeout.or(file.queue_timeout), usual.queue_timeout),
             disk_rate: size("disk_rate", self.disk_rate.or(file.disk_rate), 1)?.unwrap_or(usual.disk_rate),

@@ -1,7 +1,7 @@
 //! The catalog on a real SQLite file.
 
 use aenv_api::observation::Ending;
-use aenv_catalog::{Catalog, Entry, Error, Reference, SandboxFilter, Snapshot};
+use aenv_catalog::{Catalog, Entry, Error, Reference, SandboxFilter, Snapshot, State};
 use aenv_store::Manifest;
 use sqlx::Connection;
 use tempfile::TempDir;
@@ -70,5 +70,32 @@ async fn a_newer_schema_is_refused() {
     let file = directory.path().join("catalog");
     let mut database = sqlx::AnyConnection::connect(&aenv_catalog::url(&file)).await.unwrap();
     sqlx::raw_sql("INSERT INTO migrations VALUES (999)").execute(&mut database).await.unwrap();
+    database.close().await.unwrap();
+    let before = std::fs::read(&file).unwrap();
     assert!(matches!(Catalog::open(&file).await, Err(Error::Newer(999))));
+    assert!(std::fs::read(&file).unwrap() == before);
+}
+
+#[tokio::test]
+async fn a_catalog_of_the_first_release_opens_whole() {
+    sqlx::any::install_default_drivers();
+    let directory = tempfile::tempdir().unwrap();
+    let file = directory.path().join("catalog");
+    let mut database = sqlx::AnyConnection::connect(&aenv_catalog::url(&file)).await.unwrap();
+    sqlx::raw_sql(include_str!("catalog-5.sql")).execute(&mut database).await.unwrap();
+    let catalog = Catalog::open(&file).await.unwrap();
+
+    let sandboxes = catalog.sandboxes(&SandboxFilter::default(), None, 10).await.unwrap().items;
+    let [running, paused] = &sandboxes[..] else { panic!("two sandboxes have not ended") };
+    assert_eq!((paused.metadata["task"].as_str(), paused.env["A"].as_str()), ("7", "b"));
+    let (State::Running { origin, .. }, State::Paused { snapshot }) = (&running.state, &paused.state) else {
+        panic!("one runs and one is paused")
+    };
+    assert!(catalog.snapshot(*origin).await.unwrap().is_some() && catalog.is_stored(*snapshot).await.unwrap());
+    for name in ["base", "prepared"] {
+        let manifest = catalog.build(Reference::parse(name)).await.unwrap().unwrap().snapshot.manifest;
+        let blobs: Vec<_> = manifest.blobs().collect();
+        assert_eq!(catalog.locations(&blobs).await.unwrap().len(), blobs.len());
+    }
+    assert_eq!(catalog.keys().await.unwrap()[1].0.name, "trainer");
 }

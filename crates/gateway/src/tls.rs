@@ -91,7 +91,11 @@ pub(crate) async fn send(link: &Link, port: u16, request: Request) -> io::Result
         let stream =
             TlsConnector::from(Arc::new(config.with_no_client_auth())).connect(name, link.connect(port).await?);
         let stream = TokioIo::new(timeout(HANDSHAKE_LIMIT, stream).await??);
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await.map_err(io::Error::other)?;
+        let (mut sender, connection) = hyper::client::conn::http1::Builder::new()
+            .title_case_headers(true)
+            .handshake(stream)
+            .await
+            .map_err(io::Error::other)?;
         tokio::spawn(link.cut().run_until_cancelled_owned(connection.with_upgrades()));
         sender.send_request(request).await.map_err(io::Error::other)
     };

@@ -80,6 +80,7 @@ impl Run {
         let memory = layers.pop().context("a run has a chain of memory")?;
         // At worst all of the guest's memory is staged.
         let room = self.services.admission.spare(self.origin.shape().memory_bytes());
+        let room = room.filter(|_| self.services.can_stage);
         // What a failure left staged must not end up above newer pages in the sink.
         let stage = with_memory && self.machine.parts.sink.is_some();
         let stage = stage && (room.is_some() || !self.machine.vm.staged()?.is_empty()?);

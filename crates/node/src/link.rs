@@ -43,6 +43,8 @@ impl Link {
     pub(crate) fn new(network: Namespace, cut: CancellationToken) -> Self {
         let mut builder = Client::builder(UntilCut(cut.clone()));
         builder.pool_timer(TokioTimer::new()).pool_idle_timeout(Duration::from_secs(60)).pool_max_idle_per_host(8);
+        // As E2B's proxy sends them, which programs that compare names exactly have come to expect.
+        builder.http1_title_case_headers(true);
         Self {
             client: builder.build(Connector(network.clone())),
             network,

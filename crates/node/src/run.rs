@@ -311,3 +311,13 @@ async fn restore(
     }
     resume(Machine::of(services, snapshot, phases).await?).await
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_record_of_the_first_release_opens_whole() {
+        let text = include_str!("../fixtures/run-1.json");
+        let record: super::RunRecord = serde_json::from_str(text).unwrap();
+        assert_eq!(serde_json::json!(record), text.parse::<serde_json::Value>().unwrap());
+    }
+}

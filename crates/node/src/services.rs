@@ -13,7 +13,7 @@ use aenv_image::{AllowedRegistries, Image};
 use aenv_net::Network;
 use aenv_overlaybd::LayerWriter;
 use aenv_store::{LocalBlobs, Pin, Pins, Store};
-use aenv_vm::{Bounds, Engine, GuestFiles, Hypervisor};
+use aenv_vm::{Bounds, Engine, GuestFiles, Hypervisor, Staged};
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize};
 use tokio::{
@@ -90,6 +90,7 @@ pub struct Services {
     pub limits: Limits,
     pub bounds: Bounds,
     pub registries: AllowedRegistries,
+    pub can_stage: bool,
     pub gauge: Gauge,
     pub admission: Admission,
     pub governor: Governor,
@@ -151,11 +152,11 @@ impl Services {
             }
             result => result?,
         };
-        let gauge = Gauge::new(config.limits.memory, home.local());
+        let gauge = Gauge::new(config.limits.memory, config.engine, home.local());
         let services = Self {
-            // A guest dirties about this much more with its first commands.
-            admission: Admission::new(gauge.read().0, config.engine.resting_memory() + (16 << 20)),
+            admission: Admission::new(gauge.read().0, gauge.least_guest),
             governor: Governor::default(),
+            can_stage: Staged::works_in(&home.machines()),
             limits: config.limits,
             registries: config.registries,
             gauge,

@@ -126,6 +126,9 @@ fn read_trailer(source: &dyn ReadAt, head: &[u8]) -> Result<Header, Error> {
     }
     let no_trailer = || damaged("it has no trailer, so it was cut short or never sealed");
     let header = Header::decode(head).filter(|_| source.size() >= 2 * HEADER_SIZE).ok_or_else(no_trailer)?;
+    if header.is_newer {
+        return Err(Error::Unsupported("it is of a version of the format above 1; upgrade aenv".to_owned()));
+    }
     if header.flags & !SEALED != HEADER | DATA_FILE {
         return Err(damaged("its header is not that of a data file"));
     }

@@ -38,6 +38,7 @@ pub(crate) struct Header {
     pub size: u64,
     pub id: Uuid,
     pub parent: Uuid,
+    pub is_newer: bool,
 }
 
 impl Header {
@@ -51,6 +52,7 @@ impl Header {
             size: u64::from_le_bytes(field(block, 48)),
             id: id(56),
             parent: id(93),
+            is_newer: block[132] > 1,
         })
     }
 

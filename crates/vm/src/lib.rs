@@ -289,6 +289,9 @@ async fn cause(process: &Process, console: &Console) -> String {
     if let Some(panic) = output.lines().find_map(|line| line.split_once("Kernel panic - not syncing: ")) {
         return format!("the guest's kernel panicked: {}", panic.1.trim());
     }
+    if output.contains("Unexpected exit reason on vcpu run: Shutdown") {
+        return "the guest's kernel panicked: its CPU reset itself on a triple fault".to_owned();
+    }
     if output.contains("reboot: ") || status == "exited with status 0" && !output.contains("terminating on signal") {
         return "the guest rebooted or powered off".to_owned();
     }

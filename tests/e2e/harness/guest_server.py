@@ -22,7 +22,7 @@ class Web(http.server.BaseHTTPRequestHandler):
         if self.path == "/release":
             released.set()
         headers = {name.lower(): value for name, value in self.headers.items()}
-        body = json.dumps({"path": self.path, "headers": headers}).encode()
+        body = json.dumps({"path": self.path, "headers": headers, "names": self.headers.keys()}).encode()
         self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
         return None
 

@@ -16,8 +16,8 @@ use super::{
 use crate::{Error, ErrorKind, Result};
 
 const LONGEST_QUEUE: usize = 1024;
-/// How long after its start a guest's memory has mostly been measured.
-const SETTLING: Duration = Duration::from_secs(3);
+/// How long after its start a guest is sure to be in a reading.
+const SETTLING: Duration = Duration::from_secs(2);
 
 pub struct Admission {
     ledger: Arc<Mutex<Ledger>>,
@@ -111,10 +111,12 @@ impl Admission {
 
     fn take(&self, bytes: u64, level: Level) -> Option<Ticket> {
         let mut ledger = self.ledger.lock();
-        (ledger.reading.room >= ledger.reading.floor(level) + ledger.promised + bytes).then(|| {
-            ledger.promised += bytes;
-            Ticket { ledger: self.ledger.clone(), bytes }
-        })
+        (ledger.reading.room >= ledger.reading.floor(level) + ledger.reading.owed + ledger.promised + bytes).then(
+            || {
+                ledger.promised += bytes;
+                Ticket { ledger: self.ledger.clone(), bytes }
+            },
+        )
     }
 
     fn refusal(&self) -> Error {
@@ -148,19 +150,19 @@ mod tests {
     use super::*;
 
     fn reading(room: u64, disk_free: u64) -> Reading {
-        Reading { limit: 1000, room, unit: 10, disk_free, disk_reserve: 5 }
+        Reading { limit: 1000, room, owed: 2, unit: 10, disk_free, disk_reserve: 5 }
     }
 
     #[tokio::test]
     async fn promises_count_until_they_are_dropped_and_waiters_go_first() {
-        let admission = Admission::new(reading(30 + 2 * 7, 5), 7);
+        let admission = Admission::new(reading(32 + 2 * 7, 5), 7);
         let [first, second] = [(); 2].map(|()| admission.try_admit().unwrap());
         second.spend();
         let mut waiter = Box::pin(admission.admit(Duration::from_secs(3600)));
         assert!((&mut waiter).now_or_never().is_none());
         drop(first);
         assert!(admission.try_admit().is_none());
-        admission.update(reading(30 + 2 * 7, 5));
+        admission.update(reading(32 + 2 * 7, 5));
         let _third = waiter.await.unwrap();
         let refusal = admission.admit(Duration::ZERO).await.err().unwrap();
         assert_eq!((refusal.kind, admission.queued()), (ErrorKind::TooMany, 0));

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use aenv_vm::{Cgroup, Usage};
+use aenv_vm::{Cgroup, Engine, Usage};
 use parking_lot::Mutex;
 use rustix::process::{Pid, getpid};
 
@@ -31,6 +31,8 @@ pub struct Reading {
     pub limit: u64,
     /// What could still be taken before the kernel would kill a process. Page cache counts, as it can be evicted.
     pub room: u64,
+    /// The part of the room that small guests will take with their next commands, and that no shrink wins back.
+    pub owed: u64,
     /// The step between levels: about what all CPUs can fill while the governor reacts.
     pub unit: u64,
     pub disk_free: u64,
@@ -52,6 +54,8 @@ impl Reading {
 pub struct Gauge {
     limit: u64,
     unit: u64,
+    /// The private memory of a guest that has run a command.
+    pub least_guest: u64,
     /// The cgroups around the server that have less than the host, with their limits.
     enclosing: Vec<(Cgroup, u64)>,
     disk: PathBuf,
@@ -60,12 +64,13 @@ pub struct Gauge {
 }
 
 impl Gauge {
-    pub fn new(configured: Option<u64>, disk: PathBuf) -> Self {
+    pub fn new(configured: Option<u64>, engine: Engine, disk: PathBuf) -> Self {
         let host = number(Path::new("/proc/meminfo"), Some("MemTotal:")).map_or(u64::MAX, |kib| kib << 10);
         let enclosing: Vec<_> = Cgroup::own("memory").iter().flat_map(|own| limits(own, host)).collect();
         let limit = enclosing.iter().map(|(_, limit)| *limit).chain(configured).fold(host, u64::min);
         let cpus = std::thread::available_parallelism().map_or(2, |cpus| cpus.get().max(2)) as u64;
-        Self { limit, unit: (limit / 16).min(64 * MIB * cpus), enclosing, disk, hypervisors: Mutex::default() }
+        let (unit, least_guest) = ((limit / 16).min(64 * MIB * cpus), engine.resting_memory() + 8 * MIB);
+        Self { limit, unit, least_guest, enclosing, disk, hypervisors: Mutex::default() }
     }
 
     /// Also returns each hypervisor's use. It takes some microseconds for each.
@@ -79,9 +84,10 @@ impl Gauge {
         let groups =
             self.enclosing.iter().filter_map(|(group, limit)| Some(limit.saturating_sub(group.unevictable_memory()?)));
         let room = groups.chain(host).fold(self.limit.saturating_sub(used), u64::min);
+        let owed = usages.values().map(|usage| self.least_guest.saturating_sub(usage.private)).sum();
         let (disk_free, disk_size) = self.disk();
         let disk_reserve = (disk_size / 20).min(2048 * MIB);
-        (Reading { limit: self.limit, room, unit: self.unit, disk_free, disk_reserve }, usages)
+        (Reading { limit: self.limit, room, owed, unit: self.unit, disk_free, disk_reserve }, usages)
     }
 
     /// The free and the total bytes.

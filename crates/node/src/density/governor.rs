@@ -66,7 +66,7 @@ impl Node {
             let new = || Guest::new(now, usage.cpu, usage.private, self.services.hypervisor.engine().resting_memory());
             let guest = known.entry(id.clone()).or_insert_with(new);
             (guest.is_parked, guest.balloon_mib) = (entrance.is_parked(), entrance.restraint.balloon_mib());
-            guest.observe(now, usage.cpu, usage.private);
+            guest.observe(now, usage.cpu, usage.private, self.services.limits.idle_load);
         }
         if !self.services.limits.reclaim {
             return Vec::new();

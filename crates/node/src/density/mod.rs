@@ -26,6 +26,8 @@ pub struct Limits {
     pub memory: Option<u64>,
     /// Whether idle and growing guests are made to give memory back.
     pub reclaim: bool,
+    /// The share of one CPU below which a guest is idle.
+    pub idle_load: f64,
     /// How long a guest is idle before it is shrunk, while there is plenty of room.
     pub idle_after: Duration,
     /// How long a start waits for room.
@@ -41,6 +43,7 @@ impl Default for Limits {
         Self {
             memory: None,
             reclaim: true,
+            idle_load: 0.1,
             idle_after: Duration::from_secs(60),
             queue_timeout: Duration::from_secs(30),
             disk_rate: 2048 * MIB,

@@ -7,8 +7,6 @@ use super::{
     gauge::{Level, Reading},
 };
 
-/// The share of one CPU below which a guest is idle.
-const IDLE_LOAD: f64 = 0.1;
 const LOAD_WINDOW: Duration = Duration::from_secs(1);
 /// The private memory that is worth a trim or a shrink, which cost the guest its sharing and its warm caches. Half of
 /// it is enough when room is tight.
@@ -89,12 +87,12 @@ impl Guest {
         }
     }
 
-    pub fn observe(&mut self, now: Instant, cpu: Duration, private: u64) {
+    pub fn observe(&mut self, now: Instant, cpu: Duration, private: u64, idle_load: f64) {
         if now - self.cpu.0 >= LOAD_WINDOW {
             self.load = cpu.saturating_sub(self.cpu.1).div_duration_f64(now - self.cpu.0);
             self.cpu = (now, cpu);
             // Neither the work of a trim nor the stillness of a parked guest says anything about its programs.
-            if self.is_parked || self.load >= IDLE_LOAD && self.chore != Some(Action::Trim) {
+            if self.is_parked || self.load >= idle_load && self.chore != Some(Action::Trim) {
                 self.busy_at = now;
             }
         }
@@ -146,7 +144,9 @@ impl Policy {
                 actions.push((index, Action::Park));
             }
             let is_idle = guest.is_idle(now, idle_after) && !guest.is_parked;
-            let is_large = guest.private >= guest.resting + worthwhile && now >= guest.shrink_after;
+            // As a last resort even a small guest is shrunk, which frees what its hypervisor has gathered too.
+            let large = if level == Level::Critical { guest.resting + ALLOWANCE } else { guest.resting + worthwhile };
+            let is_large = guest.private >= large && now >= guest.shrink_after;
             let has_settled = now - guest.fell_at >= REPORTING && now - guest.shrunk_at >= guest.respite;
             match guest.chore {
                 // It may be parked, or its agent may never answer.
@@ -231,10 +231,10 @@ mod tests {
                         (private, guest.is_parked) = (RESTING, false);
                     }
                 }
-                guest.observe(now, cpu[index], private);
+                guest.observe(now, cpu[index], private, 0.1);
             }
             let room = limit.saturating_sub(guests.iter().map(|guest| guest.private).sum());
-            let reading = Reading { limit, room, unit: 128 * MIB, disk_free: u64::MAX, disk_reserve: 0 };
+            let reading = Reading { limit, room, owed: 0, unit: 128 * MIB, disk_free: u64::MAX, disk_reserve: 0 };
             for (index, action) in POLICY.plan(now, &reading, &mut guests.iter_mut().collect::<Vec<_>>()) {
                 let guest = &mut guests[index];
                 if let Action::Park | Action::Unpark = action {

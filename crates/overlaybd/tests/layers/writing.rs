@@ -138,3 +138,25 @@ fn tar_extracts_what_we_wrap() {
         assert!(output.status.success() && output.stdout == payload, "{}", String::from_utf8_lossy(&output.stderr));
     }
 }
+
+#[test]
+fn a_layer_of_the_first_release_opens_and_a_newer_one_is_refused() {
+    let page: Vec<u8> = (0..4096).map(|index| (index % 251) as u8).collect();
+    let write = |writer: &mut LayerWriter| {
+        writer.write(4096, &page).unwrap();
+        writer.write_zeros(8192..12288).unwrap();
+    };
+    fs::write(
+        concat!(env!("CARGO_MANIFEST_DIR"), "/tests/layers/layer-1.zfile"),
+        compressed(&build(16384, write), Options::default()),
+    )
+    .unwrap(); // ONCE
+    let below = open(build(16384, |writer| writer.write(0, &[9; 16384]).unwrap()));
+    let stored = open(fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/layers/layer-1.zfile")).unwrap());
+    assert!(read_stack(&[below, stored]) == [&[9; 4096], &page[..], &[0; 4096], &[9; 4096]].concat());
+
+    let mut newer = build(16384, write);
+    let trailer = newer.len() - 4096;
+    (newer[132], newer[trailer + 132]) = (2, 2);
+    assert!(matches!(aenv_overlaybd::Layer::open(Arc::new(newer)), Err(Error::Unsupported(_))));
+}
