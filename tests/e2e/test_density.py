@@ -58,9 +58,9 @@ def test_an_idle_sandbox_shrinks_and_keeps_its_memory_timers_and_connections(ser
         shrunk(server, sandbox, 2)
         server.crash()
         server.start(env=EAGER)
-        (child,) = sandbox.fork(count=1)
+        (child,) = sandbox.fork(count=1, timeout=10 * PATIENCE)
         sandbox.pause()
-        for each in (child, sandbox.connect()):
+        for each in (child, sandbox.connect(timeout=10 * PATIENCE)):
             assert (ask_witness(each), check(each, 10)) == ((secret, 3), digest)
 
 
@@ -93,6 +93,8 @@ def test_a_balloon_presses_on_a_busy_guest_and_gives_everything_back(server):
                 break
         wait_for(lambda: usage(server, sandbox)["balloonBytes"], "the balloon to inflate")
         wait_for(lambda: int(run(sandbox, "grep balloon_inflate /proc/vmstat").split()[1]), "the guest to follow")
+        sandbox.pause()
+        busy = sandbox.connect(timeout=10 * PATIENCE).commands.connect(busy.pid)
         digest = fill(sandbox, 26)
         run(sandbox, "python3 -c 'b\"x\" * (150 << 20)'")
         assert check(sandbox, 26) == digest

@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from e2b import CommandExitException
 
-from harness import LONG, MIB, PATIENCE
-from harness.guest import background, run
+from harness import LONG, MIB, PATIENCE, wait_for
+from harness.guest import background, create, run
 from harness.server import assert_refused
 
 pytestmark = pytest.mark.host_only
@@ -111,3 +112,25 @@ def test_a_sandboxes_queue_is_bounded_and_a_delete_still_gets_in(server, sandbox
             os.kill(pid, signal.SIGCONT)
         assert killed.result()
     server.cli("snapshot", "rm", *(snapshot["snapshotID"] for snapshot in server.json("snapshot", "ls")))
+
+
+def test_the_agent_outlives_a_workload_that_exhausts_memory_or_processes(server, sandbox):
+    with pytest.raises(CommandExitException) as killed:
+        run(sandbox, "exec perl -e 'push @held, 1 x 2**24 while 1'")
+    assert "memory" in killed.value.error
+    # Fewer process IDs for all commands together stand in for a bomb that would take minutes to reach the real bound.
+    run(sandbox, "echo 40 >/sys/fs/cgroup/aenv/pids.max", user="root")
+    forks = "while (defined($child = fork)) { sleep 999 unless $child }"
+    bomb = background(sandbox, f"exec perl -e '$| = 1; {forks} print 1; sleep 999'")
+    next(iter(bomb))
+    assert bomb.kill()
+    wait_for(lambda: run(sandbox, "pgrep -c perl || true") == "0", "the orphans to be reaped")
+
+
+def test_a_flood_on_the_console_is_bounded_and_spares_a_neighbour(server, sandbox):
+    neighbour, route = create(), f"/v2/sandboxes/{sandbox.sandbox_id}/logs?limit=100000"
+    background(sandbox, "yes $(seq -s- 100) >/dev/ttyS0", user="root")
+    wait_for(lambda: server.api("GET", route, 200).text.count("99-100") > 50, "the console to fill")
+    assert run(neighbour, "echo well") == run(sandbox, "echo well") == "well"
+    lines = [entry["message"] for entry in server.api("GET", route).json()["logs"]]
+    assert sum(map(len, lines)) < 17 << 10

@@ -20,6 +20,7 @@ def test_a_restart_keeps_running_and_paused_sandboxes(server):
     running, paused = create(metadata={"kept": "yes"}), create()
     secrets = [start_witness(running), start_witness(paused)]
     paused.pause()
+    server.settle()
     before = server.key, server.json("list"), [template["buildID"] for template in server.json("template", "list")]
 
     server.restart()

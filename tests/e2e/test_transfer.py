@@ -16,7 +16,7 @@ from harness.guest import background, run
 from harness.relay import Relay
 from harness.server import assert_refused
 
-LISTING = "find . -printf '%p %y %m %n %Ts %l\\n' | LC_ALL=C sort; find . -type f -exec cksum {} + | LC_ALL=C sort"
+LISTING = "find . -printf '%p %y %m %n %Ts %l\\n' | LC_ALL=C sort; find . -type f -exec md5sum {} + | LC_ALL=C sort"
 
 # Each listener answers, once the request has ended, with its own address and the request.
 ECHO = """

@@ -146,11 +146,6 @@ fn a_layer_of_the_first_release_opens_and_a_newer_one_is_refused() {
         writer.write(4096, &page).unwrap();
         writer.write_zeros(8192..12288).unwrap();
     };
-    fs::write(
-        concat!(env!("CARGO_MANIFEST_DIR"), "/tests/layers/layer-1.zfile"),
-        compressed(&build(16384, write), Options::default()),
-    )
-    .unwrap(); // ONCE
     let below = open(build(16384, |writer| writer.write(0, &[9; 16384]).unwrap()));
     let stored = open(fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/layers/layer-1.zfile")).unwrap());
     assert!(read_stack(&[below, stored]) == [&[9; 4096], &page[..], &[0; 4096], &[9; 4096]].concat());
