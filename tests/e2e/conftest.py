@@ -9,7 +9,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import PATIENCE, guest, images, isolation, outside  # noqa: E402
+from harness import LONG, PATIENCE, guest, images, isolation, outside  # noqa: E402
 from harness.server import Server  # noqa: E402
 
 # For each open server, how much of its log was written before the current test.
@@ -27,6 +27,8 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.get_closest_marker("long") and not LONG:
+            item.add_marker(pytest.mark.skip(reason="slow; run scripts/test --long"))
         if not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(4 * PATIENCE))
 

@@ -258,6 +258,7 @@ def test_dockers_meaning_with_stages(server, registry, name):
 
 
 @pytest.mark.host_only
+@pytest.mark.long
 def test_a_pull_waits_for_its_probe_and_a_build_inherits_it(server, registry, name):
     listen = f"sleep 2; exec perl -MIO::Socket -e '{COUNTER}'"
     request = {"image": registry.image("debian"), "name": name, "memoryMB": 256, "startCmd": listen}

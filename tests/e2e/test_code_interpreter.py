@@ -120,6 +120,7 @@ def test_sandboxes_draw_different_random_numbers(template):
     assert len({*first, *second}) == 4
 
 
+@pytest.mark.long
 def test_a_restart_ends_code_that_ignores_interrupts(interpreter):
     restart = threading.Thread(target=interpreter.restart_code_context, args=["default"])
     code = "import signal, time; signal.signal(2, signal.SIG_IGN); print(end='.', flush=True); time.sleep(1e6)"

@@ -82,6 +82,7 @@ def test_freed_memory_and_cold_files_go_back_to_the_host_and_can_be_used_again(s
         assert fill(sandbox, 20) == check(sandbox, 20)
 
 
+@pytest.mark.long
 def test_a_balloon_presses_on_a_busy_guest_and_gives_everything_back(server):
     # With the guest's cache full, this leaves the node short of memory but not critical.
     with server.configured(AENV_MEMORY_LIMIT="512MiB"):

@@ -78,6 +78,7 @@ def test_a_dockerfile_means_what_it_does_to_docker(server, registry, tmp_path):
     assert guest.succeeds(sandbox, 'kill -0 "$(cat /tmp/started)"')
 
 
+@pytest.mark.long
 def test_a_step_runs_again_only_when_it_must(server, tmp_path):
     dockerfile = """
         FROM template://base AS wanted

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from e2b import Sandbox
 
-from harness import LONG, PATIENCE, SLOWNESS, catalog, host, wait_for
+from harness import PATIENCE, SLOWNESS, catalog, host, wait_for
 from harness.guest import ask_witness, background, create, run, start_witness
 
 
@@ -173,9 +173,10 @@ def test_a_client_that_hangs_up_leaves_whole_sandboxes(server, sandbox):
 
 
 @pytest.mark.timeout(20 * PATIENCE)
+@pytest.mark.long
 def test_killing_the_server_during_a_request_loses_nothing(server):
     sandbox, dice = create(), random.Random(2)
-    secret, rounds = start_witness(sandbox), 60 if LONG else 9
+    secret, rounds = start_witness(sandbox), 60
     for number, action in zip(range(rounds), ["pause", "snapshots", "connect"] * rounds, strict=False):
         run(sandbox, f"head -c 2M /dev/urandom | tee /dev/shm/noise >{number}; md5sum {number} >>sums; sync")
         if action == "connect":

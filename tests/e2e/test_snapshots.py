@@ -172,6 +172,7 @@ def test_a_long_line_of_pauses_and_snapshots_loses_nothing_and_stays_shallow(ser
     assert log.split() == [str(cycle) for cycle in range(cycles)]
 
 
+@pytest.mark.long
 def test_a_guest_above_3_gib_keeps_both_of_its_memory_regions(server):
     created = server.api("POST", "/v2/sandboxes", 201, json={"templateID": "base", "memoryMB": 4096, "timeout": 3600})
     sandbox = Sandbox.connect(created.json()["sandboxID"])
@@ -198,6 +199,7 @@ while True:
     assert run(sandbox, "echo >/tmp/question; cat /tmp/answer", user="root") == "2 True"
 
 
+@pytest.mark.long
 def test_memory_that_was_freed_or_never_touched_restores_correctly(server, sandbox):
     digest = run(sandbox, "head -c 8M /dev/urandom >/dev/shm/kept; md5sum /dev/shm/kept")
     fill = 'python3 -c \'block = b"x" * (350 << 20); print(block.count(b"y"), len(block) >> 20)\''
