@@ -1,7 +1,6 @@
 """The default templates, made by their documented command, and E2B's code interpreter SDK on one of them."""
 
 import base64
-import os
 import subprocess
 import threading
 from pathlib import Path
@@ -14,7 +13,6 @@ from harness import PATIENCE, guest
 from harness.server import binary
 
 pytestmark = pytest.mark.host_only
-long = pytest.mark.skipif(os.environ.get("AENV_TEST_LONG") != "1", reason="takes minutes; run scripts/test --long")
 
 
 def make_template(server, name, *options):
@@ -129,7 +127,7 @@ def test_a_restart_ends_code_that_ignores_interrupts(interpreter):
     assert interpreter.run_code("signal").error.name == "NameError"
 
 
-@long
+@pytest.mark.long
 @pytest.mark.timeout(15 * PATIENCE)
 def test_base_has_what_the_sdks_expect(new_server):
     make_template(new_server.start(), "base")
@@ -142,7 +140,7 @@ def test_base_has_what_the_sdks_expect(new_server):
     assert output.split() == ["7", "42", "root", "user", "5"]
 
 
-@long
+@pytest.mark.long
 @pytest.mark.timeout(15 * PATIENCE)
 def test_docker_runs_containers_on_a_bridge(shared_server):
     make_template(shared_server, "docker", "--cpu", "1")
