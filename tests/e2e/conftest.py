@@ -47,8 +47,7 @@ def pytest_runtest_makereport(item, call):
 
 
 @contextlib.contextmanager
-def opened(config):
-    server = Server()
+def opened(config, server):
     config.stash[LOGS][server] = 0
     try:
         yield server
@@ -60,6 +59,12 @@ def opened(config):
                 server.close()
             finally:
                 print(log.read()[start:][-20_000:])
+
+
+@pytest.fixture(scope="session")
+def supervise(pytestconfig):
+    """Gives a context that closes a server, and has its log shown with failures."""
+    return lambda server: opened(pytestconfig, server)
 
 
 @pytest.fixture(scope="session")
@@ -87,7 +92,7 @@ def registry(workspace):
 
 @pytest.fixture(scope="session")
 def shared_server(pytestconfig, pristine):
-    with opened(pytestconfig) as server:
+    with opened(pytestconfig, Server()) as server:
         server.start()
         os.environ.update(E2B_API_URL=server.url, E2B_SANDBOX_URL=server.url, E2B_API_KEY=server.key)
         yield server
@@ -123,5 +128,5 @@ def sandbox(server):
 @pytest.fixture
 def new_server(pytestconfig, pristine):
     """Another server with an empty home, not yet started."""
-    with opened(pytestconfig) as server:
+    with opened(pytestconfig, Server()) as server:
         yield server

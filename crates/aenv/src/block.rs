@@ -10,7 +10,7 @@ use std::{
 use anyhow::Result;
 use clap::Args;
 
-use crate::server::{init_logging, own_program, return_freed_memory};
+use crate::process::{init_logging, own_program, return_freed_memory};
 
 #[derive(Args)]
 pub struct Arguments {

@@ -7,10 +7,13 @@ mod convert;
 mod doctor;
 mod host;
 mod layer;
+mod migrate;
 mod output;
+mod process;
 mod server;
 mod settings;
 mod setup;
+mod stop;
 
 use std::process::ExitCode;
 
@@ -30,8 +33,20 @@ enum Command {
     Client(cli::Command),
     /// Run the server: the API, and sandboxes on this host
     Serve(settings::SettingsArgs),
+    /// Run a cluster's API, which keeps no state
+    Gateway(settings::SettingsArgs),
+    /// Run a cluster's sandboxes on this host, or list and drain its nodes
+    #[command(args_conflicts_with_subcommands = true)]
+    Node {
+        #[command(subcommand)]
+        command: Option<cli::node::Command>,
+        #[command(flatten)]
+        settings: settings::SettingsArgs,
+    },
+    /// Move a single server's catalog into a cluster's database
+    Migrate(settings::SettingsArgs),
     /// Pause the running sandboxes, and end everything that belongs to a home
-    Stop(server::StopArgs),
+    Stop(stop::StopArgs),
     /// Measure speed against the targets
     Bench(bench::Arguments),
     /// Look into overlaybd layer files
@@ -61,9 +76,13 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
-        Command::Client(command) => command.run(),
+        Command::Client(command) => cli::block_on(command.run()),
         Command::Serve(settings) => server::serve(settings.resolve()?),
-        Command::Stop(arguments) => server::stop(arguments),
+        Command::Gateway(settings) => server::gateway(settings.resolve()?),
+        Command::Node { command: Some(command), .. } => cli::block_on(command.run()),
+        Command::Node { command: None, settings } => server::node(settings.resolve()?),
+        Command::Migrate(settings) => migrate::run(&settings.resolve()?),
+        Command::Stop(arguments) => stop::stop(arguments),
         Command::BlockServer(arguments) => block::run(arguments),
         Command::Bench(arguments) => bench::run(arguments),
         Command::Layer(command) => layer::run(command),

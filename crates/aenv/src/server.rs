@@ -1,54 +1,120 @@
-//! `aenv serve` and `aenv stop`.
+//! The roles that listen: `aenv serve`, `aenv node` and `aenv gateway`.
 
 use std::{
-    io::{self, Write},
+    io::Write,
+    net::{Ipv4Addr, SocketAddr},
     os::unix::fs::{MetadataExt, OpenOptionsExt},
-    path::PathBuf,
     process::ExitCode,
 };
 
-use aenv_node::{Config, ErrorKind, Home, Node, Phases};
+use aenv_catalog::{Catalog, Database};
+use aenv_gateway::{Role, Tls};
+use aenv_node::{Config, Home, Membership, Node};
 use anyhow::{Context, Result, ensure};
-use clap::Args;
-use futures::StreamExt;
-use rustix::{
-    event::{PollFd, PollFlags, poll},
-    process::{Pid, PidfdFlags, Resource, Rlimit, Signal, getrlimit, pidfd_open, pidfd_send_signal, setrlimit},
-};
-use tokio::{
-    net::TcpListener,
-    signal::unix::{SignalKind, signal},
-};
+use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     host,
-    settings::{Settings, SettingsArgs},
+    process::{init_logging, own_program, return_freed_memory, runtime, stop_on_signal},
+    settings::Settings,
 };
 
-const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
+pub const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
+const NEEDS_DATABASE: &str = "a cluster needs PostgreSQL; set AENV_DATABASE, or run a single server with `aenv serve`";
 
-#[derive(Args)]
-pub struct StopArgs {
-    #[command(flatten)]
-    settings: SettingsArgs,
-    /// Delete any sandbox that cannot be paused, instead of leaving it running
-    #[arg(long)]
-    force: bool,
-}
-
+/// With a database, this is a gateway and a node of a cluster in one process.
 pub fn serve(settings: Settings) -> Result<ExitCode> {
     host::require_root("the server")?;
+    run(async |stop| {
+        let (home, tls) = (Home::lock(&settings.home)?, load_tls(&settings)?);
+        let (listener, api_key) = (listen(settings.listen).await?, Some(api_key(&settings, &home)?));
+        let Some(database) = &settings.database else {
+            let node = open_node(&settings, home, None).await?;
+            let served = answer(&settings, listener, Role::Single(node.clone()), api_key, tls, stop).await;
+            return close(node).await.and(served);
+        };
+        // Other gateways reach this node only if it is told where it is.
+        let inner = match settings.advertise {
+            Some(_) => listen(SocketAddr::new(settings.listen.ip(), settings.listen.port().wrapping_add(1))).await?,
+            None => listen((Ipv4Addr::LOCALHOST, 0).into()).await?,
+        };
+        let (catalog, stopped) = (connect(database).await?, CancellationToken::new());
+        let node = async {
+            let _stopped = stopped.drop_guard_ref();
+            be_node(&settings, home, inner, stop.clone()).await
+        };
+        let gateway = async {
+            let _stop = stop.drop_guard_ref();
+            answer(&settings, listener, Role::Gateway(catalog), api_key, tls, stopped.clone()).await
+        };
+        let (node, gateway) = tokio::join!(node, gateway);
+        node.and(gateway)
+    })
+}
+
+pub fn node(settings: Settings) -> Result<ExitCode> {
+    host::require_root("a node")?;
+    ensure!(settings.database.is_some(), NEEDS_DATABASE);
+    run(async |stop| be_node(&settings, Home::lock(&settings.home)?, listen(settings.listen).await?, stop).await)
+}
+
+pub fn gateway(settings: Settings) -> Result<ExitCode> {
+    let database = settings.database.as_ref().context(NEEDS_DATABASE)?;
+    run(async |stop| {
+        let (tls, catalog) = (load_tls(&settings)?, connect(database).await?);
+        let api_key = settings.api_key.as_deref().map(checked_key).transpose()?;
+        let has_key = api_key.is_some() || !catalog.keys().await?.is_empty();
+        ensure!(
+            has_key,
+            "the cluster has no API key yet; set AENV_API_KEY, for example to e2b_$(openssl rand -hex 20)"
+        );
+        answer(&settings, listen(settings.listen).await?, Role::Gateway(catalog), api_key, tls, stop).await
+    })
+}
+
+/// `role` gets what a signal cancels.
+fn run(role: impl AsyncFnOnce(CancellationToken) -> Result<()>) -> Result<ExitCode> {
     init_logging();
     return_freed_memory();
-    let tls = settings.tls.as_ref().map(|(certificate, key)| aenv_gateway::Tls::load(certificate, key)).transpose()?;
-    let choice = host::choose(&settings)?;
-    let home = Home::lock(&settings.home)?;
+    runtime()?.block_on(async { role(stop_on_signal()?).await })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn be_node(settings: &Settings, home: Home, listener: TcpListener, stop: CancellationToken) -> Result<()> {
+    let tls = load_tls(settings)?;
+    let membership = Membership {
+        database: settings.database.clone().context(NEEDS_DATABASE)?,
+        name: settings.node_name.clone(),
+        url: format!("{}://{}", scheme(&tls), advertised(settings.advertise.as_deref(), listener.local_addr()?)?),
+        certificate: tls.as_ref().and_then(|tls| tls.fingerprint.clone()),
+        lease_seconds: settings.lease_seconds,
+    };
+    let (node, stopped) = (open_node(settings, home, Some(membership)).await?, CancellationToken::new());
+    let drain = async {
+        stop.cancelled().await;
+        if settings.drain_on_stop {
+            tracing::info!("draining; another signal stops at once, and leaves the rest running");
+            stop_on_signal()?.run_until_cancelled(node.drain()).await;
+        }
+        stopped.cancel();
+        std::future::pending().await
+    };
+    let served = tokio::select! {
+        served = answer(settings, listener, Role::Node(node.clone()), None, tls, stopped.clone()) => served,
+        failed = drain => failed,
+    };
+    close(node).await.and(served)
+}
+
+async fn open_node(settings: &Settings, home: Home, cluster: Option<Membership>) -> Result<Node> {
+    let choice = host::choose(settings)?;
     let config = Config {
         engine: choice.engine,
         hypervisor: choice.binary,
         kernel: settings.kernel.clone(),
         pool_size: settings.pool_size,
+        cluster,
         store: settings.store.clone(),
         cache_size: settings.cache_size.map_or_else(|| default_cache_size(&home), Ok)?,
         disk_transport: settings.disk_transport,
@@ -60,77 +126,70 @@ pub fn serve(settings: Settings) -> Result<ExitCode> {
         program: own_program(),
         agent: AGENT,
     };
-    runtime()?.block_on(async {
-        let stop = stop_on_signal()?;
-        let listener = TcpListener::bind(settings.listen).await.with_context(|| {
-            format!(
-                "cannot listen on {}; end what uses it, or choose another with --listen or AENV_LISTEN",
-                settings.listen
-            )
-        })?;
-        let scheme = if tls.is_some() { "https" } else { "http" };
-        let gateway = aenv_gateway::Config {
-            api_key: api_key(&settings, &home)?,
-            domain: settings.domain.clone(),
-            tls,
-            image_metadata_key: settings.image_metadata_key.clone(),
-        };
-        let node = Node::open(home, config).await?;
-        choice.notice.iter().for_each(|notice| tracing::warn!("{notice}"));
-        tracing::info!("listening on {scheme}://{} with the {} engine", listener.local_addr()?, choice.engine);
-        let served = aenv_gateway::serve(listener, node.clone(), gateway, stop).await;
-        match node.close().await? {
-            0 => tracing::info!("stopped"),
-            count => tracing::info!("stopped; {count} sandboxes run on until the next server or `aenv stop`"),
-        }
-        served?;
-        Ok(ExitCode::SUCCESS)
-    })
+    let node = Node::open(home, config).await?;
+    choice.notice.iter().for_each(|notice| tracing::warn!("{notice}"));
+    Ok(node)
 }
 
-pub fn stop(StopArgs { settings, force }: StopArgs) -> Result<ExitCode> {
-    host::require_root("stopping the server")?;
-    let settings = settings.resolve()?;
-    ensure!(
-        settings.home.exists(),
-        "{} does not exist; name the server's home with --home or AENV_HOME",
-        settings.home.display()
-    );
-    if let Some(server) = Home::server(&settings.home).and_then(|id| Pid::from_raw(id.try_into().ok()?))
-        && let Ok(server) = pidfd_open(server, PidfdFlags::empty())
-    {
-        pidfd_send_signal(&server, Signal::TERM)?;
-        rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&server, PollFlags::IN)], None))?;
-    }
-    let home = Home::lock(&settings.home)?;
-    let Some(config) = Config::last_used(&home) else {
-        home.deactivate()?;
-        eprintln!("Stopped.");
-        return Ok(ExitCode::SUCCESS);
-    };
-    runtime()?.block_on(async {
-        let node =
-            Node::open(home, Config { pool_size: 0, stopping: true, program: own_program(), agent: AGENT, ..config })
-                .await?;
-        let pause = async |id: String| match node.pause(&id, true, Phases::start()).await {
-            Ok(()) => eprintln!("Paused {id}."),
-            Err(error) if matches!(error.kind, ErrorKind::NotFound | ErrorKind::Conflict) => {}
-            Err(error) if force && node.delete(&id).await.is_ok() => eprintln!("Deleted {id}: {error}"),
-            Err(error) => eprintln!("error: {error}"),
-        };
-        futures::stream::iter(node.running()).for_each_concurrent(8, pause).await;
-        let unstored = node.catalog().unstored_count().await?;
-        if unstored > 0 {
-            eprintln!("{unstored} snapshots are only in this home so far. The next server stores them.");
+async fn answer(
+    settings: &Settings,
+    listener: TcpListener,
+    role: Role,
+    api_key: Option<String>,
+    tls: Option<Tls>,
+    stop: CancellationToken,
+) -> Result<()> {
+    let what = match &role {
+        Role::Single(node) => format!("with the {} engine", node.info().await?.hypervisor),
+        Role::Node(node) => {
+            format!("as node {}, with the {} engine", node.catalog().node(), node.info().await?.hypervisor)
         }
-        let left = node.close().await?;
-        ensure!(
-            left == 0,
-            "{left} sandboxes are still running; mend the cause and stop again, or delete them with --force"
-        );
-        eprintln!("Stopped.");
-        Ok(ExitCode::SUCCESS)
-    })
+        Role::Gateway(_) => "as a gateway".to_owned(),
+    };
+    tracing::info!("listening on {}://{} {what}", scheme(&tls), listener.local_addr()?);
+    let (domain, image_metadata_key) = (settings.domain.clone(), settings.image_metadata_key.clone());
+    aenv_gateway::serve(listener, role, aenv_gateway::Config { api_key, domain, tls, image_metadata_key }, stop).await
+}
+
+async fn close(node: Node) -> Result<()> {
+    match node.close().await? {
+        0 => tracing::info!("stopped"),
+        count => tracing::info!("stopped; {count} sandboxes run on until the next server or `aenv stop`"),
+    }
+    Ok(())
+}
+
+pub async fn connect(url: &str) -> Result<Catalog> {
+    Catalog::open(&Database::Postgres { url: url.to_owned(), node: None }).await.context("cannot use AENV_DATABASE")
+}
+
+async fn listen(address: SocketAddr) -> Result<TcpListener> {
+    let advice =
+        || format!("cannot listen on {address}; end what uses it, or choose another with --listen or AENV_LISTEN");
+    TcpListener::bind(address).await.with_context(advice)
+}
+
+fn load_tls(settings: &Settings) -> Result<Option<Tls>> {
+    settings.tls.as_ref().map(|(certificate, key)| Tls::load(certificate, key)).transpose()
+}
+
+fn scheme(tls: &Option<Tls>) -> &'static str {
+    if tls.is_some() { "https" } else { "http" }
+}
+
+/// The host and port at which gateways reach a node that listens on `own`.
+fn advertised(given: Option<&str>, own: SocketAddr) -> Result<String> {
+    let Some(given) = given else {
+        ensure!(!own.ip().is_unspecified(), "gateways cannot reach {own}; set AENV_ADVERTISE to this host's address");
+        return Ok(own.to_string());
+    };
+    if let Ok(address) = given.parse() {
+        return Ok(SocketAddr::new(address, own.port()).to_string());
+    }
+    let authority = given.parse::<http::uri::Authority>().ok().filter(|_| !given.contains('@'));
+    let authority =
+        authority.with_context(|| format!("advertise is {given:?}; give a host, with or without a port"))?;
+    Ok(format!("{}:{}", authority.host(), authority.port_u16().unwrap_or(own.port())))
 }
 
 /// A quarter of the disk that is free or in the cache already. A block server that still runs keeps the size it has.
@@ -144,50 +203,6 @@ fn default_cache_size(home: &Home) -> Result<u64> {
     Ok((disk.f_bavail * disk.f_frsize + cached) / 4)
 }
 
-/// This very binary, even after an upgrade has replaced its file.
-pub fn own_program() -> PathBuf {
-    PathBuf::from("/proc/self/exe")
-}
-
-pub fn init_logging() {
-    use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
-    let ours = Targets::new().with_target("aenv", tracing::Level::INFO).with_default(tracing::Level::ERROR);
-    // A log that nobody reads any more must not end the process.
-    let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(io::stderr).log_internal_errors(false);
-    tracing_subscriber::registry().with(lines).with(ours).init();
-}
-
-/// Left alone, glibc keeps what a burst of uploads has freed, and a server never gets small again.
-pub fn return_freed_memory() {
-    for setting in [libc::M_MMAP_THRESHOLD, libc::M_TRIM_THRESHOLD] {
-        // SAFETY: it sets a number of the allocator's, under the allocator's lock.
-        unsafe { libc::mallopt(setting, 2 << 20) };
-    }
-    std::thread::spawn(|| {
-        loop {
-            std::thread::sleep(std::time::Duration::from_secs(5));
-            // SAFETY: it gives back only pages that are free, under the allocator's locks.
-            unsafe { libc::malloc_trim(0) };
-        }
-    });
-}
-
-pub fn runtime() -> Result<tokio::runtime::Runtime> {
-    // Every sandbox takes about ten descriptors, and the block server inherits this too.
-    let limit = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
-    Ok(tokio::runtime::Runtime::new()?)
-}
-
-pub fn stop_on_signal() -> Result<CancellationToken> {
-    let stop = CancellationToken::new();
-    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
-        let (mut signal, stop) = (signal(kind)?, stop.clone());
-        tokio::spawn(async move { signal.recv().await.map(|()| stop.cancel()) });
-    }
-    Ok(stop)
-}
-
 /// The key that was given, or else the home's own, which the first start generates.
 fn api_key(settings: &Settings, home: &Home) -> Result<String> {
     let path = home.secrets().join("api-key");
@@ -199,8 +214,30 @@ fn api_key(settings: &Settings, home: &Home) -> Result<String> {
         fs_err::rename(partial, &path)?;
         tracing::info!("generated an API key in {}", path.display());
     }
-    let key = settings.api_key.clone().map_or_else(|| fs_err::read_to_string(&path), Ok)?.trim().to_owned();
-    let usable = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
-    ensure!(usable, "the API key must be one word of ASCII; correct AENV_API_KEY, or delete {}", path.display());
-    Ok(key)
+    let key = settings.api_key.clone().map_or_else(|| fs_err::read_to_string(&path), Ok)?;
+    checked_key(&key).with_context(|| format!("correct AENV_API_KEY, or delete {}", path.display()))
+}
+
+fn checked_key(key: &str) -> Result<String> {
+    let key = key.trim();
+    ensure!(
+        !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic()),
+        "the API key must be one word of ASCII"
+    );
+    Ok(key.to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_advertised_host_gets_the_port_that_is_listened_on() {
+        let advertised = |given, own: &str| super::advertised(given, own.parse().unwrap()).ok();
+        for (given, whole) in
+            [("10.0.0.1", "10.0.0.1:81"), ("fd00::1", "[fd00::1]:81"), ("a.test:9", "a.test:9"), ("a", "a:81")]
+        {
+            assert_eq!(advertised(Some(given), "0.0.0.0:81").unwrap(), whole);
+        }
+        assert_eq!(advertised(None, "10.0.0.2:81").unwrap(), "10.0.0.2:81");
+        assert!(advertised(None, "0.0.0.0:81").is_none() && advertised(Some("http://a/"), "0.0.0.0:81").is_none());
+    }
 }

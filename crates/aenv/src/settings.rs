@@ -44,6 +44,21 @@ pub struct SettingsArgs {
     /// Where snapshots are kept: a directory, or s3://BUCKET/PREFIX [default: store/ in the home]
     #[arg(long, env = "AENV_STORE", value_name = "LOCATION")]
     store: Option<String>,
+    /// A postgres:// URL, which makes this part of a cluster [default: SQLite in the home]
+    #[arg(long, env = "AENV_DATABASE", hide_env_values = true, value_name = "URL")]
+    database: Option<String>,
+    /// Where gateways reach this node [default: the address that it listens on]
+    #[arg(long, env = "AENV_ADVERTISE", value_name = "HOST[:PORT]")]
+    advertise: Option<String>,
+    /// What this node is listed as [default: the host's name]
+    #[arg(long, env = "AENV_NODE_NAME", value_name = "NAME")]
+    node_name: Option<String>,
+    /// How long this node may be silent before it counts as lost [default: 30]
+    #[arg(long, env = "AENV_LEASE", value_name = "SECONDS")]
+    lease: Option<u32>,
+    /// Whether SIGTERM has this node drained, or leaves its sandboxes running [default: true in a Kubernetes pod]
+    #[arg(long, env = "AENV_DRAIN_ON_STOP", value_name = "true|false", hide_possible_values = true)]
+    drain_on_stop: Option<bool>,
     /// Bound on cache/ in the home, such as 20GiB [default: a quarter of the free disk]
     #[arg(long, env = "AENV_CACHE_SIZE", value_name = "SIZE")]
     cache_size: Option<String>,
@@ -119,6 +134,11 @@ pub struct Settings {
     pub image_metadata_key: Option<String>,
     /// A URL, or an absolute path.
     pub store: String,
+    pub database: Option<String>,
+    pub advertise: Option<String>,
+    pub node_name: Option<String>,
+    pub lease_seconds: u32,
+    pub drain_on_stop: bool,
     pub cache_size: Option<u64>,
     pub disk_transport: Transport,
     pub hypervisor: HypervisorChoice,
@@ -201,7 +221,18 @@ impl SettingsArgs {
             network_rate: size("network_rate", self.network_rate.or(file.network_rate), 1)?
                 .unwrap_or(usual.network_rate),
         };
+        let database = self.database.or(file.database).filter(|url| !url.is_empty());
+        let is_postgres = |url: &String| url.starts_with("postgres://") || url.starts_with("postgresql://");
+        ensure!(database.iter().all(is_postgres), "database must be a URL like postgres://USER:PASSWORD@HOST/NAME");
+        let lease_seconds = self.lease.or(file.lease).unwrap_or(30);
+        ensure!((5..=3600).contains(&lease_seconds), "lease must be from 5 to 3600 seconds");
+        let is_in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
         Ok(Settings {
+            database,
+            advertise: self.advertise.or(file.advertise),
+            node_name: self.node_name.or(file.node_name),
+            lease_seconds,
+            drain_on_stop: self.drain_on_stop.or(file.drain_on_stop).unwrap_or(is_in_pod),
             limits,
             allow_registries: self.allow_registries.or(file.allow_registries).unwrap_or_default(),
             store,

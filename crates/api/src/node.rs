@@ -3,21 +3,53 @@
 use serde::{Deserialize, Serialize};
 
 /// An entry of `GET /nodes`.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct NodeInfo {
+    pub id: String,
+    /// Its host's, unless it was given one.
+    pub name: String,
+    /// Where gateways reach it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url: Option<String>,
+    pub status: NodeStatus,
     pub version: String,
     /// `firecracker`, `qemu` or `emulated`.
     pub hypervisor: String,
     pub running_sandboxes: usize,
+    pub running_builds: usize,
+    /// Snapshots that the store is yet to have from it.
+    pub unstored_snapshots: usize,
     /// Machines that wait in the pools.
     pub pooled_machines: usize,
     /// Refills, merges and clean-ups under way.
     pub background_jobs: usize,
+    /// The memory that it may use.
+    pub limit_bytes: u64,
+    /// The part of that which new sandboxes could take now.
+    pub available_bytes: u64,
+    /// The sum of the running sandboxes' sizes.
+    pub configured_bytes: u64,
 }
 
-/// The reply to `GET /usage`: what the node and its running sandboxes take of the host.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum NodeStatus {
+    #[default]
+    Ready,
+    /// It takes no new work, and is handing over what it has.
+    Draining,
+    /// It has nothing left that would be lost with it.
+    Drained,
+    /// Its lease has expired.
+    Lost,
+    /// A status of a newer release.
+    #[serde(other)]
+    Unknown,
+}
+
+/// The reply to `GET /usage`: what the nodes and their running sandboxes take of the hosts.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NodeUsage {
     pub limit_bytes: u64,
@@ -29,7 +61,7 @@ pub struct NodeUsage {
     pub configured_bytes: u64,
     /// That sum over the limit.
     pub overcommit: f64,
-    /// `ample`, `tight`, `short` or `critical`.
+    /// `ample`, `tight`, `short` or `critical`. In a cluster, that of the node with the most room.
     pub pressure: String,
     pub queued_starts: usize,
     pub disk_free_bytes: u64,

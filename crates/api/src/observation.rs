@@ -52,7 +52,7 @@ pub enum Ending {
     /// The guest rebooted or powered off.
     GuestShutdown,
     HypervisorEnded,
-    /// It was gone when the server came back.
+    /// Its node was lost, or came back without it.
     NodeLost,
     StartFailed,
     /// It could not go on after an operation failed.

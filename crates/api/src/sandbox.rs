@@ -172,6 +172,12 @@ pub struct SandboxInfo {
     /// Where a paused sandbox's data is kept.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub storage: Option<crate::storage::Storage>,
+    /// The node that runs it, or that paused it and still has it.
+    #[serde(default, rename = "nodeID", skip_serializing_if = "Option::is_none")]
+    pub node_id: Option<String>,
+    /// The sandbox that it was forked from.
+    #[serde(default, rename = "parentID", skip_serializing_if = "Option::is_none")]
+    pub parent_id: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,13 +2,13 @@
 
 use aenv_api::template::DEFAULT_TAG;
 use jiff::Timestamp;
-use sqlx::{AnyConnection, AssertSqlSafe, Row, any::AnyRow};
+use sqlx::{Row, any::AnyRow};
 use uuid::Uuid;
 
 use crate::{
     Catalog, Cursor, Page, Released, Result, Sandbox, Snapshot, State,
-    query::{Query, parsed, time},
-    tags::set_tag,
+    change::Change,
+    query::{Query, Value, first, parsed, time},
 };
 
 const SELECT_BUILDS: &str = "SELECT b.*, s.manifest, t.name FROM builds b JOIN snapshots s ON s.id = b.snapshot_id
@@ -65,17 +65,16 @@ impl Build {
 
 impl Catalog {
     pub async fn build(&self, reference: Reference<'_>) -> Result<Option<Build>> {
-        let mut query = Query::default();
-        query.push(SELECT_BUILDS, []);
+        let mut query = sql!(SELECT_BUILDS);
         match reference {
-            Reference::Build(id) => query.push("WHERE b.snapshot_id = ?", [id.to_string().as_str().into()]),
+            Reference::Build(id) => query.push("WHERE b.snapshot_id = ?", [id.into()]),
             Reference::Template(name, tag) => query.push(
                 "WHERE b.snapshot_id = (SELECT snapshot_id FROM tags WHERE tag = ? AND template_id =
                  COALESCE((SELECT id FROM templates WHERE id = ?), (SELECT id FROM templates WHERE name = ?)))",
                 [tag.unwrap_or(DEFAULT_TAG).into(), name.into(), name.into()],
             ),
         };
-        Ok(query.fetch(&self.readers, Build::read).await?.pop())
+        self.one(query, Build::read).await
     }
 
     /// Lets users start from `snapshot`, under a name and tag if given.
@@ -86,22 +85,23 @@ impl Catalog {
         sandbox: Option<&Sandbox>,
     ) -> Result<(Build, Released)> {
         let (created_at, sandbox_id) = (Timestamp::now(), sandbox.map(|sandbox| sandbox.id.as_str()));
-        let mut transaction = self.writer.begin().await?;
-        let mut template = None;
-        if let Some((name, _)) = name {
-            template = Some((insert_template(&mut transaction, name, created_at).await?, name.to_owned()));
-        }
-        let template_id = template.as_ref().map(|(id, _)| id.as_str());
-        insert_build(&mut transaction, snapshot, template_id, sandbox_id, created_at).await?;
-        let mut released = Released::default();
-        if let Some((template_id, (_, tag))) = template_id.zip(name) {
-            set_tag(&mut transaction, template_id, tag, &snapshot.id.to_string()).await?;
-            released = delete_untagged(&mut transaction, template_id).await?;
-        }
-        if let Some(sandbox) = sandbox.filter(|sandbox| matches!(sandbox.state, State::Running { .. })) {
-            sandbox.replace(&mut transaction, &mut released).await?;
-        }
-        transaction.commit().await?;
+        let (template, released) = transact!(self, |change| {
+            let mut template = None;
+            if let Some((name, _)) = name {
+                template =
+                    Some((change.put_template(&aenv_api::id::short(), name, created_at).await?, name.to_owned()));
+            }
+            let template_id = template.as_ref().map(|(id, _)| id.as_str());
+            change.put_build(snapshot, template_id, sandbox_id, created_at).await?;
+            if let Some((template_id, (_, tag))) = template_id.zip(name) {
+                change.set_tag(template_id, tag, snapshot.id).await?;
+                change.delete_untagged(template_id).await?;
+            }
+            if let Some(sandbox) = sandbox.filter(|sandbox| matches!(sandbox.state, State::Running { .. })) {
+                change.put_sandbox(sandbox).await?;
+            }
+            template
+        })?;
         Ok((
             Build { snapshot: snapshot.clone(), template, sandbox_id: sandbox_id.map(str::to_owned), created_at },
             released,
@@ -120,19 +120,19 @@ impl Catalog {
                 None => return Ok(Released::default()),
             },
         };
-        let (mut transaction, mut released) = (self.writer.begin().await?, Released::default());
-        delete_builds(&mut transaction, &mut released, builds, &value).await?;
-        delete_jobs(&mut transaction, &mut released, jobs, &value).await?;
-        transaction.commit().await?;
+        let ((), released) = transact!(self, |change| {
+            change.delete_builds(builds, (&value).into()).await?;
+            change.delete_jobs(jobs, (&value).into()).await?
+        })?;
         Ok(released)
     }
 
     /// A template's builds that were pulled, or taken of sandboxes.
     pub(crate) async fn builds_without_jobs(&self, template_id: &str) -> Result<Vec<Build>> {
-        let mut query = Query::default();
-        query.push(SELECT_BUILDS, []).push("WHERE b.template_id = ?", [template_id.into()]);
+        let mut query = sql!(SELECT_BUILDS);
+        query.push("WHERE b.template_id = ?", [template_id.into()]);
         query.push("AND NOT EXISTS (SELECT 1 FROM jobs WHERE jobs.id = b.snapshot_id)", []);
-        query.fetch(&self.readers, Build::read).await
+        self.all(query, Build::read).await
     }
 
     /// The builds taken of sandboxes, newest first.
@@ -143,13 +143,13 @@ impl Catalog {
         after: Option<Cursor>,
         limit: u32,
     ) -> Result<Page<Build>> {
-        let mut query = Query::default();
-        query.push(SELECT_BUILDS, []).push("WHERE b.sandbox_id IS NOT NULL", []);
+        let mut query = sql!(SELECT_BUILDS);
+        query.push("WHERE b.sandbox_id IS NOT NULL", []);
         if let Some(sandbox_id) = sandbox_id {
             query.push("AND b.sandbox_id = ?", [sandbox_id.into()]);
         }
         if let Some(Reference::Build(id)) = name {
-            query.push("AND b.snapshot_id = ?", [id.to_string().as_str().into()]);
+            query.push("AND b.snapshot_id = ?", [id.into()]);
         }
         if let Some(Reference::Template(name, _)) = name {
             query.push(
@@ -164,28 +164,28 @@ impl Catalog {
             query.push("AND (b.created_at, b.snapshot_id) < (?, ?)", [time.into(), id.as_str().into()]);
         }
         query.push("ORDER BY b.created_at DESC, b.snapshot_id DESC LIMIT ?", [(i64::from(limit) + 1).into()]);
-        let builds = query.fetch(&self.readers, Build::read).await?;
+        let builds = self.all(query, Build::read).await?;
         Ok(Page::new(builds, limit, |build| Cursor(build.created_at.as_microsecond(), build.snapshot.id.to_string())))
     }
 
     /// The templates that have a finished build, in the order of their names.
     pub async fn templates(&self, name: Option<&str>, after: Option<Cursor>, limit: u32) -> Result<Page<Template>> {
-        let mut query = Query::default();
-        query.push(
+        let mut query = sql!(
             "SELECT b.*, s.manifest, t.name, t.created_at AS first_created_at,
                (SELECT string_agg(tag, ' ') FROM tags WHERE template_id = t.id) AS tags,
                (SELECT COUNT(*) FROM builds WHERE template_id = t.id) AS build_count
              FROM templates t JOIN builds b ON b.snapshot_id = COALESCE(
-               (SELECT snapshot_id FROM tags WHERE template_id = t.id AND tag = ?),
+               (SELECT snapshot_id FROM tags WHERE template_id = t.id AND tag = $1),
                (SELECT snapshot_id FROM builds WHERE template_id = t.id ORDER BY created_at DESC LIMIT 1))
-             JOIN snapshots s ON s.id = b.snapshot_id WHERE t.name > ?",
-            [DEFAULT_TAG.into(), after.as_ref().map_or("", |cursor| &cursor.1).into()],
+             JOIN snapshots s ON s.id = b.snapshot_id WHERE t.name > $2",
+            DEFAULT_TAG,
+            after.as_ref().map_or("", |cursor| &cursor.1),
         );
         if let Some(name) = name {
             query.push("AND (t.name = ? OR t.id = ?)", [name.into(), name.into()]);
         }
         query.push("ORDER BY t.name LIMIT ?", [(i64::from(limit) + 1).into()]);
-        let templates = query.fetch(&self.readers, |row| {
+        let templates = self.all(query, |row| {
             let tags = row.try_get::<Option<String>, _>("tags")?.unwrap_or_default();
             let mut tags: Vec<_> = tags.split_whitespace().map(str::to_owned).collect();
             tags.sort();
@@ -202,72 +202,62 @@ impl Catalog {
     }
 }
 
-/// Returns the ID of the template with this name, which is added if it is new.
-pub(crate) async fn insert_template(connection: &mut AnyConnection, name: &str, now: Timestamp) -> Result<String> {
-    let insert = "INSERT INTO templates VALUES ($1, $2, $3) ON CONFLICT (name) DO UPDATE SET name = $2 RETURNING id";
-    let insert = sqlx::query(insert).bind(aenv_api::id::short()).bind(name).bind(now.as_microsecond());
-    Ok(insert.fetch_one(connection).await?.try_get(0)?)
-}
-
-pub(crate) async fn insert_build(
-    connection: &mut AnyConnection,
-    snapshot: &Snapshot,
-    template_id: Option<&str>,
-    sandbox_id: Option<&str>,
-    now: Timestamp,
-) -> Result<()> {
-    snapshot.insert(connection).await?;
-    let insert = sqlx::query("INSERT INTO builds VALUES ($1, $2, $3, $4)").bind(snapshot.id.to_string());
-    insert.bind(template_id).bind(sandbox_id).bind(now.as_microsecond()).execute(connection).await?;
-    Ok(())
-}
-
-/// A pulled build goes with its last tag. One that a job made stays until the job expires, since its client may be about
-/// to start it by its ID, and one that was taken of a sandbox stays until it is deleted.
-pub(crate) async fn delete_untagged(connection: &mut AnyConnection, template_id: &str) -> Result<Released> {
-    let untagged = "template_id = $1 AND sandbox_id IS NULL
-        AND NOT EXISTS (SELECT 1 FROM tags WHERE tags.snapshot_id = builds.snapshot_id)
-        AND NOT EXISTS (SELECT 1 FROM jobs WHERE jobs.id = builds.snapshot_id)";
-    let mut released = Released::default();
-    delete_builds(connection, &mut released, untagged, template_id).await?;
-    Ok(released)
-}
-
-/// Deletes the builds that meet a condition on `value`, then what only they kept.
-pub(crate) async fn delete_builds(
-    connection: &mut AnyConnection,
-    released: &mut Released,
-    condition: &'static str,
-    value: &str,
-) -> Result<()> {
-    let delete = sqlx::query(AssertSqlSafe(format!("DELETE FROM builds WHERE {condition} RETURNING *")));
-    for row in delete.bind(value).fetch_all(&mut *connection).await? {
-        let id: Uuid = parsed(&row, "snapshot_id")?;
-        released.builds.push(id);
-        released.collect(connection, &id.to_string()).await?;
-        delete_empty_template(connection, &row).await?;
+impl Change<'_> {
+    /// Returns the ID of the template with this name, which is added under `id` if it is new.
+    pub(crate) async fn put_template(&mut self, id: &str, name: &str, now: Timestamp) -> Result<String> {
+        let insert =
+            "INSERT INTO templates VALUES ($1, $2, $3) ON CONFLICT (name) DO UPDATE SET name = $2 RETURNING id";
+        Ok(self.one(sql!(insert, id, name, now), first).await?.unwrap_or_default())
     }
-    Ok(())
-}
 
-/// Likewise for jobs.
-pub(crate) async fn delete_jobs(
-    connection: &mut AnyConnection,
-    released: &mut Released,
-    condition: &'static str,
-    value: &str,
-) -> Result<()> {
-    let delete = sqlx::query(AssertSqlSafe(format!("DELETE FROM jobs WHERE {condition} RETURNING *")));
-    for row in delete.bind(value).fetch_all(&mut *connection).await? {
-        released.builds.push(parsed(&row, "id")?);
-        delete_empty_template(connection, &row).await?;
+    pub(crate) async fn put_build(
+        &mut self,
+        snapshot: &Snapshot,
+        template_id: Option<&str>,
+        sandbox_id: Option<&str>,
+        now: Timestamp,
+    ) -> Result<()> {
+        self.put_snapshot(snapshot).await?;
+        self.run(sql!("INSERT INTO builds VALUES ($1, $2, $3, $4)", snapshot.id, template_id, sandbox_id, now)).await?;
+        self.touch(snapshot.id).await
     }
-    Ok(())
-}
 
-async fn delete_empty_template(connection: &mut AnyConnection, deleted: &AnyRow) -> Result<()> {
-    let empty = "DELETE FROM templates WHERE id = $1 AND NOT EXISTS (SELECT 1 FROM builds WHERE template_id = $1)
-        AND NOT EXISTS (SELECT 1 FROM jobs WHERE template_id = $1)";
-    sqlx::query(empty).bind(deleted.try_get::<Option<String>, _>("template_id")?).execute(connection).await?;
-    Ok(())
+    /// A pulled build goes with its last tag. One that a job made stays until the job expires, since its client may be
+    /// about to start it by its ID, and one that was taken of a sandbox stays until it is deleted.
+    pub(crate) async fn delete_untagged(&mut self, template_id: &str) -> Result<()> {
+        let untagged = "template_id = $1 AND sandbox_id IS NULL
+            AND NOT EXISTS (SELECT 1 FROM tags WHERE tags.snapshot_id = builds.snapshot_id)
+            AND NOT EXISTS (SELECT 1 FROM jobs WHERE jobs.id = builds.snapshot_id)";
+        self.delete_builds(untagged, template_id.into()).await
+    }
+
+    /// Deletes the builds that meet a condition on `value`, then what only they kept.
+    pub(crate) async fn delete_builds(&mut self, condition: &'static str, value: Value) -> Result<()> {
+        let delete = format!("DELETE FROM builds WHERE {condition} RETURNING snapshot_id AS id, template_id");
+        for id in self.delete_from_templates(sql!(delete, value)).await? {
+            self.touch(id).await?;
+            self.collect(id).await?;
+        }
+        Ok(())
+    }
+
+    /// Likewise for jobs.
+    pub(crate) async fn delete_jobs(&mut self, condition: &'static str, value: Value) -> Result<()> {
+        let delete = format!("DELETE FROM jobs WHERE {condition} RETURNING id, template_id");
+        self.delete_from_templates(sql!(delete, value)).await.map(drop)
+    }
+
+    /// Also deletes the templates that this leaves empty.
+    async fn delete_from_templates(&mut self, delete: Query) -> Result<Vec<Uuid>> {
+        let empty = "DELETE FROM templates WHERE id = $1 AND NOT EXISTS (SELECT 1 FROM builds WHERE template_id = $1)
+            AND NOT EXISTS (SELECT 1 FROM jobs WHERE template_id = $1)";
+        let deleted: Vec<(Uuid, Option<String>)> =
+            self.all(delete, |row| Ok((parsed(row, "id")?, row.try_get("template_id")?))).await?;
+        let (ids, templates): (Vec<_>, Vec<_>) = deleted.into_iter().unzip();
+        for template_id in templates.into_iter().flatten() {
+            self.run(sql!(empty, &template_id)).await?;
+        }
+        self.released.builds.extend(&ids);
+        Ok(ids)
+    }
 }

@@ -1,99 +1,107 @@
-//! The schema and its queries: which snapshots, templates and sandboxes exist.
+//! The schema and its queries: which snapshots, templates, sandboxes and nodes exist.
 //!
-//! A method that changes anything is one transaction, durable on return.
+//! A method that changes anything is one transaction, durable on return. Transactions are serializable: SQLite runs one
+//! at a time, and those that PostgreSQL refuses are run again.
 
+#[macro_use]
+mod query;
+#[macro_use]
+mod change;
+
+mod blobs;
 mod builds;
+mod copy;
 mod jobs;
 mod keys;
-mod query;
+mod nodes;
+mod open;
+mod ownership;
+mod sandbox;
 mod sandboxes;
 mod snapshots;
 mod steps;
 mod stored;
 mod tags;
 
-use std::path::Path;
+use std::sync::Arc;
 
-use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
-use sqlx::{AnyPool, Row, any::AnyPoolOptions};
+use sqlx::AnyPool;
+use tokio::{sync::watch, time::Instant};
 
 pub use crate::{
     builds::{Build, Reference, Template},
+    change::Released,
     jobs::Job,
+    nodes::{Member, Report, Standing, Whereabouts},
+    open::{Database, url},
     query::{Cursor, Page},
-    sandboxes::{Event, Idempotency, OnTimeout, Options, Sandbox, SandboxFilter, State},
-    snapshots::{Released, Snapshot},
+    sandbox::{Event, Idempotency, OnTimeout, Options, Sandbox, State},
+    sandboxes::SandboxFilter,
+    snapshots::Snapshot,
     stored::{Entry, Unstored},
     tags::TemplateName,
 };
 
-/// Entry `n` takes the schema from version `n` to `n + 1`. A released entry never changes.
-const MIGRATIONS: &[&str] = &[
-    include_str!("../migrations/1.sql"),
-    include_str!("../migrations/2.sql"),
-    include_str!("../migrations/3.sql"),
-    include_str!("../migrations/4.sql"),
-    include_str!("../migrations/5.sql"),
-];
-
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the catalog failed: {0}")]
-    Database(#[from] sqlx::Error),
+    Database(sqlx::Error),
+    #[error("the database cannot be reached ({0}); try again when it is back")]
+    Unreachable(String),
+    #[error("this node has no lease, since it cannot reach the database; try again when it can")]
+    NoLease,
+    #[error("sandbox {0} belongs to another node now; try again")]
+    Moved(String),
     #[error("the catalog has schema {0}, which is newer than this aenv's; upgrade aenv to use it")]
     Newer(usize),
     #[error(transparent)]
     Manifest(#[from] aenv_store::manifest::Error),
     #[error("the catalog holds a damaged value ({0}); restore it from a backup")]
     Damaged(String),
+    #[error("the database holds a catalog already; give an empty one")]
+    NotEmpty,
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        // PostgreSQL's classes for a failed connection, a lack of them, and a shutdown.
+        let is_away = |code: &str| code.len() == 5 && ["08", "533", "57P"].iter().any(|class| code.starts_with(class));
+        match &error {
+            sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut => Self::Unreachable(error.to_string()),
+            sqlx::Error::Database(refusal) if refusal.code().is_some_and(|code| is_away(&code)) => {
+                Self::Unreachable(error.to_string())
+            }
+            _ => Self::Database(error),
+        }
+    }
 }
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone)]
-pub struct Catalog {
+pub struct Catalog(Arc<Inner>);
+
+struct Inner {
     readers: AnyPool,
     /// SQLite has one writer at a time, and makes the others poll. Queueing for one connection is quicker.
     writer: AnyPool,
+    /// Apart, so that a busy process neither loses its lease nor misses those of others.
+    leases: AnyPool,
+    is_shared: bool,
+    /// Whose changes these are. Empty for a gateway.
+    node: String,
+    /// Until when a cluster's node may make changes.
+    lease: Option<watch::Sender<Instant>>,
 }
 
 impl Catalog {
-    /// Opens the SQLite file, making or migrating it as needed.
-    pub async fn open(file: &Path) -> Result<Self> {
-        sqlx::any::install_default_drivers();
-        let url = url(file);
-        let pool = |connections| {
-            let options = AnyPoolOptions::new().max_connections(connections).test_before_acquire(false);
-            options.idle_timeout(None).max_lifetime(None).connect(&url)
-        };
-        let writer = pool(1).await?;
-        migrate(&writer).await?;
-        // The file remembers this. Every connection then syncs each commit, by SQLite's default.
-        sqlx::raw_sql("PRAGMA journal_mode = WAL").execute(&writer).await?;
-        Ok(Self { readers: pool(4).await?, writer })
+    /// Whether other processes change it too.
+    pub fn is_shared(&self) -> bool {
+        self.0.is_shared
     }
 
-    pub async fn close(&self) {
-        self.readers.close().await;
-        self.writer.close().await;
+    /// The ID of the node that opened it.
+    pub fn node(&self) -> &str {
+        &self.0.node
     }
-}
-
-/// How sqlx names a SQLite file.
-pub fn url(file: &Path) -> String {
-    format!("sqlite:{}?mode=rwc", percent_encode(file.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC))
-}
-
-async fn migrate(pool: &AnyPool) -> Result<()> {
-    let mut transaction = pool.begin().await?;
-    sqlx::raw_sql("CREATE TABLE IF NOT EXISTS migrations (version BIGINT PRIMARY KEY)")
-        .execute(&mut *transaction)
-        .await?;
-    let version = sqlx::query("SELECT COALESCE(MAX(version), 0) FROM migrations").fetch_one(&mut *transaction).await?;
-    let version = query::convert(version.try_get::<i64, _>(0)?)?;
-    for (migration, version) in MIGRATIONS.get(version..).ok_or(Error::Newer(version))?.iter().zip(version + 1..) {
-        sqlx::raw_sql(*migration).execute(&mut *transaction).await?;
-        sqlx::query("INSERT INTO migrations VALUES ($1)").bind(version as i64).execute(&mut *transaction).await?;
-    }
-    Ok(transaction.commit().await?)
 }

@@ -1,14 +1,22 @@
-//! What the queries share: optional conditions, paging, and reading columns.
+//! What the queries share: statements, paging, and reading columns.
 
 use std::{
     fmt::{self, Display},
     str::FromStr,
+    time::Duration,
 };
 
 use jiff::Timestamp;
-use sqlx::{AnyPool, AssertSqlSafe, Row, any::AnyRow};
+use serde::{Serialize, de::DeserializeOwned};
+use sqlx::{
+    Any, AnyPool, AssertSqlSafe, Row,
+    any::{AnyArguments, AnyRow},
+};
+use uuid::Uuid;
 
-use crate::{Error, Result};
+use crate::{Catalog, Error, Result};
+
+const ANSWER_WITHIN: Duration = Duration::from_secs(20);
 
 /// A position in a list that is ordered by a number and then by a text.
 #[derive(Debug, Clone)]
@@ -44,31 +52,56 @@ impl<T> Page<T> {
     }
 }
 
+/// A statement whose `$1`, `$2` and so on stand for the values that follow it.
+macro_rules! sql {
+    ($text:expr $(, $value:expr)* $(,)?) => {
+        $crate::query::Query::new($text, vec![$($crate::query::Value::from($value)),*])
+    };
+}
+
 pub(crate) enum Value {
-    Number(i64),
-    Text(String),
+    Number(Option<i64>),
+    Text(Option<String>),
 }
 
-impl From<i64> for Value {
-    fn from(number: i64) -> Self {
-        Self::Number(number)
-    }
+macro_rules! values {
+    ($($kind:ident: $type:ty => $convert:expr;)*) => {$(
+        impl From<Option<$type>> for Value {
+            fn from(value: Option<$type>) -> Self {
+                Self::$kind(value.map($convert))
+            }
+        }
+
+        impl From<$type> for Value {
+            fn from(value: $type) -> Self {
+                Some(value).into()
+            }
+        }
+    )*};
 }
 
-impl From<&str> for Value {
-    fn from(text: &str) -> Self {
-        Self::Text(text.to_owned())
-    }
+values! {
+    Number: i64 => i64::from;
+    Number: u32 => i64::from;
+    Number: bool => i64::from;
+    Number: Timestamp => Timestamp::as_microsecond;
+    // PostgreSQL refuses NUL. Nothing stored has one but messages.
+    Text: &str => |text| text.replace('\0', "\u{fffd}");
+    Text: &String => |text| text.replace('\0', "\u{fffd}");
+    Text: Uuid => |id| id.to_string();
 }
 
-/// A query put together from constant pieces. Values only ever travel as parameters.
-#[derive(Default)]
+/// A statement put together from constant pieces. Values only ever travel as parameters.
 pub(crate) struct Query {
     sql: String,
     values: Vec<Value>,
 }
 
 impl Query {
+    pub fn new(sql: impl Into<String>, values: Vec<Value>) -> Self {
+        Self { sql: sql.into(), values }
+    }
+
     /// Appends `sql`, in which each `?` stands for the next of `values`.
     pub fn push<const N: usize>(&mut self, sql: &'static str, values: [Value; N]) -> &mut Self {
         let mut pieces = sql.split('?');
@@ -80,13 +113,66 @@ impl Query {
         self
     }
 
-    pub async fn fetch<T>(self, pool: &AnyPool, read: impl Fn(&AnyRow) -> Result<T>) -> Result<Vec<T>> {
-        let query = self.values.into_iter().fold(sqlx::query(AssertSqlSafe(self.sql)), |query, value| match value {
+    /// Appends a list in parentheses, which must not be empty.
+    pub fn list(mut self, values: impl IntoIterator<Item = Value>) -> Self {
+        for (index, value) in values.into_iter().enumerate() {
+            self.push(if index == 0 { "(?" } else { ", ?" }, [value]);
+        }
+        self.push(")", []);
+        self
+    }
+
+    pub fn bound(self) -> sqlx::query::Query<'static, Any, AnyArguments> {
+        self.values.into_iter().fold(sqlx::query(AssertSqlSafe(self.sql)), |query, value| match value {
             Value::Number(number) => query.bind(number),
             Value::Text(text) => query.bind(text),
-        });
-        query.fetch_all(pool).await?.iter().map(read).collect()
+        })
     }
+}
+
+impl Catalog {
+    /// Bounds the wait for a database across a network, which may never answer.
+    pub(crate) async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        match self.is_shared() {
+            true => tokio::time::timeout(ANSWER_WITHIN, work)
+                .await
+                .unwrap_or_else(|_| Err(Error::Unreachable("it did not answer".to_owned()))),
+            false => work.await,
+        }
+    }
+
+    pub(crate) async fn rows(&self, pool: &AnyPool, query: Query) -> Result<Vec<AnyRow>> {
+        self.in_time(async { Ok(query.bound().fetch_all(pool).await?) }).await
+    }
+
+    pub(crate) async fn all<T>(&self, query: Query, read: fn(&AnyRow) -> Result<T>) -> Result<Vec<T>> {
+        self.rows(&self.0.readers, query).await?.iter().map(read).collect()
+    }
+
+    pub(crate) async fn one<T>(&self, query: Query, read: fn(&AnyRow) -> Result<T>) -> Result<Option<T>> {
+        Ok(self.all(query, read).await?.pop())
+    }
+
+    pub(crate) async fn finds(&self, query: Query) -> Result<bool> {
+        Ok(!self.rows(&self.0.readers, query).await?.is_empty())
+    }
+
+    pub(crate) async fn count(&self, query: Query) -> Result<usize> {
+        Ok(self.one(query, |row| convert(row.try_get(0)?)).await?.unwrap_or_default())
+    }
+}
+
+/// Reads a row's first column.
+pub(crate) fn first<T: FromStr<Err: Display>>(row: &AnyRow) -> Result<T> {
+    row.try_get::<String, _>(0)?.parse().map_err(damaged)
+}
+
+pub(crate) fn to_json(value: &impl Serialize) -> Result<String> {
+    serde_json::to_string(value).map_err(damaged)
+}
+
+pub(crate) fn from_json<T: DeserializeOwned>(row: &AnyRow, column: &str) -> Result<T> {
+    serde_json::from_str(&row.try_get::<String, _>(column)?).map_err(damaged)
 }
 
 pub(crate) fn damaged(error: impl Display) -> Error {

@@ -48,6 +48,12 @@ impl Client {
         decode(send(self.read(&["nodes"])?).await?).await
     }
 
+    /// Has a cluster's node drained or, with `false`, take work again.
+    pub async fn drain(&self, node: &str, is_draining: bool) -> Result<NodeInfo> {
+        let method = if is_draining { Method::POST } else { Method::DELETE };
+        decode(send(self.endpoint.request(method, &["nodes", node, "drain"])?.timeout(READ_TIMEOUT)).await?).await
+    }
+
     pub async fn usage(&self) -> Result<NodeUsage> {
         decode(send(self.read(&["usage"])?).await?).await
     }

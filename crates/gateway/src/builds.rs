@@ -10,7 +10,7 @@ use aenv_api::{
     sandbox::ENVD_VERSION,
     template::{DEFAULT_TAG, Template},
 };
-use aenv_catalog::{Job, TemplateName};
+use aenv_catalog::{Catalog, Job, TemplateName};
 use aenv_node::{LARGEST_UPLOAD, Node};
 use axum::{
     Extension, Json, Router,
@@ -37,14 +37,18 @@ pub fn routes() -> Router<Node> {
     Router::new()
         .route("/v3/templates", post(announce))
         .route("/v2/templates", post(announce_older))
-        .route("/v2/templates/{name}", get(detail))
         .route("/v2/templates/{name}/builds/{build}", post(start))
         .route("/templates/{name}/files/{hash}", get(offer_upload))
+        .route("/templates/tags", post(assign_tags).delete(remove_tags))
+}
+
+pub fn catalog_routes() -> Router<Catalog> {
+    Router::new()
+        .route("/v2/templates/{name}", get(detail))
         .route("/templates/{name}/builds", get(list))
         .route("/templates/{name}/builds/{build}/status", get(progress))
         .route("/templates/{name}/tags", get(tags))
         .route("/templates/aliases/{name}", get(alias))
-        .route("/templates/tags", post(assign_tags).delete(remove_tags))
 }
 
 /// The routes whose URLs carry their own authority.
@@ -61,14 +65,14 @@ fn no_template(name: &str) -> Error {
     Error::new(StatusCode::NOT_FOUND, format!("template '{name}' was not found; see `aenv template list`"))
 }
 
-async fn find_template(node: &Node, name: &str) -> Result<TemplateName> {
-    node.catalog().template_name(name).await?.ok_or_else(|| no_template(name))
+async fn find_template(catalog: &Catalog, name: &str) -> Result<TemplateName> {
+    catalog.template_name(name).await?.ok_or_else(|| no_template(name))
 }
 
-async fn find_job(node: &Node, template: &str, id: &str) -> Result<Job> {
-    let template = find_template(node, template).await?;
+async fn find_job(catalog: &Catalog, template: &str, id: &str) -> Result<Job> {
+    let template = find_template(catalog, template).await?;
     let job = match id.parse() {
-        Ok(id) => node.catalog().job(id).await?,
+        Ok(id) => catalog.job(id).await?,
         Err(_) => None,
     };
     job.filter(|job| job.template_id == template.id).ok_or_else(|| {
@@ -118,9 +122,9 @@ async fn offer_upload(
     uri: Uri,
     headers: HeaderMap,
 ) -> Result<(StatusCode, Json<Upload>)> {
-    find_template(&node, &name).await?;
+    find_template(node.catalog(), &name).await?;
     let hash = segment(&uri, 0);
-    let present = node.uploads().find(&hash)?.is_some();
+    let present = node.uploads().is_present(&hash).await?;
     // The client reaches this server by whatever way it just did.
     let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok()?.split(',').next());
     let scheme = header("x-forwarded-proto").unwrap_or(if gateway.has_tls { "https" } else { "http" });
@@ -156,24 +160,24 @@ async fn upload(
 }
 
 async fn start(State(node): State<Node>, Name(name): Name, uri: Uri, Body(plan): Body<Plan>) -> Result<StatusCode> {
-    node.start_build(find_job(&node, &name, &segment(&uri, 0)).await?, plan).await?;
+    node.start_build(find_job(node.catalog(), &name, &segment(&uri, 0)).await?, plan).await?;
     Ok(StatusCode::ACCEPTED)
 }
 
 async fn progress(
-    State(node): State<Node>,
+    State(catalog): State<Catalog>,
     Name(name): Name,
     uri: Uri,
     Query(query): Query<ProgressQuery>,
 ) -> Result<Json<Progress>> {
     // The status comes first, so that a final one is never paired with an unfinished log.
-    let Job { id, template_id, status, reason, .. } = find_job(&node, &name, &segment(&uri, 1)).await?;
+    let Job { id, template_id, status, reason, .. } = find_job(&catalog, &name, &segment(&uri, 1)).await?;
     let limit = query.limit.unwrap_or(LOG_PAGE).min(LONGEST_LOG_PAGE);
-    let log_entries = node.catalog().log(id, query.logs_offset, limit).await?;
+    let log_entries = catalog.log(id, query.logs_offset, limit).await?;
     Ok(Json(Progress { template_id, build_id: id, status, logs: Vec::new(), log_entries, reason }))
 }
 
-async fn list(State(node): State<Node>, Name(name): Name, Query(query): Query<BuildQuery>) -> Result<Response> {
+async fn list(State(catalog): State<Catalog>, Name(name): Name, Query(query): Query<BuildQuery>) -> Result<Response> {
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
     let statuses = query.statuses.split_terminator(',').map(|status| serde_json::from_value(status.into()));
     let statuses: Vec<Status> = statuses
@@ -183,13 +187,13 @@ async fn list(State(node): State<Node>, Name(name): Name, Query(query): Query<Bu
         (statuses.is_empty() || statuses.contains(&job.status))
             && (query.tags.is_empty() || query.tags.split(',').any(|wanted| job.tags.iter().any(|tag| tag == wanted)))
     };
-    let found = node.catalog().history_page(&find_template(&node, &name).await?.id, wanted, after, limit).await?;
+    let found = catalog.history_page(&find_template(&catalog, &name).await?.id, wanted, after, limit).await?;
     Ok(page(found.items.into_iter().map(Job::summary).collect(), found.next))
 }
 
-async fn detail(State(node): State<Node>, Name(name): Name) -> Result<Json<TemplateDetail>> {
-    let template = find_template(&node, &name).await?;
-    let history = node.catalog().history(&template.id).await?;
+async fn detail(State(catalog): State<Catalog>, Name(name): Name) -> Result<Json<TemplateDetail>> {
+    let template = find_template(&catalog, &name).await?;
+    let history = catalog.history(&template.id).await?;
     let mut defaults = history.iter().filter(|job| job.tags.iter().any(|tag| tag == DEFAULT_TAG));
     let latest = defaults.clone().next().or(history.first()).ok_or_else(|| no_template(&name))?;
     Ok(Json(TemplateDetail {
@@ -210,23 +214,23 @@ async fn detail(State(node): State<Node>, Name(name): Name) -> Result<Json<Templ
 
 /// A template's builds that are ready or have started, newest first. Clients build what they cannot find, so a template
 /// whose builds all failed or were abandoned counts as absent.
-async fn live_builds(node: &Node, name: &str) -> Result<Vec<Job>> {
-    let mut history = node.catalog().history(&find_template(node, name).await?.id).await?;
+async fn live_builds(catalog: &Catalog, name: &str) -> Result<Vec<Job>> {
+    let mut history = catalog.history(&find_template(catalog, name).await?.id).await?;
     history.retain(|job| matches!(job.status, Status::Building | Status::Ready));
     if history.is_empty() { Err(no_template(name)) } else { Ok(history) }
 }
 
-async fn alias(State(node): State<Node>, uri: Uri) -> Result<Json<Alias>> {
+async fn alias(State(catalog): State<Catalog>, uri: Uri) -> Result<Json<Alias>> {
     let given = segment(&uri, 0);
     let (name, tag) = given.split_once(':').map_or((given.as_str(), None), |(name, tag)| (name, Some(tag)));
     let has_tag = |job: &Job| tag.is_none_or(|tag| job.tags.iter().any(|own| own == tag) || job.id.to_string() == tag);
-    let job = live_builds(&node, name).await?.into_iter().find(has_tag).ok_or_else(|| no_template(&given))?;
+    let job = live_builds(&catalog, name).await?.into_iter().find(has_tag).ok_or_else(|| no_template(&given))?;
     Ok(Json(Alias { template_id: job.template_id, public: false }))
 }
 
 /// A tag that no finished build has yet is listed with the newest build that is to get it.
-async fn tags(State(node): State<Node>, Name(name): Name) -> Result<Json<Vec<Tag>>> {
-    let mut builds = live_builds(&node, &name).await?;
+async fn tags(State(catalog): State<Catalog>, Name(name): Name) -> Result<Json<Vec<Tag>>> {
+    let mut builds = live_builds(&catalog, &name).await?;
     builds.sort_by_key(|job| job.status != Status::Ready);
     let mut tags = Vec::new();
     for Job { id, tags: names, created_at, .. } in builds {
@@ -250,7 +254,7 @@ async fn remove_tags(State(node): State<Node>, Body(request): Body<RemoveTags>) 
         // Without a body, this is the route that deletes a template, which happens to be called `tags`.
         RemoveTags { name: None, tags: None } => node.delete_template("tags").await?,
         RemoveTags { name, tags } => {
-            let template = find_template(&node, &name.unwrap_or_default()).await?;
+            let template = find_template(node.catalog(), &name.unwrap_or_default()).await?;
             node.remove_tags(&template.id, tags.unwrap_or_default()).await?;
         }
     }

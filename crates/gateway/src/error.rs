@@ -3,7 +3,7 @@
 use aenv_api::ErrorBody;
 use aenv_node::ErrorKind;
 use axum::{
-    Json,
+    Extension, Json,
     response::{IntoResponse, Response},
 };
 use http::{StatusCode, header::RETRY_AFTER};
@@ -16,6 +16,10 @@ pub struct Error {
     message: String,
     details: Details,
 }
+
+/// Marks a reply after which another node may be asked, since nothing was done.
+#[derive(Clone)]
+pub struct Refusal;
 
 #[derive(Default, Serialize)]
 struct Details {
@@ -32,6 +36,10 @@ impl Error {
 
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }
 
     pub fn with_code(mut self, code: impl Into<Option<&'static str>>) -> Self {
@@ -63,7 +71,9 @@ impl IntoResponse for Error {
         }
         let (status, details) = (self.status, std::mem::take(&mut self.details));
         let retry = (status == StatusCode::TOO_MANY_REQUESTS).then_some([(RETRY_AFTER, "5")]);
-        (status, retry, Json(Reply { body: self.into_body(), details })).into_response()
+        let is_refusal = status == StatusCode::MISDIRECTED_REQUEST || details.error_code == Some("node_full");
+        (status, retry, is_refusal.then_some(Extension(Refusal)), Json(Reply { body: self.into_body(), details }))
+            .into_response()
     }
 }
 
@@ -75,6 +85,7 @@ impl<E: Into<aenv_node::Error>> From<E> for Error {
             ErrorKind::NotFound => StatusCode::NOT_FOUND,
             ErrorKind::Conflict => StatusCode::CONFLICT,
             ErrorKind::TooMany => StatusCode::TOO_MANY_REQUESTS,
+            ErrorKind::Misdirected => StatusCode::MISDIRECTED_REQUEST,
             ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             ErrorKind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
         };

@@ -4,6 +4,7 @@ use aenv_api::NEXT_TOKEN_HEADER;
 use aenv_catalog::Cursor;
 use axum::{
     Json,
+    body::Bytes,
     extract::{FromRequest, FromRequestParts, Request},
     response::{IntoResponse, Response},
 };
@@ -24,9 +25,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
-        let bytes = axum::body::to_bytes(request.into_body(), LONGEST_BODY).await.map_err(|error| {
-            Error::new(StatusCode::PAYLOAD_TOO_LARGE, format!("cannot read the body ({error}); send at most 1 MiB"))
-        })?;
+        let bytes = whole_body(request.into_body()).await?;
         let json = Some(bytes.trim_ascii()).filter(|json| !matches!(*json, b"" | b"null")).unwrap_or(b"{}");
         let parsed = match json.first() {
             Some(b'{') => serde_json::from_slice(json).map_err(|error| error.to_string()),
@@ -36,6 +35,12 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
             .map(Self)
             .map_err(|error| Error::invalid(format!("the body is not the JSON that this route takes: {error}")))
     }
+}
+
+pub async fn whole_body(body: axum::body::Body) -> Result<Bytes> {
+    axum::body::to_bytes(body, LONGEST_BODY).await.map_err(|error| {
+        Error::new(StatusCode::PAYLOAD_TOO_LARGE, format!("cannot read the body ({error}); send at most 1 MiB"))
+    })
 }
 
 pub struct Query<T>(pub T);
@@ -49,7 +54,7 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
     }
 }
 
-/// The path's segment after `sandboxes`, `templates` or `keys`.
+/// The path's segment after `sandboxes`, `templates`, `keys` or `nodes`.
 pub struct Name(pub String);
 
 impl<S: Sync> FromRequestParts<S> for Name {

@@ -39,14 +39,20 @@ impl Keys {
         // A client that gives up and repeats its request must find the lock still held.
         let once = tokio::spawn(async move {
             let _turn = lock.lock().await;
-            match node.catalog().sandbox_with_key(&idempotency.key).await? {
-                None => Ok(node.create(request, phases).await?),
-                Some(record) if record.options.idempotency == Some(idempotency) => Ok(record),
-                Some(_) => {
-                    let message = "this Idempotency-Key was used with a different request; use a new key";
-                    Err(Error::new(StatusCode::CONFLICT, message).with_code("idempotency_request_mismatch"))
-                }
+            let earlier = async || node.catalog().sandbox_with_key(&idempotency.key).await;
+            let record = match earlier().await? {
+                Some(record) => record,
+                None => match node.create(request, phases).await {
+                    Ok(record) => record,
+                    // The catalog lets in only the first of two nodes that have the same request.
+                    Err(error) => earlier().await.ok().flatten().ok_or(error)?,
+                },
+            };
+            if record.options.idempotency != Some(idempotency) {
+                let message = "this Idempotency-Key was used with a different request; use a new key";
+                return Err(Error::new(StatusCode::CONFLICT, message).with_code("idempotency_request_mismatch"));
             }
+            Ok(record)
         });
         once.await?
     }

@@ -1,16 +1,21 @@
 //! The API keys that work, and the routes that change them.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use aenv_api::key::{CreatedKey, Key, NewKey};
+use aenv_api::{
+    API_KEY_HEADER,
+    key::{CreatedKey, Key, NewKey},
+};
 use aenv_catalog::Catalog;
-use aenv_node::Node;
 use axum::{
     Extension, Json, Router,
     extract::State,
     routing::{delete, get},
 };
-use http::{HeaderValue, StatusCode};
+use http::{HeaderMap, HeaderValue, StatusCode};
 use jiff::Timestamp;
 use parking_lot::RwLock;
 use sha2::{Digest, Sha256};
@@ -24,12 +29,17 @@ use crate::{
 
 const MOST_KEYS: usize = 1000;
 const LONGEST_NAME: usize = 128;
+/// Anyone can send a wrong key, so each cannot cost a query.
+const REFRESH_APART: Duration = Duration::from_millis(100);
+const REFRESH_WITHIN: Duration = Duration::from_secs(2);
 const SERVERS_OWN: &str = "server";
 
 /// The digests of the catalog's keys, so that no request waits for a query.
 pub struct Keys {
+    catalog: Catalog,
     digests: RwLock<Vec<String>>,
-    changing: tokio::sync::Mutex<()>,
+    /// Has when the last refresh began.
+    changing: tokio::sync::Mutex<Instant>,
 }
 
 fn digest(key: &[u8]) -> String {
@@ -38,36 +48,69 @@ fn digest(key: &[u8]) -> String {
 
 impl Keys {
     /// `own` replaces the key that the last server was started with.
-    pub async fn open(catalog: &Catalog, own: &str) -> aenv_catalog::Result<Self> {
-        let key = Key { id: SERVERS_OWN.to_owned(), name: "the server's own".to_owned(), created_at: Timestamp::now() };
-        catalog.put_key(&key, &digest(own.as_bytes())).await?;
-        let keys = Self { digests: RwLock::default(), changing: Default::default() };
-        keys.load(catalog).await?;
+    pub async fn open(catalog: &Catalog, own: Option<&str>) -> aenv_catalog::Result<Self> {
+        if let Some(own) = own {
+            let key =
+                Key { id: SERVERS_OWN.to_owned(), name: "the server's own".to_owned(), created_at: Timestamp::now() };
+            catalog.put_key(&key, &digest(own.as_bytes())).await?;
+        }
+        let keys = Self { catalog: catalog.clone(), digests: RwLock::default(), changing: Instant::now().into() };
+        keys.load().await?;
         Ok(keys)
     }
 
-    async fn load(&self, catalog: &Catalog) -> aenv_catalog::Result<()> {
-        *self.digests.write() = catalog.keys().await?.into_iter().map(|(_, digest)| digest).collect();
+    async fn load(&self) -> aenv_catalog::Result<()> {
+        let keys = self.catalog.keys().await?;
+        *self.digests.write() = keys.into_iter().map(|(_, digest)| digest).collect();
         Ok(())
     }
 
+    /// Learns what other gateways have changed. If the catalog is away, the keys stay as they are.
+    pub async fn refresh(&self) {
+        let asked_at = Instant::now();
+        let refresh = async {
+            let mut last = self.changing.lock().await;
+            if *last < asked_at {
+                tokio::time::sleep(REFRESH_APART.saturating_sub(last.elapsed())).await;
+                *last = Instant::now();
+                let _ = self.load().await;
+            }
+        };
+        let _ = tokio::time::timeout(REFRESH_WITHIN, refresh).await;
+    }
+
+    /// Also knows a key that another gateway has made just now.
+    pub async fn admits(&self, given: &HeaderValue) -> bool {
+        if !self.contains(given) && self.catalog.is_shared() {
+            self.refresh().await;
+        }
+        self.contains(given)
+    }
+
+    /// Keeps our keys from a guest. Any other is meant for its own server.
+    pub fn remove_from(&self, headers: &mut HeaderMap) {
+        if headers.get_all(API_KEY_HEADER).iter().any(|given| self.contains(given)) {
+            headers.remove(API_KEY_HEADER);
+        }
+    }
+
     /// Takes the same time whichever key it is, and however near a wrong one comes.
-    pub fn contains(&self, given: &HeaderValue) -> bool {
+    fn contains(&self, given: &HeaderValue) -> bool {
         let (given, digests) = (digest(given.as_bytes()), self.digests.read());
         digests.iter().fold(Choice::from(0), |found, known| found | known.as_bytes().ct_eq(given.as_bytes())).into()
     }
 }
 
-pub fn routes() -> Router<Node> {
+pub fn routes() -> Router<Catalog> {
     Router::new().route("/keys", get(list).post(create)).route("/keys/{id}", delete(revoke))
 }
 
-async fn list(State(node): State<Node>) -> Result<Json<Vec<Key>>> {
-    Ok(Json(node.catalog().keys().await?.into_iter().map(|(key, _)| key).collect()))
+async fn list(State(catalog): State<Catalog>) -> Result<Json<Vec<Key>>> {
+    Ok(Json(catalog.keys().await?.into_iter().map(|(key, _)| key).collect()))
 }
 
 async fn create(
-    State(node): State<Node>,
+    State(catalog): State<Catalog>,
     Extension(gateway): Extension<Arc<Gateway>>,
     Body(request): Body<NewKey>,
 ) -> Result<(StatusCode, Json<CreatedKey>)> {
@@ -81,28 +124,26 @@ async fn create(
     }
     let (details, key) =
         (Key { id: aenv_api::id::short(), name, created_at: Timestamp::now() }, aenv_api::id::api_key());
-    node.catalog().put_key(&details, &digest(key.as_bytes())).await?;
-    keys.load(node.catalog()).await?;
+    catalog.put_key(&details, &digest(key.as_bytes())).await?;
+    keys.load().await?;
     Ok((StatusCode::CREATED, Json(CreatedKey { details, key })))
 }
 
 async fn revoke(
-    State(node): State<Node>,
+    State(catalog): State<Catalog>,
     Extension(gateway): Extension<Arc<Gateway>>,
     Name(id): Name,
 ) -> Result<StatusCode> {
     // A client that hangs up must not leave a key revoked in the catalog and working here.
     let whole = tokio::spawn(async move {
-        let (_turn, catalog) = (gateway.keys.changing.lock().await, node.catalog());
-        let working = catalog.keys().await?;
-        if !working.iter().any(|(key, _)| key.id == id) {
+        let _turn = gateway.keys.changing.lock().await;
+        if !catalog.keys().await?.iter().any(|(key, _)| key.id == id) {
             return Err(Error::new(StatusCode::NOT_FOUND, format!("key '{id}' was not found; see `aenv key list`")));
         }
-        if working.len() == 1 {
+        if !catalog.revoke_key(&id).await? {
             return Err(Error::new(StatusCode::CONFLICT, "that is the last key; make another with `aenv key create`"));
         }
-        catalog.revoke_key(&id).await?;
-        gateway.keys.load(catalog).await?;
+        gateway.keys.load().await?;
         Ok(StatusCode::NO_CONTENT)
     });
     whole.await?

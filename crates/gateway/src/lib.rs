@@ -1,11 +1,16 @@
 //! The HTTP API and the proxy to sandboxes, on one listener.
+//!
+//! A single server and a cluster's node answer with the same handlers. A cluster's gateway has only those that need no
+//! node, and passes other requests on (`cluster`), each with a note that the node checks (`peer`).
 
 mod builds;
+mod cluster;
 mod error;
 mod extract;
 mod idempotency;
 mod keys;
 mod observation;
+mod peer;
 mod proxy;
 mod sandboxes;
 mod storage;
@@ -17,9 +22,10 @@ mod unsupported;
 use std::{sync::Arc, time::Duration};
 
 use aenv_api::API_KEY_HEADER;
+use aenv_catalog::Catalog;
 use aenv_node::{Node, Phases};
 use axum::{
-    Json, Router,
+    Extension, Json, Router,
     extract::{Request, State},
     middleware::{Next, from_fn_with_state, map_response},
     response::{IntoResponse, Response},
@@ -30,14 +36,22 @@ use http::{HeaderValue, Method, StatusCode, Uri};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-use crate::error::Error;
-pub use crate::tls::Tls;
+use crate::{cluster::Cluster, error::Error, peer::Errand};
+pub use crate::{peer::Credentials, tls::Tls};
 
 /// How long replies get to finish when the server stops. Streams never would.
 const GRACE: Duration = Duration::from_secs(1);
 
+pub enum Role {
+    Single(Node),
+    /// A cluster's, which answers only its gateways.
+    Node(Node),
+    Gateway(Catalog),
+}
+
 pub struct Config {
-    pub api_key: String,
+    /// Replaces the key that was last given here.
+    pub api_key: Option<String>,
     /// What clients are told that sandboxes' ports are under.
     pub domain: Option<String>,
     pub tls: Option<Tls>,
@@ -47,6 +61,7 @@ pub struct Config {
 
 /// What requests share, besides the node.
 struct Gateway {
+    catalog: Catalog,
     keys: keys::Keys,
     domain: Option<String>,
     has_tls: bool,
@@ -56,20 +71,35 @@ struct Gateway {
 }
 
 /// Serves until `stop` is cancelled.
-pub async fn serve(listener: TcpListener, node: Node, config: Config, stop: CancellationToken) -> std::io::Result<()> {
+pub async fn serve(listener: TcpListener, role: Role, config: Config, stop: CancellationToken) -> anyhow::Result<()> {
+    let (catalog, is_node) = match &role {
+        Role::Single(node) => (node.catalog().clone(), false),
+        Role::Node(node) => (node.catalog().clone(), true),
+        Role::Gateway(catalog) => (catalog.clone(), false),
+    };
     let gateway = Arc::new(Gateway {
-        keys: keys::Keys::open(node.catalog(), &config.api_key).await.map_err(std::io::Error::other)?,
+        keys: keys::Keys::open(&catalog, config.api_key.as_deref()).await?,
         domain: config.domain,
         image_metadata_key: config.image_metadata_key,
-        has_tls: config.tls.is_some(),
+        has_tls: config.tls.is_some() && !is_node,
         idempotency: Default::default(),
         signature_search: Default::default(),
+        catalog,
     });
-    let api = routes().layer(from_fn_with_state(gateway.clone(), authenticate));
-    let api = api.merge(builds::keyless_routes());
-    let router = api.route("/health", get(async || StatusCode::NO_CONTENT)).with_state(node.clone());
-    // Routing headers come before the path, since some paths exist on both sides.
-    let router = Router::new().fallback_service(router).layer(from_fn_with_state((node, gateway), proxy::intercept));
+    let router = match role {
+        Role::Single(node) => node_router(node, &gateway, Router::new()),
+        Role::Node(node) => peer::guard(node_router(node.clone(), &gateway, peer::routes()), node)?,
+        Role::Gateway(_) => {
+            let cluster = Cluster::join(gateway.clone()).await?;
+            tokio::spawn(stop.clone().run_until_cancelled_owned(cluster.clone().watch()));
+            let api = cluster::routes().with_state(cluster.clone()).merge(catalog_routes(&gateway));
+            let forward = async |Extension(cluster): Extension<Arc<Cluster>>, request| cluster.forward(request).await;
+            let api = api.fallback(forward).method_not_allowed_fallback(forward);
+            let api =
+                api.layer(from_fn_with_state(gateway.clone(), authenticate)).route("/uploads/{hash}", put(forward));
+            whole(api.layer(Extension(cluster.clone()))).layer(from_fn_with_state(cluster, cluster::intercept))
+        }
+    };
     let stopped = stop.clone().cancelled_owned();
     let server = async {
         match config.tls {
@@ -81,22 +111,49 @@ pub async fn serve(listener: TcpListener, node: Node, config: Config, stop: Canc
         }
     };
     tokio::select! {
-        result = server => result,
+        result = server => Ok(result?),
         () = async { stop.cancelled().await; tokio::time::sleep(GRACE).await } => Ok(()),
     }
 }
 
-fn routes() -> Router<Node> {
+fn node_router(node: Node, gateway: &Arc<Gateway>, extra: Router<Node>) -> Router {
     let unknown = async |method: Method, uri: Uri| {
         Error::new(StatusCode::NOT_FOUND, format!("{method} {} is not a route of this server", uri.path()))
     };
     let wrong_method = async |method: Method, uri: Uri| {
         Error::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
     };
+    let api = node_routes().merge(extra).with_state(node.clone()).merge(catalog_routes(gateway));
+    let api = api.fallback(unknown).method_not_allowed_fallback(wrong_method);
+    let api = api.layer(from_fn_with_state(gateway.clone(), authenticate));
+    let api = api.merge(builds::keyless_routes().with_state(node.clone()));
+    whole(api).layer(from_fn_with_state((node, gateway.clone()), proxy::intercept))
+}
+
+/// Wraps the routes for a layer that comes before the path, since some paths exist in sandboxes too.
+fn whole(api: Router) -> Router {
+    Router::new().fallback_service(api.route("/health", get(async || StatusCode::NO_CONTENT)))
+}
+
+fn catalog_routes(gateway: &Gateway) -> Router {
     Router::new()
-        .route("/sandboxes", post(sandboxes::create).layer(map_response(forbid_retry)).get(sandboxes::list_running))
-        .route("/v2/sandboxes", post(sandboxes::create).layer(map_response(forbid_retry)).get(sandboxes::list))
-        .route("/sandboxes/{id}", get(sandboxes::get).delete(sandboxes::delete))
+        .route("/sandboxes", get(sandboxes::list_running))
+        .route("/v2/sandboxes", get(sandboxes::list))
+        .route("/sandboxes/{id}", get(sandboxes::get))
+        .route("/snapshots", get(templates::list_snapshots))
+        .route("/templates", get(templates::list))
+        .route("/v2/templates", get(templates::list))
+        .merge(builds::catalog_routes())
+        .merge(keys::routes())
+        .with_state(gateway.catalog.clone())
+}
+
+fn node_routes() -> Router<Node> {
+    let nodes = async |State(node): State<Node>| Ok::<_, Error>(Json([node.info().await?]));
+    Router::new()
+        .route("/sandboxes", post(sandboxes::create).layer(map_response(forbid_retry)))
+        .route("/v2/sandboxes", post(sandboxes::create).layer(map_response(forbid_retry)))
+        .route("/sandboxes/{id}", delete(sandboxes::delete))
         .route("/sandboxes/{id}/connect", post(sandboxes::connect))
         .route("/v2/sandboxes/{id}/connect", post(sandboxes::connect))
         .route("/sandboxes/{id}/resume", post(sandboxes::resume))
@@ -114,22 +171,16 @@ fn routes() -> Router<Node> {
         .route("/sandboxes/{id}/logs", get(observation::log_with_lines))
         .route("/v2/sandboxes/{id}/logs", get(observation::log))
         .route("/sandboxes/{id}/snapshots", post(templates::create_snapshot))
-        .route("/snapshots", get(templates::list_snapshots))
-        .route("/templates", get(templates::list))
-        .route("/v2/templates", get(templates::list))
         // Any name can be deleted, these two included.
         .route("/templates/pull", post(templates::pull).delete(templates::delete))
         .route("/templates/import", post(templates::import).delete(templates::delete))
         .route("/templates/{name}", delete(templates::delete))
         .merge(builds::routes())
-        .route("/nodes", get(async |State(node): State<Node>| Json([node.info()])))
+        .route("/nodes", get(nodes))
         .route("/usage", get(observation::usage))
         .route("/sandboxes-cold", post(sandboxes::create_cold).layer(map_response(forbid_retry)))
         .merge(storage::routes())
-        .merge(keys::routes())
         .merge(unsupported::routes())
-        .fallback(unknown)
-        .method_not_allowed_fallback(wrong_method)
 }
 
 /// Only a 503 promises that no sandbox was started. After another of the server's errors, a retry could make a second.
@@ -142,8 +193,10 @@ async fn forbid_retry(mut response: Response) -> Response {
 
 /// Also reports where the request's time went.
 async fn authenticate(State(gateway): State<Arc<Gateway>>, mut request: Request, next: Next) -> Response {
-    let problem = match request.headers().get(API_KEY_HEADER) {
-        Some(given) if gateway.keys.contains(given) => None,
+    let problem = match request.headers().get(API_KEY_HEADER).cloned() {
+        // A gateway has checked the key.
+        _ if request.extensions().get::<Errand>().is_some() => None,
+        Some(given) if gateway.keys.admits(&given).await => None,
         Some(_) => Some("the API key is wrong or revoked"),
         None => Some("the X-API-Key header is missing"),
     };

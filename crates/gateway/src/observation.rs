@@ -47,15 +47,19 @@ pub struct Several {
     sandbox_ids: String,
 }
 
+impl Several {
+    pub fn ids(&self) -> Result<BTreeSet<&str>> {
+        let ids: BTreeSet<&str> = self.sandbox_ids.split(',').map(sandbox_id).collect();
+        match ids.len() {
+            ..=MOST_SANDBOXES => Ok(ids),
+            count => Err(Error::invalid(format!("sandbox_ids names {count} sandboxes; name at most {MOST_SANDBOXES}"))),
+        }
+    }
+}
+
 /// The latest sample of each named sandbox that runs.
 pub async fn latest_metrics(State(node): State<Node>, Query(query): Query<Several>) -> Result<Json<Value>> {
-    let ids: BTreeSet<&str> = query.sandbox_ids.split(',').map(sandbox_id).collect();
-    if ids.len() > MOST_SANDBOXES {
-        return Err(Error::invalid(format!(
-            "sandbox_ids names {} sandboxes; name at most {MOST_SANDBOXES}",
-            ids.len()
-        )));
-    }
+    let ids = query.ids()?;
     let series = join_all(ids.iter().map(|id| node.metrics(id))).await;
     let latest = ids.iter().zip(series).filter_map(|(id, series)| Some((id.to_string(), json!(series.ok()?.last()?))));
     Ok(Json(json!({"sandboxes": latest.collect::<Map<_, _>>()})))

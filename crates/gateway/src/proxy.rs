@@ -3,7 +3,6 @@
 use std::{io, sync::Arc};
 
 use aenv_api::{
-    API_KEY_HEADER,
     agent::HEALTH_PATH,
     control,
     link::AGENT_PORT,
@@ -26,32 +25,27 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use subtle::ConstantTimeEq;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     Gateway,
     error::{Error, Result},
     extract::Name,
-    target::{Target, is_signed, parse_port},
+    target::{Target, parse_port},
     tls,
 };
 
 pub async fn intercept(
     State((node, gateway)): State<(Node, Arc<Gateway>)>,
-    mut request: Request,
+    request: Request,
     next: Next,
 ) -> Result<Response> {
-    if gateway.has_tls {
-        request.headers_mut().insert("x-forwarded-proto", HeaderValue::from_static("https"));
-    }
-    let (target, request) = match Target::named_by(&mut request)? {
-        Some(target) => (target, request),
-        None if is_signed(request.uri()) => {
-            let (head, body) = request.into_parts();
-            (Target::of_signature(&node, &gateway, &head).await?, Request::from_parts(head, body))
+    match Target::of(&gateway, request).await? {
+        (Some(target), request) => {
+            forward(&node, &gateway, &target, request).await.map_err(|error| error.about(&target.id))
         }
-        None => return Ok(next.run(request).await),
-    };
-    forward(&node, &gateway, &target, request).await.map_err(|error| error.about(&target.id))
+        (None, request) => Ok(next.run(request).await),
+    }
 }
 
 async fn forward(node: &Node, gateway: &Gateway, target: &Target, mut request: Request) -> Result<Response> {
@@ -61,10 +55,7 @@ async fn forward(node: &Node, gateway: &Gateway, target: &Target, mut request: R
         Some(token) => given.as_ref().is_some_and(|given| given.as_bytes().ct_eq(token.as_bytes()).into()),
         None => true,
     };
-    let entrance = node.entrance(&target.id, admits).await.map_err(|error| match error.kind {
-        ErrorKind::NotFound => not_found(&error.message).with_code(error.code),
-        _ => error.into(),
-    })?;
+    let entrance = node.entrance(&target.id, admits).await.map_err(for_traffic)?;
     // A parked guest is well, and would answer only once it runs again.
     if port == AGENT_PORT && request.uri().path() == HEALTH_PATH && entrance.as_ref().is_some_and(Entrance::is_parked) {
         return Ok(StatusCode::NO_CONTENT.into_response());
@@ -83,10 +74,7 @@ async fn forward(node: &Node, gateway: &Gateway, target: &Target, mut request: R
     remove_hop_headers(headers, upgrade.is_some());
     headers.remove(control::HEADER);
     headers.remove(EXPECT);
-    // Any other key is meant for the guest's own server.
-    if headers.get_all(API_KEY_HEADER).iter().any(|given| gateway.keys.contains(given)) {
-        headers.remove(API_KEY_HEADER);
-    }
+    gateway.keys.remove_from(headers);
     if let Some(masked) = record.options.masked_host(port).and_then(|host| HeaderValue::try_from(host).ok())
         && let Some(original) = headers.insert(HOST, masked)
     {
@@ -102,7 +90,7 @@ async fn forward(node: &Node, gateway: &Gateway, target: &Target, mut request: R
     remove_hop_headers(response.headers_mut(), upgrade.is_some());
     if let Some(client) = upgrade {
         let guest = hyper::upgrade::on(&mut response);
-        join(&link, stream.clone(), client, async { guest.await.ok().map(TokioIo::new) });
+        join(link.cut(), stream.clone(), client, async { guest.await.ok().map(TokioIo::new) });
     }
     // An old guest server must not make the client's connection one that ends with the reply.
     *response.version_mut() = Version::HTTP_11;
@@ -128,23 +116,30 @@ pub async fn tunnel(State(node): State<Node>, Name(id): Name, mut request: Reque
     let link = node.link(&id).await?;
     let stream = link.open_stream()?;
     let guest = link.connect(port).await.map_err(|error| unreachable(&link, port, error).about(&id))?;
-    join(&link, stream, hyper::upgrade::on(&mut request), async { Some(guest) });
+    join(link.cut(), stream, hyper::upgrade::on(&mut request), async { Some(guest) });
     Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, TUNNEL_PROTOCOL)]).into_response())
 }
 
-/// Copies both ways, passing on each half-close, until both ends have closed or the run is over.
-fn join<T: AsyncRead + AsyncWrite + Unpin + Send>(
-    link: &Link,
+/// Copies both ways, passing on each half-close, until both ends have closed or `cut` is cancelled.
+pub fn join<T: AsyncRead + AsyncWrite + Unpin + Send>(
+    cut: CancellationToken,
     stream: impl Send + 'static,
     client: OnUpgrade,
     guest: impl Future<Output = Option<T>> + Send + 'static,
 ) {
-    tokio::spawn(link.cut().run_until_cancelled_owned(async {
+    tokio::spawn(cut.run_until_cancelled_owned(async {
         let _held = stream;
         if let (Ok(client), Some(mut guest)) = tokio::join!(client, guest) {
             let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut guest).await;
         }
     }));
+}
+
+pub fn for_traffic(error: aenv_node::Error) -> Error {
+    match error.kind {
+        ErrorKind::NotFound => not_found(&error.message).with_code(error.code),
+        _ => error.into(),
+    }
 }
 
 // The SDKs take a sandbox for gone only on this status, and tell the cases apart by these words.
@@ -162,7 +157,7 @@ fn unreachable(link: &Link, port: u16, error: io::Error) -> Error {
 }
 
 /// Removes the headers that describe one connection rather than the message.
-fn remove_hop_headers(headers: &mut HeaderMap, upgrading: bool) {
+pub fn remove_hop_headers(headers: &mut HeaderMap, upgrading: bool) {
     headers.remove("keep-alive");
     headers.remove(PROXY_AUTHORIZATION);
     if !upgrading {

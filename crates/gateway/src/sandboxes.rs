@@ -7,7 +7,7 @@ use aenv_api::{
     sandbox::{self as wire, DEFAULT_TIMEOUT, ENVD_VERSION, ListQuery, MAX_FORK_COUNT},
     storage::ColdSandbox,
 };
-use aenv_catalog::{Idempotency, OnTimeout, Options, Sandbox as Record, SandboxFilter};
+use aenv_catalog::{Catalog, Idempotency, OnTimeout, Options, Sandbox as Record, SandboxFilter};
 use aenv_node::{Cold, Connect, Create, Node, Origin, Phases};
 use axum::{Extension, Json, extract::State, response::Response};
 use http::{HeaderMap, StatusCode};
@@ -16,7 +16,9 @@ use crate::{
     Gateway,
     error::{Error, Result},
     extract::{Body, Name, Query, decode, page, paging},
-    idempotency, storage, unsupported,
+    idempotency,
+    peer::Errand,
+    storage, unsupported,
 };
 
 /// Ten years.
@@ -50,10 +52,13 @@ fn describe(gateway: &Gateway, record: &Record) -> wire::Sandbox {
     }
 }
 
-async fn describe_fully(node: &Node, gateway: &Gateway, record: Record) -> Result<wire::SandboxInfo> {
+async fn describe_fully(gateway: &Gateway, record: Record) -> Result<wire::SandboxInfo> {
     let (state, storage) = match &record.state {
         aenv_catalog::State::Running { .. } => (wire::State::Running, None),
-        aenv_catalog::State::Paused { snapshot } => (wire::State::Paused, Some(storage::of(node, *snapshot).await?)),
+        aenv_catalog::State::Paused { .. } if record.is_moving => (wire::State::Running, None),
+        aenv_catalog::State::Paused { snapshot } => {
+            (wire::State::Paused, Some(storage::of(&gateway.catalog, *snapshot).await?))
+        }
         aenv_catalog::State::Ended { .. } => return Err(aenv_node::Error::ended(&record).into()),
     };
     let on_timeout = if record.on_timeout == OnTimeout::Kill { wire::OnTimeout::Kill } else { wire::OnTimeout::Pause };
@@ -72,6 +77,8 @@ async fn describe_fully(node: &Node, gateway: &Gateway, record: Record) -> Resul
         network: Some(record.options.network).filter(|network| *network != Default::default()),
         pause_mode: (state == wire::State::Paused).then_some(pause_mode),
         storage,
+        node_id: record.node,
+        parent_id: record.options.parent,
     })
 }
 
@@ -140,6 +147,7 @@ async fn start(
             traffic_token: None,
             paused_retention: request.paused_retention_seconds,
             idempotency,
+            parent: None,
         },
     };
     let record = gateway.idempotency.create(node, create, phases).await?;
@@ -188,9 +196,9 @@ async fn have_running(
     Ok((if resumed { StatusCode::CREATED } else { StatusCode::OK }, Json(describe(gateway, &record))))
 }
 
-pub async fn get(State(node): State<Node>, gateway: Shared, Name(id): Name) -> Result<Json<wire::SandboxInfo>> {
-    let record = node.catalog().sandbox(&id).await?.ok_or_else(|| aenv_node::Error::no_sandbox(&id, None))?;
-    describe_fully(&node, &gateway, record).await.map(Json)
+pub async fn get(State(catalog): State<Catalog>, gateway: Shared, Name(id): Name) -> Result<Json<wire::SandboxInfo>> {
+    let record = catalog.sandbox(&id).await?.ok_or_else(|| aenv_node::Error::no_sandbox(&id, None))?;
+    describe_fully(&gateway, record).await.map(Json)
 }
 
 pub async fn delete(State(node): State<Node>, Name(id): Name) -> Result<StatusCode> {
@@ -253,14 +261,18 @@ pub async fn fork(
     Name(id): Name,
     Extension(phases): Extension<Phases>,
     gateway: Shared,
+    errand: Option<Extension<Errand>>,
     Body(request): Body<wire::Fork>,
 ) -> Reply<Vec<wire::ForkResult>> {
     let count = request.count.unwrap_or(1);
     if !(1..=MAX_FORK_COUNT).contains(&count) {
         return Err(Error::invalid(format!("a fork cannot have {count} children; choose from 1 to {MAX_FORK_COUNT}")));
     }
-    let children =
-        node.fork(&id, count, timeout(request.timeout)?, phases).await?.into_iter().map(|child| match child {
+    let children = node
+        .fork(&id, count, errand.and_then(|errand| errand.kept), timeout(request.timeout)?, phases)
+        .await?
+        .into_iter()
+        .map(|child| match child {
             Ok(record) => wire::ForkResult { sandbox: Some(describe(&gateway, &record)), error: None },
             Err(error) => wire::ForkResult { sandbox: None, error: Some(Error::from(error).into_body()) },
         });
@@ -287,32 +299,25 @@ pub async fn restore(
     Ok(Json(describe(&gateway, &node.restore(&id, timeout(request.timeout)?, phases).await?)))
 }
 
-pub async fn list(State(node): State<Node>, gateway: Shared, Query(query): Query<ListQuery>) -> Result<Response> {
+pub async fn list(gateway: Shared, Query(query): Query<ListQuery>) -> Result<Response> {
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
-    respond(&node, &gateway, filter(query)?, after, limit).await
+    respond(&gateway, filter(query)?, after, limit).await
 }
 
 /// The first generation's list, which has no pages.
-pub async fn list_running(
-    State(node): State<Node>,
-    gateway: Shared,
-    Query(query): Query<ListQuery>,
-) -> Result<Response> {
-    respond(&node, &gateway, SandboxFilter { state: Some(wire::State::Running), ..filter(query)? }, None, u32::MAX)
-        .await
+pub async fn list_running(gateway: Shared, Query(query): Query<ListQuery>) -> Result<Response> {
+    respond(&gateway, SandboxFilter { state: Some(wire::State::Running), ..filter(query)? }, None, u32::MAX).await
 }
 
 async fn respond(
-    node: &Node,
     gateway: &Gateway,
     filter: SandboxFilter,
     after: Option<aenv_catalog::Cursor>,
     limit: u32,
 ) -> Result<Response> {
-    let found = node.catalog().sandboxes(&filter, after, limit).await?;
+    let found = gateway.catalog.sandboxes(&filter, after, limit).await?;
     let mut items =
-        futures::future::try_join_all(found.items.into_iter().map(|record| describe_fully(node, gateway, record)))
-            .await?;
+        futures::future::try_join_all(found.items.into_iter().map(|record| describe_fully(gateway, record))).await?;
     for item in &mut items {
         (item.sandbox.envd_access_token, item.sandbox.traffic_access_token, item.network) = (None, None, None);
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use aenv_api::storage::{Collect, Imported, Push, Pushed, Storage, StorageQuery, StorageStatus};
-use aenv_catalog::Reference;
+use aenv_catalog::{Catalog, Reference};
 use aenv_node::Node;
 use axum::{
     Json, Router,
@@ -30,8 +30,8 @@ pub fn routes() -> Router<Node> {
 }
 
 /// Where a snapshot is now.
-pub async fn of(node: &Node, snapshot: Uuid) -> Result<Storage> {
-    Ok(node.storage(snapshot, Duration::ZERO).await?.storage)
+pub async fn of(catalog: &Catalog, snapshot: Uuid) -> Result<Storage> {
+    Ok(if catalog.is_stored(snapshot).await? { Storage::Stored } else { Storage::Local })
 }
 
 async fn of_sandbox(

@@ -1,10 +1,9 @@
 //! Which sandbox, and which of its ports, a request is for.
 
 use aenv_api::{SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER, agent::FILES_PATH, link::AGENT_PORT};
-use aenv_node::Node;
 use axum::extract::Request;
 use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
-use http::{Method, StatusCode, Uri, header::HOST, request::Parts};
+use http::{HeaderValue, Method, StatusCode, Uri, header::HOST, request::Parts};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
@@ -12,6 +11,7 @@ use crate::{
     Gateway,
     error::{Error, Result},
     extract::{ID_LENGTH, sandbox_id},
+    peer::Errand,
 };
 
 const ROUTING_HEADERS: [[&str; 2]; 2] =
@@ -23,8 +23,26 @@ pub struct Target {
 }
 
 impl Target {
-    /// The target that a request names, if it is not for the API. Takes `/proxy` off its path.
-    pub fn named_by(request: &mut Request) -> Result<Option<Self>> {
+    /// The target of a request that is not for the API. Takes `/proxy` off its path.
+    pub async fn of(gateway: &Gateway, mut request: Request) -> Result<(Option<Self>, Request)> {
+        if gateway.has_tls {
+            request.headers_mut().insert("x-forwarded-proto", HeaderValue::from_static("https"));
+        }
+        if let Some(errand) = request.extensions().get::<Errand>() {
+            let target =
+                errand.sandbox.as_ref().zip(errand.port).map(|(sandbox, port)| Self { id: sandbox.id.clone(), port });
+            return Ok((target, request));
+        }
+        match Self::named_by(&mut request)? {
+            None if is_signed(request.uri()) => {
+                let (head, body) = request.into_parts();
+                Ok((Some(Self::of_signature(gateway, &head).await?), Request::from_parts(head, body)))
+            }
+            target => Ok((target, request)),
+        }
+    }
+
+    fn named_by(request: &mut Request) -> Result<Option<Self>> {
         let header = |name: &str| request.headers().get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
         if let Some(target) = header(HOST.as_str()).and_then(|host| Self::of_host(&host)) {
             return Ok(Some(target));
@@ -51,7 +69,7 @@ impl Target {
     }
 
     /// Finds the sandbox whose token signed a file's URL, which is all that such a URL says about it.
-    pub async fn of_signature(node: &Node, gateway: &Gateway, request: &Parts) -> Result<Self> {
+    async fn of_signature(gateway: &Gateway, request: &Parts) -> Result<Self> {
         let parameter = |name| query(&request.uri, name);
         let refusal = || Error::new(StatusCode::UNAUTHORIZED, "invalid signature, or its sandbox is not running");
         // Form decoding turns an unescaped plus into a space, which base64 never has.
@@ -68,7 +86,7 @@ impl Target {
         // Anyone can ask for this search, so only one runs at a time.
         let _turn = gateway.signature_search.lock().await;
         for paused in [false, true] {
-            for (id, token) in node.catalog().access_tokens(paused).await? {
+            for (id, token) in gateway.catalog.access_tokens(paused).await? {
                 if start.clone().chain_update(token).chain_update(&end).finalize().ct_eq(&digest).into() {
                     return Ok(Self { id, port: AGENT_PORT });
                 }
@@ -78,7 +96,7 @@ impl Target {
     }
 }
 
-pub fn is_signed(uri: &Uri) -> bool {
+fn is_signed(uri: &Uri) -> bool {
     uri.path() == FILES_PATH && query(uri, "signature").is_some()
 }
 

@@ -6,7 +6,7 @@ use aenv_api::{
     sandbox::ENVD_VERSION,
     template::{self as wire, NewTemplate, PullEvent, TemplateQuery},
 };
-use aenv_catalog::{Build, Reference, Template};
+use aenv_catalog::{Build, Catalog, Reference, Template};
 use aenv_node::{Node, Phases, Source};
 use axum::{
     Extension, Json,
@@ -49,16 +49,16 @@ fn describe(Template { id, name, created_at, tags, build_count, build }: Templat
     }
 }
 
-async fn describe_snapshot(node: &Node, build: Build) -> Result<wire::Snapshot> {
+async fn describe_snapshot(catalog: &Catalog, build: Build) -> Result<wire::Snapshot> {
     let mut names = Vec::new();
     if let Some((_, name)) = &build.template {
-        names.extend(node.catalog().tags(build.snapshot.id).await?.iter().map(|tag| format!("{name}:{tag}")));
+        names.extend(catalog.tags(build.snapshot.id).await?.iter().map(|tag| format!("{name}:{tag}")));
     }
     let manifest = build.snapshot.manifest;
     Ok(wire::Snapshot {
         snapshot_id: build.snapshot.id.to_string(),
         names,
-        storage: crate::storage::of(node, build.snapshot.id).await?,
+        storage: crate::storage::of(catalog, build.snapshot.id).await?,
         sandbox_id: build.sandbox_id.unwrap_or_default(),
         memory: manifest.memory.is_some(),
         cpu_count: manifest.cpus,
@@ -68,9 +68,9 @@ async fn describe_snapshot(node: &Node, build: Build) -> Result<wire::Snapshot> 
     })
 }
 
-pub async fn list(State(node): State<Node>, Query(query): Query<TemplateQuery>) -> Result<Response> {
+pub async fn list(State(catalog): State<Catalog>, Query(query): Query<TemplateQuery>) -> Result<Response> {
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
-    let found = node.catalog().templates(query.name.as_deref(), after, limit).await?;
+    let found = catalog.templates(query.name.as_deref(), after, limit).await?;
     Ok(page(found.items.into_iter().map(describe).collect(), found.next))
 }
 
@@ -86,16 +86,16 @@ pub async fn create_snapshot(
     Body(request): Body<wire::NewSnapshot>,
 ) -> Result<(StatusCode, Json<wire::Snapshot>)> {
     let build = node.snapshot(&id, request.name.as_deref(), request.memory.unwrap_or(true), phases).await?;
-    Ok((StatusCode::CREATED, Json(describe_snapshot(&node, build).await?)))
+    Ok((StatusCode::CREATED, Json(describe_snapshot(node.catalog(), build).await?)))
 }
 
-pub async fn list_snapshots(State(node): State<Node>, Query(query): Query<TemplateQuery>) -> Result<Response> {
+pub async fn list_snapshots(State(catalog): State<Catalog>, Query(query): Query<TemplateQuery>) -> Result<Response> {
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
     let name = query.name.as_deref().map(Reference::parse);
-    let found = node.catalog().sandbox_builds(query.sandbox_id.as_deref(), name, after, limit).await?;
+    let found = catalog.sandbox_builds(query.sandbox_id.as_deref(), name, after, limit).await?;
     let mut items = Vec::new();
     for build in found.items {
-        items.push(describe_snapshot(&node, build).await?);
+        items.push(describe_snapshot(&catalog, build).await?);
     }
     Ok(page(items, found.next))
 }

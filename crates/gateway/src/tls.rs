@@ -1,4 +1,4 @@
-//! TLS from clients to the gateway, and from the gateway to guest ports that speak it.
+//! TLS from clients to the gateway, from there to nodes, and to guest ports that speak it.
 
 use std::{io, net::SocketAddr, path::Path, sync::Arc, time::Duration};
 
@@ -7,17 +7,18 @@ use anyhow::Context;
 use axum::{extract::Request, serve::Listener};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
+use sha2::{Digest, Sha256};
 use tokio::{
     net::{TcpListener, TcpStream},
     task::JoinSet,
     time::timeout,
 };
 use tokio_rustls::{
-    TlsAcceptor, TlsConnector,
+    TlsAcceptor, TlsConnector, client,
     rustls::{
         self, ClientConfig, DigitallySignedStruct, ServerConfig, SignatureScheme,
         client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-        crypto::aws_lc_rs,
+        crypto::{WebPkiSupportedAlgorithms, aws_lc_rs},
         pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
     },
     server::TlsStream,
@@ -25,14 +26,24 @@ use tokio_rustls::{
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 
-/// The gateway's certificate and key.
-pub struct Tls(TlsAcceptor);
+/// A listener's certificate and key.
+pub struct Tls {
+    acceptor: TlsAcceptor,
+    /// The SHA-256 of the certificate, by which gateways know a node.
+    pub fingerprint: Option<String>,
+}
+
+fn fingerprint(certificate: &CertificateDer) -> String {
+    hex::encode(Sha256::digest(certificate))
+}
 
 impl Tls {
     /// Reads two PEM files. The first holds the certificate and then any intermediate ones.
     pub fn load(certificate: &Path, key: &Path) -> anyhow::Result<Self> {
         let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect);
-        let chain = chain.with_context(|| format!("cannot read a PEM certificate from {}", certificate.display()))?;
+        let chain: Vec<_> =
+            chain.with_context(|| format!("cannot read a PEM certificate from {}", certificate.display()))?;
+        let fingerprint = chain.first().map(fingerprint);
         let secret = PrivateKeyDer::from_pem_file(key)
             .with_context(|| format!("cannot read a PEM private key from {}", key.display()))?;
         let config = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into());
@@ -42,11 +53,11 @@ impl Tls {
             .with_single_cert(chain, secret)
             .with_context(|| format!("{} is not a certificate for the key {}", certificate.display(), key.display()))?;
         config.alpn_protocols = vec![b"http/1.1".to_vec()];
-        Ok(Self(Arc::new(config).into()))
+        Ok(Self { acceptor: Arc::new(config).into(), fingerprint })
     }
 
     pub(crate) fn listen(self, tcp: TcpListener) -> TlsListener {
-        TlsListener { tcp, acceptor: self.0, handshakes: JoinSet::new() }
+        TlsListener { tcp, acceptor: self.acceptor, handshakes: JoinSet::new() }
     }
 }
 
@@ -84,13 +95,7 @@ impl Listener for TlsListener {
 /// Like [`Link::send`], over a TLS connection of the request's own.
 pub(crate) async fn send(link: &Link, port: u16, request: Request) -> io::Result<http::Response<Incoming>> {
     let exchange = async {
-        let config = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into());
-        let config = config.with_safe_default_protocol_versions().map_err(io::Error::other)?;
-        let config = config.dangerous().with_custom_certificate_verifier(Arc::new(AnyCertificate));
-        let name = ServerName::try_from("localhost").map_err(io::Error::other)?;
-        let stream =
-            TlsConnector::from(Arc::new(config.with_no_client_auth())).connect(name, link.connect(port).await?);
-        let stream = TokioIo::new(timeout(HANDSHAKE_LIMIT, stream).await??);
+        let stream = TokioIo::new(connect(link.connect(port).await?, None).await?);
         let (mut sender, connection) = hyper::client::conn::http1::Builder::new()
             .title_case_headers(true)
             .handshake(stream)
@@ -102,41 +107,65 @@ pub(crate) async fn send(link: &Link, port: u16, request: Request) -> io::Result
     link.cut().run_until_cancelled(exchange).await.unwrap_or_else(|| Err(io::ErrorKind::ConnectionAborted.into()))
 }
 
-/// A link can reach no one but its guest, so a certificate has nothing to prove.
-#[derive(Debug)]
-struct AnyCertificate;
+/// Without a `fingerprint` any certificate will do, which is for a link: it can reach no one but its guest.
+pub(crate) async fn connect(
+    stream: TcpStream,
+    fingerprint: Option<String>,
+) -> io::Result<client::TlsStream<TcpStream>> {
+    let config = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into());
+    let config = config.with_safe_default_protocol_versions().map_err(io::Error::other)?;
+    let config = config.dangerous().with_custom_certificate_verifier(Arc::new(Expected(fingerprint)));
+    let name = ServerName::try_from("localhost").map_err(io::Error::other)?;
+    timeout(HANDSHAKE_LIMIT, TlsConnector::from(Arc::new(config.with_no_client_auth())).connect(name, stream)).await?
+}
 
-impl ServerCertVerifier for AnyCertificate {
+#[derive(Debug)]
+struct Expected(Option<String>);
+
+fn algorithms() -> WebPkiSupportedAlgorithms {
+    aws_lc_rs::default_provider().signature_verification_algorithms
+}
+
+impl ServerCertVerifier for Expected {
     fn verify_server_cert(
         &self,
-        _: &CertificateDer,
+        certificate: &CertificateDer,
         _: &[CertificateDer],
         _: &ServerName,
         _: &[u8],
         _: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        Ok(ServerCertVerified::assertion())
+        match self.0.as_ref().is_none_or(|expected| *expected == fingerprint(certificate)) {
+            true => Ok(ServerCertVerified::assertion()),
+            false => Err(rustls::Error::General("its certificate is not the one in the catalog".to_owned())),
+        }
     }
 
     fn verify_tls12_signature(
         &self,
-        _: &[u8],
-        _: &CertificateDer,
-        _: &DigitallySignedStruct,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Ok(HandshakeSignatureValid::assertion())
+        match self.0 {
+            Some(_) => rustls::crypto::verify_tls12_signature(message, certificate, signature, &algorithms()),
+            None => Ok(HandshakeSignatureValid::assertion()),
+        }
     }
 
     fn verify_tls13_signature(
         &self,
-        _: &[u8],
-        _: &CertificateDer,
-        _: &DigitallySignedStruct,
+        message: &[u8],
+        certificate: &CertificateDer,
+        signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        Ok(HandshakeSignatureValid::assertion())
+        match self.0 {
+            Some(_) => rustls::crypto::verify_tls13_signature(message, certificate, signature, &algorithms()),
+            None => Ok(HandshakeSignatureValid::assertion()),
+        }
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        aws_lc_rs::default_provider().signature_verification_algorithms.supported_schemes()
+        algorithms().supported_schemes()
     }
 }

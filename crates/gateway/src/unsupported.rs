@@ -17,7 +17,8 @@ fn refusal(feature: &str) -> Error {
 
 pub fn routes() -> Router<Node> {
     let features = [("volumes", VOLUMES), ("volumecontent", VOLUMES), ("secrets", SECRETS)];
-    features.into_iter().fold(Router::new(), |router, (path, feature)| {
+    let drain = any(async || refusal("draining, since it is no cluster; `aenv stop` pauses its sandboxes"));
+    features.into_iter().fold(Router::new().route("/nodes/{id}/drain", drain), |router, (path, feature)| {
         let refuse = any(async move || refusal(feature));
         router.route(&format!("/{path}"), refuse.clone()).route(&format!("/{path}/{{*rest}}"), refuse)
     })

@@ -68,9 +68,7 @@ impl Node {
             return Ok(Some(ticket));
         }
         match self.catalog().sandbox(id).await? {
-            Some(record) if matches!(record.state, State::Paused { .. }) && resumes(&record) => {
-                self.services.admit().await.map(Some)
-            }
+            Some(record) if record.is_paused() && resumes(&record) => self.services.admit().await.map(Some),
             _ => Ok(None),
         }
     }
@@ -147,7 +145,7 @@ impl Node {
                 return Ok(left.min(EXPIRY_INTERVAL));
             }
             match self.tasks.ask(&id, |sandbox| Box::pin(sandbox.expire())).await {
-                Err(error) if error.kind != ErrorKind::NotFound => return Err(error),
+                Err(error) if !matches!(error.kind, ErrorKind::NotFound | ErrorKind::Misdirected) => return Err(error),
                 _ => {}
             }
         }

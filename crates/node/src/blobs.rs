@@ -26,13 +26,19 @@ impl Services {
         if pending.is_empty() {
             return Ok(());
         }
-        let locations = self.catalog.locations(&pending.iter().map(|pin| pin.id()).collect::<Vec<_>>()).await?;
+        let (blobs, _turn) = (pending.iter().map(|pin| pin.id()).collect::<Vec<_>>(), self.locating.read().await);
+        let locations = match self.catalog.is_shared() {
+            true => {
+                self.held.lock().extend(&blobs);
+                self.catalog.hold(&blobs).await?
+            }
+            false => self.catalog.locations(&blobs).await?,
+        };
         let located = pending.iter().map(|pin| {
             let location = locations.get(&pin.id()).with_context(|| format!("blob {} is missing", pin.id()))?;
             Ok((pin.id(), location.clone(), self.logins.find(location)))
         });
         let located = located.collect::<Result<Vec<_>>>()?;
-        let _turn = self.locating.read().await;
         self.block.locate(located).await?;
         pending.iter().for_each(|pin| pin.set_located(locations[&pin.id()].size()));
         Ok(())

@@ -47,26 +47,37 @@ pub async fn run(services: Arc<Services>, mut candidates: mpsc::UnboundedReceive
     }
 }
 
+/// Has every blob looked at that this node keeps anything for.
+pub fn suspect_all(services: &Services) -> std::io::Result<()> {
+    let held = services.held.lock().clone();
+    services.pins.blobs().list()?.into_iter().chain(held).for_each(|blob| services.pins.suspect(blob));
+    Ok(())
+}
+
 async fn collect(services: &Services, blob: Uuid) -> Result<()> {
     let Some(mut doomed) = services.pins.doom(blob) else { return Ok(()) };
     let catalog = &services.catalog;
     let (is_local, is_remote) =
         (services.pins.blobs().path(blob).exists(), !catalog.locations(&[blob]).await?.is_empty());
-    if is_remote {
+    let is_held = || services.held.lock().contains(&blob);
+    if is_remote || is_held() {
         // Whoever pins it from now on locates it again, and after this.
         let _turn = services.locating.write().await;
         if doomed.is_unpinned() {
             services.block.forget(vec![blob]).await?;
+            if is_held() {
+                catalog.let_go(blob).await?;
+                services.held.lock().remove(&blob);
+            }
         }
     }
     if !is_local && !is_remote {
         return Ok(());
     }
     if !catalog.refers_to(blob).await? {
-        if !doomed.condemn() {
+        if !doomed.condemn() || !catalog.forget_blob(blob).await? {
             return Ok(());
         }
-        catalog.forget_blob(blob).await?;
         services.publisher.wake();
     } else if !is_local || !is_remote || catalog.needs_holding(blob).await? {
         return Ok(());

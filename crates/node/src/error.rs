@@ -14,6 +14,8 @@ pub enum ErrorKind {
     Conflict,
     /// A limit is reached, and waiting frees it.
     TooMany,
+    /// Another node should be asked. Nothing was done.
+    Misdirected,
     /// Trying again may help.
     Unavailable,
     Internal,
@@ -77,6 +79,10 @@ impl Error {
         ))
     }
 
+    pub(crate) fn moved(id: &str) -> Self {
+        aenv_catalog::Error::Moved(id.to_owned()).into()
+    }
+
     pub(crate) fn closing() -> Self {
         Self::new(ErrorKind::Unavailable, "the server is stopping; try again when it is back")
     }
@@ -84,7 +90,13 @@ impl Error {
 
 impl From<anyhow::Error> for Error {
     fn from(error: anyhow::Error) -> Self {
-        error.downcast().unwrap_or_else(|error| Self::new(ErrorKind::Internal, format!("{error:#}")))
+        let internal = |error| Self::new(ErrorKind::Internal, format!("{error:#}"));
+        error.downcast().unwrap_or_else(|error| match error.downcast_ref() {
+            Some(cause @ (aenv_catalog::Error::Unreachable(_) | aenv_catalog::Error::NoLease)) => {
+                Self::new(ErrorKind::Unavailable, cause.to_string())
+            }
+            _ => internal(error),
+        })
     }
 }
 
@@ -97,7 +109,18 @@ macro_rules! internal {
         }
     )*};
 }
-internal!(aenv_catalog::Error, std::io::Error, tokio::task::JoinError);
+internal!(std::io::Error, tokio::task::JoinError);
+
+impl From<aenv_catalog::Error> for Error {
+    fn from(error: aenv_catalog::Error) -> Self {
+        let kind = match error {
+            aenv_catalog::Error::Unreachable(_) | aenv_catalog::Error::NoLease => ErrorKind::Unavailable,
+            aenv_catalog::Error::Moved(_) => ErrorKind::Misdirected,
+            _ => ErrorKind::Internal,
+        };
+        Self::new(kind, error.to_string())
+    }
+}
 
 impl From<aenv_store::Error> for Error {
     fn from(error: aenv_store::Error) -> Self {

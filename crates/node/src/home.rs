@@ -48,6 +48,20 @@ impl Home {
         root.join("catalog/catalog.sqlite")
     }
 
+    /// What this home is known by in a cluster. The first call makes it.
+    pub fn node_id(&self) -> Result<String> {
+        let path = self.root.join("node-id");
+        if !path.exists() {
+            let mut file = tempfile::NamedTempFile::new_in(&self.root)?;
+            writeln!(file, "{}", aenv_api::id::short())?;
+            file.as_file().sync_all()?;
+            file.persist(&path)?;
+        }
+        let id = fs_err::read_to_string(&path)?.trim().to_owned();
+        anyhow::ensure!(!id.is_empty(), "{} is empty; delete it, and this host joins as a new node", path.display());
+        Ok(id)
+    }
+
     pub fn root(&self) -> &Path {
         &self.root
     }

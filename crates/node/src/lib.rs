@@ -13,6 +13,7 @@ mod blobs;
 mod build;
 mod capture;
 mod chain;
+mod cluster;
 mod collector;
 mod convert;
 mod density;
@@ -42,10 +43,7 @@ mod turns;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use aenv_api::{
-    node::NodeInfo,
-    template::{NewTemplate, PullEvent},
-};
+use aenv_api::template::{NewTemplate, PullEvent};
 use aenv_catalog::{Build, Catalog, OnTimeout, Options, Reference, Sandbox as Record};
 use futures::future::join_all;
 use tokio::sync::mpsc;
@@ -53,10 +51,11 @@ use tokio::sync::mpsc;
 pub use crate::{
     access::Entrance,
     build::{BuildLimits, LARGEST_UPLOAD, Uploads},
+    cluster::{Membership, Room},
     density::Limits,
     error::{Error, ErrorKind, Result},
     home::Home,
-    link::Link,
+    link::{Link, UntilCut},
     origin::{Cold, Source as Origin},
     phases::Phases,
     pull::Source,
@@ -105,6 +104,7 @@ impl Node {
         let builds = build::Builds::open(services.clone(), build_limits).await;
         let node = Self { services, tasks, builds };
         tokio::spawn(node.clone().expire_paused());
+        node.take_part(stopping);
         if !stopping {
             tokio::spawn(density::govern(node.clone()));
         }
@@ -130,16 +130,6 @@ impl Node {
 
     pub fn running(&self) -> Vec<String> {
         self.tasks.running()
-    }
-
-    pub fn info(&self) -> NodeInfo {
-        NodeInfo {
-            version: env!("CARGO_PKG_VERSION").to_owned(),
-            hypervisor: self.services.hypervisor.engine().to_string(),
-            running_sandboxes: self.running().len(),
-            pooled_machines: self.services.pool.len(),
-            background_jobs: self.services.jobs.len(),
-        }
     }
 
     /// Makes a template of an image, reporting progress to `events`.
@@ -168,7 +158,7 @@ impl Node {
         phases.mark("catalog");
         let ticket = self.services.admit().await?;
         phases.mark("queue");
-        let (record, snapshot) = (sandbox::new_record(&origin, &request), origin.snapshot);
+        let (record, snapshot) = (sandbox::new_record(&origin, &request, self.catalog().node()), origin.snapshot);
         self.tasks.start(record, snapshot, Supply::Pooled, request.timeout, phases, ticket).await
     }
 
@@ -209,15 +199,28 @@ impl Node {
     }
 
     /// Starts `count` copies of a sandbox as it is now. Each succeeds or fails by itself.
-    pub async fn fork(&self, id: &str, count: u32, timeout: Duration, phases: Phases) -> Result<Vec<Result<Record>>> {
+    ///
+    /// Given `kept`, at most that many start here, and only if there is room now. The others are left moving.
+    pub async fn fork(
+        &self,
+        id: &str,
+        count: u32,
+        kept: Option<u32>,
+        timeout: Duration,
+        phases: Phases,
+    ) -> Result<Vec<Result<Record>>> {
         let (node, shown) = (self.clone(), phases.clone());
         let children = self.tasks.ask(id, move |sandbox| {
             Box::pin(async move {
                 let (parent, snapshot) = (sandbox.record().clone(), sandbox.snapshot(true, &phases).await?);
-                let start = |_| {
+                let start = |index| {
                     let (node, record, snapshot) = (node.clone(), sandbox::child_record(&parent), snapshot.clone());
                     tokio::spawn(async move {
-                        let ticket = node.services.admit().await?;
+                        let ticket = match kept {
+                            Some(kept) => (index < kept).then(|| node.services.admission.try_admit()).flatten(),
+                            None => Some(node.services.admit().await?),
+                        };
+                        let Some(ticket) = ticket else { return node.offer(record, &snapshot, timeout).await };
                         node.tasks.start(record, snapshot, Supply::Fresh, timeout, Phases::start(), ticket).await
                     })
                 };

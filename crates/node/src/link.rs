@@ -121,8 +121,9 @@ impl tower_service::Service<Uri> for Connector {
     }
 }
 
+/// Runs an HTTP client's connections until the token is cancelled.
 #[derive(Clone)]
-struct UntilCut(CancellationToken);
+pub struct UntilCut(pub CancellationToken);
 
 impl<F: Future<Output: Send> + Send + 'static> Executor<F> for UntilCut {
     fn execute(&self, task: F) {

@@ -74,6 +74,7 @@ pub async fn resolve(services: &Arc<Services>, request: &Create) -> Result<Origi
                         cached_template(services, input, shape, async move { Ok(snapshot.disk_only(shape)) }).await?
                     }
                 };
+                services.note_warm(build.snapshot.id.to_string());
                 let (template_id, alias) = build.template.unzip();
                 return Ok(Origin {
                     snapshot,
@@ -83,6 +84,7 @@ pub async fn resolve(services: &Arc<Services>, request: &Create) -> Result<Origi
             }
         },
     };
+    services.note_warm(image.clone());
     Ok(Origin {
         template_id: snapshot.manifest.image.clone().unwrap_or_default(),
         alias: Some(image.clone()),

@@ -108,6 +108,19 @@ pub async fn run(services: Arc<Services>) {
 }
 
 async fn update(services: &Services, unstored: Unstored) -> Result<()> {
+    services.catalog.require_lease().await?;
+    let epoch = services.tenure.epoch();
+    let result = write(services, unstored).await;
+    // Another node may have taken this root over meanwhile, and written a newer one before ours arrived.
+    if !services.catalog.has_lease() || services.tenure.epoch() != epoch {
+        while services.catalog.mark_unstored(unstored.snapshot).await.is_err() {
+            tokio::time::sleep(RETRY).await;
+        }
+    }
+    result
+}
+
+async fn write(services: &Services, unstored: Unstored) -> Result<()> {
     let name = format!("{ROOTS}/{}", unstored.snapshot);
     match services.catalog.snapshot(unstored.snapshot).await? {
         Some(snapshot) => {
@@ -174,6 +187,7 @@ async fn withdraw(services: &Services, name: &str, snapshot: Uuid) -> Result<boo
         }
     }
     if held.is_empty() {
+        services.catalog.require_lease().await?;
         services.store.delete_root(name).await?;
         services.publisher.held.lock().remove(&snapshot);
         return Ok(true);
@@ -189,5 +203,6 @@ async fn withdraw(services: &Services, name: &str, snapshot: Uuid) -> Result<boo
 
 async fn put(services: &Services, name: &str, locations: &Locations, body: Body) -> Result<()> {
     let root = Root { blobs: locations.values().cloned().collect(), body: serde_json::to_value(body)? };
+    services.catalog.require_lease().await?;
     Ok(services.store.put_root(name, &root).await?)
 }

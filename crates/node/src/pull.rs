@@ -64,6 +64,7 @@ pub async fn pull(
 
     let (build, released) = services.catalog.put_build(&snapshot, Some((&name, &tag)), None).await?;
     services.release(released);
+    services.note_warm(snapshot.id.to_string());
     Pool::stock(services, Stock::Loaded(snapshot));
     Ok(build)
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_catalog::{Sandbox as Record, SandboxFilter, State};
+use aenv_catalog::{Sandbox as Record, State};
 use aenv_vm::Process;
 use anyhow::{Result, ensure};
 
@@ -22,9 +22,8 @@ pub async fn recover(services: &Arc<Services>) -> Result<Vec<(Record, Remains)>>
     }
     let newer = names.iter().any(|name| Run::is_newer(services, name));
     ensure!(!newer, "a newer aenv has sandboxes running here; run its `aenv stop` first");
-    let blobs = services.pins.blobs().sweep()?;
-    let filter = SandboxFilter { state: Some(aenv_api::sandbox::State::Running), ..SandboxFilter::default() };
-    let records = services.catalog.sandboxes(&filter, None, u32::MAX).await?.items;
+    services.pins.blobs().sweep()?;
+    let records = services.catalog.running_here().await?;
 
     // Nothing below returns early, since dropping a run would end its sandbox.
     let mut lease = |name: String| {
@@ -53,6 +52,8 @@ pub async fn recover(services: &Arc<Services>) -> Result<Vec<(Record, Remains)>>
         }
     }
     // Only now are the adopted runs' layers pinned.
-    blobs.into_iter().for_each(|blob| services.pins.suspect(blob));
+    if let Err(error) = crate::collector::suspect_all(services) {
+        tracing::warn!("cannot look for unused data: {error}");
+    }
     Ok(adopted)
 }

@@ -1,6 +1,7 @@
 //! The states of one sandbox, and the moves between them. Only its own task calls these, one at a time.
 
 pub mod log;
+mod moving;
 pub mod options;
 mod restraint;
 
@@ -54,7 +55,7 @@ pub struct Sandbox {
     series: Series,
 }
 
-pub fn new_record(origin: &Origin, request: &Create) -> Record {
+pub fn new_record(origin: &Origin, request: &Create, node: &str) -> Record {
     let now = Timestamp::now();
     Record {
         id: aenv_api::id::short(),
@@ -74,6 +75,9 @@ pub fn new_record(origin: &Origin, request: &Create) -> Record {
         options: options::issue(&request.options),
         paused_with_memory: true,
         history: Vec::new(),
+        is_moving: false,
+        node: Some(node.to_owned()),
+        generation: 0,
     }
 }
 
@@ -82,7 +86,7 @@ pub fn child_record(parent: &Record) -> Record {
         id: aenv_api::id::short(),
         access_token: aenv_api::id::access_token(),
         state: not_started(),
-        options: Options { idempotency: None, ..options::issue(&parent.options) },
+        options: Options { idempotency: None, parent: Some(parent.id.clone()), ..options::issue(&parent.options) },
         history: Vec::new(),
         ..parent.clone()
     };
@@ -184,10 +188,12 @@ impl Sandbox {
             State::Ended { ref cause, .. } => {
                 format!("it was restored from snapshot {} after it ended: {cause}", snapshot.id)
             }
+            State::Paused { .. } if record.is_moving => format!("it arrived on node {}", self.services.catalog.node()),
             State::Paused { .. } if supply == Supply::Blank => "it was resumed".to_owned(),
             _ => format!("it was rolled back to snapshot {}", snapshot.id),
         });
         record.state = State::Running { machine: run.machine.lease.name.clone(), origin: snapshot.id };
+        record.is_moving = false;
         let manifest = &snapshot.manifest;
         (record.cpus, record.memory_mib, record.disk_size) =
             (manifest.cpus, manifest.memory_mib, manifest.disk.room.unwrap_or(manifest.disk.size));
@@ -282,10 +288,16 @@ impl Sandbox {
     }
 
     pub async fn pause(&mut self, memory: bool, phases: Phases) -> Result<()> {
+        self.suspend(memory, false, phases).await
+    }
+
+    async fn suspend(&mut self, memory: bool, is_moving: bool, phases: Phases) -> Result<()> {
         let Some(run) = &mut self.run else {
             return Err(Error::new(ErrorKind::Conflict, format!("sandbox {} is already paused", self.record.id)));
         };
         run.check_capture()?;
+        // A guest is not frozen for a pause that could not be recorded.
+        self.services.catalog.require_lease().await?;
         self.open_link.send_replace(None);
         // A greeting makes the agent end its streams and keep their output. Otherwise it would write more to them on
         // waking, and that would reach nobody.
@@ -296,9 +308,14 @@ impl Sandbox {
         let shape = run.origin.shape();
         let paused = match run.capture(memory, Then::Stop, &phases).await {
             Ok(snapshot) => {
-                let (state, end_at) = (State::Paused { snapshot: snapshot.id }, Timestamp::now());
-                let mut record = Record { state, end_at, paused_with_memory: memory, ..self.record.clone() };
-                record.note(if memory { "it was paused" } else { "it was paused without its memory" });
+                let state = State::Paused { snapshot: snapshot.id };
+                let end_at = if is_moving { self.record.end_at } else { Timestamp::now() };
+                let mut record = Record { state, end_at, is_moving, paused_with_memory: memory, ..self.record.clone() };
+                record.note(match (is_moving, memory) {
+                    (true, _) => "it was paused, to leave a node that was being drained",
+                    (false, true) => "it was paused",
+                    (false, false) => "it was paused without its memory",
+                });
                 self.change(record, Some(&snapshot)).await
             }
             Err(error) => Err(error.into()),
@@ -308,7 +325,7 @@ impl Sandbox {
         }
         phases.mark("catalog");
         self.run = None;
-        if memory {
+        if memory && !is_moving {
             Pool::stock(&self.services, Stock::Blank(shape));
         }
         Ok(())
@@ -393,8 +410,12 @@ impl Sandbox {
 
     /// Ends the sandbox for good, in whatever state it is. Nothing of its snapshot is read.
     pub async fn end(&mut self, ending: Ending, cause: String) -> Result<()> {
-        let mut record =
-            Record { state: self.record.state.end(ending, cause), end_at: Timestamp::now(), ..self.record.clone() };
+        let mut record = Record {
+            state: self.record.state.end(ending, cause),
+            end_at: Timestamp::now(),
+            is_moving: false,
+            ..self.record.clone()
+        };
         if !ending.is_intended() {
             record.history.push(Event { time: record.end_at, text: self.console(), is_console: true });
         }

@@ -1,6 +1,7 @@
 //! What all of a node's tasks share.
 
 use std::{
+    collections::HashSet,
     io::Read,
     path::{Path, PathBuf},
     sync::Arc,
@@ -8,13 +9,13 @@ use std::{
 
 use aenv_api::template::RegistryCredentials;
 use aenv_block::{Storage, Transport};
-use aenv_catalog::{Build, Catalog, Reference, Released};
+use aenv_catalog::{Build, Catalog, Database, Reference, Released};
 use aenv_image::{AllowedRegistries, Image};
 use aenv_net::Network;
 use aenv_overlaybd::LayerWriter;
 use aenv_store::{LocalBlobs, Pin, Pins, Store};
 use aenv_vm::{Bounds, Engine, GuestFiles, Hypervisor, Staged};
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use tokio::{
     process::Command,
@@ -24,8 +25,9 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use uuid::Uuid;
 
 use crate::{
-    Error, Home, Result,
+    Error, ErrorKind, Home, Result,
     blobs::{Logins, sync},
+    cluster::{Membership, Tenure},
     collector::Collector,
     density::{Admission, Gauge, Governor, Limits, Ticket},
     pool::Pool,
@@ -54,6 +56,8 @@ pub struct Config {
     pub registries: AllowedRegistries,
     #[serde(skip)]
     pub limits: Limits,
+    /// Absent for a single server, whose catalog is in its home.
+    pub cluster: Option<Membership>,
     /// A directory, or `s3://bucket/prefix`.
     pub store: String,
     pub cache_size: u64,
@@ -79,6 +83,7 @@ impl Config {
 pub struct Services {
     pub home: Home,
     pub catalog: Catalog,
+    pub tenure: Tenure,
     pub pins: Pins,
     pub block: aenv_block::Client,
     pub network: Network,
@@ -105,6 +110,8 @@ pub struct Services {
     pub logins: Logins,
     /// Orders telling the block server where a blob is after telling it to forget.
     pub locating: RwLock<()>,
+    /// The blobs that a shared catalog knows this node to be reading.
+    pub held: parking_lot::Mutex<HashSet<Uuid>>,
     pub closing: CancellationToken,
     pub collector: Collector,
 }
@@ -112,12 +119,29 @@ pub struct Services {
 impl Services {
     /// Also returns the blobs that may have become garbage, for the collector.
     pub async fn open(home: Home, config: Config) -> anyhow::Result<(Arc<Self>, mpsc::UnboundedReceiver<Uuid>)> {
+        let is_local = Home::catalog_file(home.root()).exists();
+        ensure!(
+            config.cluster.is_none() || !is_local,
+            "{} has a catalog of its own; move it into the database with `aenv migrate`, or use another home",
+            home.root().display()
+        );
+        ensure!(
+            config.cluster.is_some() || is_local || !home.root().join("node-id").exists(),
+            "{} is the home of a cluster's node; set AENV_DATABASE, or use another home",
+            home.root().display()
+        );
         let (store, logins) =
             (Store::open(&config.store).await?, Logins::open(home.secrets().join("registries.json"))?);
         let hypervisor = Hypervisor::new(config.engine, &config.hypervisor)?;
         let initramfs = home.local().join("initramfs");
         let guest = GuestFiles::prepare(&home.root().join("guest"), config.kernel.as_deref(), config.agent, initramfs)?;
-        let catalog = Catalog::open(&Home::catalog_file(home.root())).await?;
+        let catalog = Catalog::open(&match &config.cluster {
+            Some(cluster) => Database::Postgres { url: cluster.database.clone(), node: Some(home.node_id()?) },
+            None => Database::Sqlite(Home::catalog_file(home.root())),
+        })
+        .await?;
+        let tenure = Tenure::begin(&catalog, &store, &hypervisor, &config).await?;
+        let held = catalog.held().await?.into_iter().collect::<HashSet<_>>().into();
         let (pins, candidates) = Pins::new(LocalBlobs::open(&home.local())?);
         let modules = import_modules(&catalog, &pins, &guest.modules).await?;
 
@@ -173,6 +197,8 @@ impl Services {
             closing: CancellationToken::new(),
             home,
             catalog,
+            tenure,
+            held,
             pins,
             block,
             network,
@@ -190,6 +216,7 @@ impl Services {
         self.jobs.close();
         self.jobs.wait().await;
         self.collector.finish().await;
+        self.tenure.end(&self.catalog, everything).await;
         self.catalog.close().await;
         if everything {
             self.block.stop().await?;
@@ -225,18 +252,20 @@ impl Services {
             let build = self.catalog.build(Reference::parse(name)).await?.ok_or_else(|| Error::no_template(name))?;
             match Pinned::locate(self, build.snapshot.clone()).await {
                 Ok(snapshot) => return Ok((build, snapshot)),
+                Err(error) if error.kind == ErrorKind::Unavailable => return Err(error),
                 // It may have been replaced or deleted just now.
                 Err(_) if previous.replace(build.snapshot.id) != Some(build.snapshot.id) => {}
-                Err(error) => {
-                    Err(error).with_context(|| format!("'{name}' is damaged; delete it and make it again"))?
-                }
+                Err(error) => return Err(anyhow!("'{name}' is damaged; delete it and make it again: {error}").into()),
             }
         }
     }
 
-    pub async fn find_snapshot(&self, id: Uuid) -> anyhow::Result<Arc<Pinned>> {
+    pub async fn find_snapshot(&self, id: Uuid) -> Result<Arc<Pinned>> {
         let snapshot = self.catalog.snapshot(id).await?.with_context(|| format!("the catalog lacks snapshot {id}"))?;
-        Pinned::locate(self, snapshot).await.context("its snapshot is damaged, so it can only be deleted")
+        Pinned::locate(self, snapshot).await.map_err(|error| match error.kind {
+            ErrorKind::Unavailable => error,
+            _ => anyhow!("its snapshot is damaged, so it can only be deleted: {error}").into(),
+        })
     }
 
     /// Follows every change to the catalog: frees what it let go of, and has the rest stored.
@@ -282,7 +311,12 @@ fn storage(home: &Home, config: &Config) -> Storage {
 async fn import_modules(catalog: &Catalog, pins: &Pins, image: &Path) -> anyhow::Result<Pin> {
     let mut file = fs_err::File::open(image).context("the guest's modules are missing; run `aenv setup`")?;
     let metadata = file.metadata()?;
-    let input = format!("modules {} {}", metadata.len(), jiff::Timestamp::try_from(metadata.modified()?)?);
+    let input = format!(
+        "modules {} {} on {}",
+        metadata.len(),
+        jiff::Timestamp::try_from(metadata.modified()?)?,
+        catalog.node()
+    );
     let known = catalog.conversion(&input).await?.and_then(|blob| pins.pin(blob).ok());
     if let Some(pin) = known.filter(|pin| pin.size().is_some()) {
         return Ok(pin);

@@ -1,6 +1,12 @@
 //! A snapshot whose blobs stay in place.
 
-use std::{collections::HashMap, io, ops::Deref, sync::Arc};
+use std::{
+    collections::HashMap,
+    io,
+    ops::Deref,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use aenv_catalog::{Options, Snapshot};
 use aenv_store::{Manifest, Pin, Pins, manifest::BlobRef};
@@ -8,12 +14,14 @@ use aenv_vm::Shape;
 use uuid::Uuid;
 
 use crate::{
-    Phases,
+    Error, ErrorKind, Phases, Result,
     capture::Then,
     run::{Run, Supply},
     sandbox::options::policy,
     services::Services,
 };
+
+const UPLOAD_WITHIN: Duration = Duration::from_secs(120);
 
 pub struct Pinned {
     snapshot: Snapshot,
@@ -21,10 +29,29 @@ pub struct Pinned {
 }
 
 impl Pinned {
-    /// Pins a snapshot from the catalog, and makes all its blobs readable.
-    pub async fn locate(services: &Services, snapshot: Snapshot) -> anyhow::Result<Arc<Self>> {
-        let pinned = Self::new(&services.pins, snapshot)?;
-        services.locate(pinned.pins.values()).await?;
+    /// Pins a snapshot from the catalog, and makes all its blobs readable. Waits for any that another node is uploading.
+    pub async fn locate(services: &Services, snapshot: Snapshot) -> Result<Arc<Self>> {
+        let (pinned, deadline) = (Self::new(&services.pins, snapshot)?, Instant::now() + UPLOAD_WITHIN);
+        let mut pause = Duration::from_millis(20);
+        while let Err(error) = services.locate(pinned.pins.values()).await {
+            let holder = services.catalog.holder(pinned.id).await?.filter(|(node, _)| node != services.catalog.node());
+            let cause = match holder {
+                // Its upload may have ended just now.
+                None if services.catalog.is_shared() && services.locate(pinned.pins.values()).await.is_ok() => break,
+                None => return Err(error.into()),
+                Some((node, false)) => format!("is only on node {node}, which is lost; bring that node back"),
+                Some((node, true)) if Instant::now() > deadline => {
+                    format!("is still on its way from node {node}; try again")
+                }
+                Some(_) => {
+                    services.closing.run_until_cancelled(tokio::time::sleep(pause)).await.ok_or_else(Error::closing)?;
+                    pause = (pause * 2).min(Duration::from_millis(500));
+                    continue;
+                }
+            };
+            let message = format!("snapshot {} {cause}", pinned.id);
+            return Err(Error::new(ErrorKind::Unavailable, message).with_code("snapshot_not_stored"));
+        }
         Ok(Arc::new(pinned))
     }
 

@@ -21,16 +21,24 @@ use crate::{
 const GRACE: Duration = Duration::from_secs(3600);
 const COLLECT_EVERY: Duration = Duration::from_secs(6 * 3600);
 
+impl Services {
+    pub async fn storage(&self, snapshot: Uuid, wait: Duration) -> Result<StorageStatus> {
+        let (mut failures, deadline) = (self.publisher.failures.subscribe(), Instant::now() + wait);
+        while !self.catalog.is_stored(snapshot).await? {
+            if Instant::now() >= deadline || self.closing.is_cancelled() {
+                return Ok(StorageStatus { storage: Storage::Local, error: failures.borrow().get(&snapshot).cloned() });
+            }
+            // It may be another node that stores it.
+            let _ = timeout_at(deadline.min(Instant::now() + Duration::from_millis(250)), failures.changed()).await;
+        }
+        Ok(StorageStatus { storage: Storage::Stored, error: None })
+    }
+}
+
 impl Node {
     /// Says where a snapshot is, once it is stored or `wait` has passed.
     pub async fn storage(&self, snapshot: Uuid, wait: Duration) -> Result<StorageStatus> {
-        let (mut failures, deadline) = (self.services.publisher.failures.subscribe(), Instant::now() + wait);
-        while !self.services.catalog.is_stored(snapshot).await? {
-            if wait.is_zero() || timeout_at(deadline, failures.changed()).await.is_err() {
-                return Ok(StorageStatus { storage: Storage::Local, error: failures.borrow().get(&snapshot).cloned() });
-            }
-        }
-        Ok(StorageStatus { storage: Storage::Stored, error: None })
+        self.services.storage(snapshot, wait).await
     }
 
     pub async fn cache_status(&self) -> Result<CacheStatus> {
@@ -82,6 +90,9 @@ pub async fn collect_periodically(services: Arc<Services>) {
     let collect = async {
         loop {
             tokio::time::sleep(COLLECT_EVERY).await;
+            if !services.catalog.is_my_turn("collection", COLLECT_EVERY).await.unwrap_or(false) {
+                continue;
+            }
             match services.store.collect(CollectOptions { dry_run: false, grace: GRACE }).await {
                 Ok(report) => tracing::info!("removed {} unused bytes from the store", report.removed_bytes),
                 Err(error) => tracing::warn!("cannot remove unused data from the store: {error}"),

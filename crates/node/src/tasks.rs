@@ -91,7 +91,7 @@ impl Tasks {
         answer(result)
     }
 
-    /// Queues a request for a sandbox that has not ended.
+    /// Queues a request for a sandbox that has not ended. One that is moving is first started here.
     pub async fn ask<T: Send + 'static>(
         &self,
         id: &str,
@@ -102,15 +102,35 @@ impl Tasks {
                 format!("sandbox {id} has {LONGEST_QUEUE} requests waiting; try again when they are answered");
             return Err(Error::new(ErrorKind::TooMany, message));
         }
-        self.insist(id, |sandbox| match sandbox.record().state {
-            State::Ended { .. } => Box::pin(std::future::ready(Err(Error::ended(sandbox.record())))),
-            _ => request(sandbox),
+        self.insist(id, |sandbox| {
+            Box::pin(async {
+                sandbox.arrive().await?;
+                match sandbox.record().state {
+                    State::Ended { .. } => Err(Error::ended(sandbox.record())),
+                    _ => request(sandbox).await,
+                }
+            })
         })
         .await
     }
 
     /// Queues a request however long the queue is, and also for a sandbox that has ended.
     pub async fn insist<T: Send + 'static>(
+        &self,
+        id: &str,
+        request: impl for<'a> FnOnce(&'a mut Sandbox) -> BoxFuture<'a, Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        self.visit(id, |sandbox| {
+            Box::pin(async {
+                sandbox.claim().await?;
+                request(sandbox).await
+            })
+        })
+        .await
+    }
+
+    /// Like [`Self::insist`], but the sandbox may be another node's, or nobody's.
+    pub async fn visit<T: Send + 'static>(
         &self,
         id: &str,
         request: impl for<'a> FnOnce(&'a mut Sandbox) -> BoxFuture<'a, Result<T>> + Send + 'static,
@@ -127,6 +147,10 @@ impl Tasks {
             let _ = queue.requests.send((request, queue.places.clone()));
         }
         answer(result).await
+    }
+
+    pub fn has(&self, id: &str) -> bool {
+        self.0.queues.lock().contains_key(id)
     }
 
     pub fn entrance(&self, id: &str) -> Option<Entrance> {
@@ -206,7 +230,7 @@ async fn begin(
             let mut sandbox =
                 new(services.catalog.sandbox(id).await?.ok_or_else(|| Error::no_sandbox(id, None))?, None);
             // A sandbox that runs has had a task all along, unless its end could not be recorded.
-            if matches!(sandbox.record().state, State::Running { .. }) {
+            if sandbox.is_ours() && matches!(sandbox.record().state, State::Running { .. }) {
                 sandbox.fail(Ending::NodeLost, "its guest was lost; see the server's log".to_owned()).await;
             }
             Ok(sandbox)

@@ -51,6 +51,8 @@ pub async fn finish_template(mut run: Run) -> Result<Pinned> {
         run.greet(None).await?;
         rehearse(&run).await;
     }
+    // A running guest would go on freeing pages, which drops them from the cache of the file that is read below.
+    run.machine.vm.pause().await?;
     let (pins, memory, file) =
         (services.pins.clone(), run.machine.vm.memory(), services.block.path(run.machine.parts.memory));
     let [trace, pages] = spawn_blocking(move || store(&pins, &memory.touched()?.ranges, &file)).await??;

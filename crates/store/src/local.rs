@@ -45,17 +45,19 @@ impl LocalBlobs {
         std::fs::File::open(&self.directory)?.sync_all()
     }
 
-    /// Lists the blobs, and removes the unfinished ones. Only for start-up, when none is being written.
-    pub fn sweep(&self) -> io::Result<Vec<Uuid>> {
-        let mut blobs = Vec::new();
+    pub fn list(&self) -> io::Result<Vec<Uuid>> {
+        let id = |entry: fs_err::DirEntry| entry.file_name().to_str()?.parse().ok();
+        fs_err::read_dir(&self.directory)?.filter_map(|entry| entry.map(id).transpose()).collect()
+    }
+
+    /// Removes the unfinished blobs. Only for start-up, when none is being written.
+    pub fn sweep(&self) -> io::Result<()> {
         for entry in fs_err::read_dir(&self.directory)? {
             let path = entry?.path();
             if path.extension().is_some_and(|extension| extension == "partial") {
                 fs_err::remove_file(&path)?;
-            } else if let Some(id) = path.file_name().and_then(|name| name.to_str()?.parse().ok()) {
-                blobs.push(id);
             }
         }
-        Ok(blobs)
+        Ok(())
     }
 }

@@ -83,7 +83,7 @@ pub struct Guest {
 }
 
 /// Where a snapshot's memory was saved, which limits where it can be restored.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Host {
     pub engine: String,
     pub engine_version: String,
@@ -91,6 +91,26 @@ pub struct Host {
     pub cpu_vendor: String,
     /// The instruction set extensions that the guest may be using.
     pub cpu_features: Vec<String>,
+}
+
+impl Host {
+    /// Says why memory saved on `origin` cannot be restored on this host, if it cannot.
+    ///
+    /// Whether one version of a hypervisor loads another's state is left for it to say.
+    pub fn obstacle(&self, origin: &Self) -> Option<String> {
+        if origin.engine != self.engine {
+            return Some(format!("it was saved by the {} engine, and this server uses {}", origin.engine, self.engine));
+        }
+        if origin.cpu_vendor != self.cpu_vendor {
+            return Some(format!(
+                "it was saved on a CPU from {}, and this one is from {}",
+                origin.cpu_vendor, self.cpu_vendor
+            ));
+        }
+        let missing = origin.cpu_features.iter().filter(|feature| !self.cpu_features.contains(feature));
+        let missing = missing.map(String::as_str).collect::<Vec<_>>().join(", ");
+        (!missing.is_empty()).then(|| format!("it was saved on a CPU with {missing}, which this one lacks"))
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

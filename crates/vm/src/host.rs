@@ -63,22 +63,6 @@ fn instruction_sets(cpuinfo: &str) -> Vec<String> {
     flags.filter(|flag| FAMILIES.iter().any(|family| flag.starts_with(family))).map(str::to_owned).collect()
 }
 
-/// Whether one version of a hypervisor loads another's state is left for it to say.
-pub fn obstacle(origin: &Host, here: &Host) -> Option<String> {
-    if origin.engine != here.engine {
-        return Some(format!("it was saved by the {} engine, and this server uses {}", origin.engine, here.engine));
-    }
-    if origin.cpu_vendor != here.cpu_vendor {
-        return Some(format!(
-            "it was saved on a CPU from {}, and this one is from {}",
-            origin.cpu_vendor, here.cpu_vendor
-        ));
-    }
-    let missing = origin.cpu_features.iter().filter(|feature| !here.cpu_features.contains(feature));
-    let missing = missing.map(String::as_str).collect::<Vec<_>>().join(", ");
-    (!missing.is_empty()).then(|| format!("it was saved on a CPU with {missing}, which this one lacks"))
-}
-
 /// The rate of the time stamp counter. An emulated guest sees the host's, and has no steady timer to measure it by.
 pub async fn timestamp_counter_khz() -> u64 {
     // Of several readings, the one least disturbed between its two looks at the clock.
@@ -110,8 +94,8 @@ mod tests {
     #[test]
     fn only_missing_instructions_and_another_engine_stand_in_the_way() {
         let origin = host("firecracker", "avx2 avx512f ibpb");
-        assert_eq!(obstacle(&origin, &host("firecracker", "avx2 avx512f amx_tile")), None);
-        assert!(obstacle(&origin, &host("firecracker", "avx2 ibpb")).unwrap().contains("with avx512f,"));
-        assert!(obstacle(&origin, &host("qemu", "avx2 avx512f")).unwrap().contains("firecracker engine"));
+        assert_eq!(host("firecracker", "avx2 avx512f amx_tile").obstacle(&origin), None);
+        assert!(host("firecracker", "avx2 ibpb").obstacle(&origin).unwrap().contains("with avx512f,"));
+        assert!(host("qemu", "avx2 avx512f").obstacle(&origin).unwrap().contains("firecracker engine"));
     }
 }

@@ -124,7 +124,7 @@ impl Hypervisor {
 
     /// Says why memory saved on `origin` cannot be restored here, if it cannot.
     pub fn obstacle(&self, origin: &Host) -> Option<String> {
-        host::obstacle(origin, &self.host)
+        self.host.obstacle(origin)
     }
 
     /// Starts a hypervisor process. One that boots is running on return.

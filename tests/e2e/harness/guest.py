@@ -1,6 +1,8 @@
 """Short ways to use a sandbox through the E2B SDK."""
 
-from e2b import Sandbox
+import contextlib
+
+from e2b import CommandExitException, Sandbox
 
 from . import PATIENCE
 
@@ -12,7 +14,14 @@ def create(template=None, **options):
 
 def run(sandbox, command, **options):
     """Runs a shell command, which must succeed, and returns its output without the surrounding space."""
-    return sandbox.commands.run(command, timeout=PATIENCE, **options).stdout.strip()
+    try:
+        return sandbox.commands.run(command, timeout=PATIENCE, **options).stdout.strip()
+    except CommandExitException as failure:
+        failure.add_note(f"the agent said: {failure.error}")
+        if failure.exit_code < 0:
+            with contextlib.suppress(Exception):
+                failure.add_note(sandbox.commands.run("dmesg | tail -n 30", user="root", timeout=PATIENCE).stdout)
+        raise
 
 
 def succeeds(sandbox, command, **options):

@@ -15,13 +15,13 @@ from . import PATIENCE, free_port, wait_for
 KEY, SECRET = "tester", "tester-secret"
 
 
-def environment(port):
+def environment(port, address="127.0.0.1"):
     """Keys and endpoint are always explicit, so that no client looks for them anywhere else."""
     return {
         "AENV_STORE": "s3://bucket/aenv",
         "AWS_ACCESS_KEY_ID": KEY,
         "AWS_SECRET_ACCESS_KEY": SECRET,
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_ENDPOINT_URL": f"http://{address}:{port}",
         "AWS_REGION": "us-east-1",
     }
 
@@ -29,13 +29,13 @@ def environment(port):
 class S3:
     """MinIO, with its data under `directory`. `environment` makes a server use it as its store."""
 
-    def __init__(self, directory):
+    def __init__(self, directory, address="127.0.0.1"):
         self.binary = os.environ.get("AENV_TEST_S3_SERVER", "")
         if not os.path.isfile(self.binary):
             reason = "AENV_TEST_S3_SERVER names no S3 server; scripts/test installs one if micromamba is on PATH"
             (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
         self.directory, self.port, self.process = directory, free_port(), None
-        self.environment = environment(self.port)
+        self.address, self.environment = address, environment(self.port, address)
         (directory / "data/bucket").mkdir(parents=True, exist_ok=True)
 
     def __enter__(self):
@@ -49,7 +49,8 @@ class S3:
         """Starts it, or brings it back with its data after `stop`."""
         settings = dict.fromkeys(("MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"), "off")
         settings |= {"HOME": self.directory, "MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET}
-        command = [self.binary, "server", "--quiet", "--address", f"127.0.0.1:{self.port}", self.directory / "data"]
+        address = f"{self.address}:{self.port}"
+        command = [self.binary, "server", "--quiet", "--address", address, self.directory / "data"]
         with open(self.directory / "log", "ab") as log:
             self.process = subprocess.Popen(command, env=settings, stdout=log, stderr=log)
         try:
@@ -64,7 +65,7 @@ class S3:
 
     def _is_ready(self):
         assert self.process.poll() is None, (self.directory / "log").read_text()
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        connection = http.client.HTTPConnection(self.address, self.port, timeout=PATIENCE)
         with contextlib.closing(connection), contextlib.suppress(ConnectionError):
             connection.request("GET", "/minio/health/cluster")
             return connection.getresponse().status == 200

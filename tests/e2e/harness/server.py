@@ -31,7 +31,7 @@ def assert_refused(result, *patterns):
 class Server:
     """Making one prepares its home; `start` runs it; `close` removes every trace of it."""
 
-    def __init__(self):
+    def __init__(self, address="127.0.0.1"):
         self.directory = Path(tempfile.mkdtemp(prefix="aenv-e2e-", dir="/var/tmp"))
         # Longer than the path of a Unix socket may be.
         self.home = self.directory / ("a-home-with-a-long-path-" * 5)
@@ -40,7 +40,7 @@ class Server:
         self.log = self.directory / "server.log"
         self.log.touch()
         self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.role, self.address, self.url = "serve", address, f"http://{address}:{self.port}"
         self.process = None
         # Linux ignores the limit on file locks, and every descendant inherits it however it detaches itself. So a
         # random value of it tells this server's processes from all others.
@@ -56,7 +56,7 @@ class Server:
         return self.process is not None and self.process.poll() is None
 
     def serve_command(self):
-        serve = [binary(), "serve", "--home", self.home, "--listen", f"127.0.0.1:{self.port}"]
+        serve = [binary(), self.role, "--home", self.home, "--listen", f"{self.address}:{self.port}"]
         return [shutil.which("prlimit"), f"--locks={self._mark}", *serve]
 
     def start(self, *arguments, env=None, within=None):
@@ -87,9 +87,9 @@ class Server:
         self.terminate()
         self.start()
 
-    def stop(self):
+    def stop(self, *launcher):
         """Runs `aenv stop`, which pauses the sandboxes and ends everything."""
-        command = [binary(), "stop", "--home", self.home]
+        command = [*launcher, binary(), "stop", "--home", self.home]
         with self.log.open("ab") as log, subprocess.Popen(command, stdout=log, stderr=log) as stopping:
             try:
                 # The server is our child, so its PID lingers until we collect it.

@@ -13,7 +13,7 @@ use std::{
 
 use aenv_api::link::{AGENT_PORT, GUEST_ADDRESS};
 use aenv_block::Paths;
-use aenv_catalog::{Catalog, Reference};
+use aenv_catalog::{Catalog, Database, Reference};
 use aenv_client::Agent;
 use aenv_net::Namespace;
 use aenv_node::Home;
@@ -147,7 +147,7 @@ impl Drop for Guest {
 /// A snapshot of the server's, and the means to read its blobs.
 pub async fn open(bed: &Testbed, name: &str) -> Result<(aenv_store::Manifest, aenv_block::Client)> {
     bed.settle().await?;
-    let catalog = Catalog::open(&Home::catalog_file(bed.home())).await?;
+    let catalog = Catalog::open(&Database::Sqlite(Home::catalog_file(bed.home()))).await?;
     let manifest = catalog.build(Reference::parse(name)).await?.context("the template is gone")?.snapshot.manifest;
     let locations = catalog.locations(&manifest.blobs().collect::<Vec<_>>()).await?;
     catalog.close().await;

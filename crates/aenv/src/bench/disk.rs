@@ -29,7 +29,7 @@ use super::{
 };
 use crate::{
     host,
-    server::{own_program, runtime, stop_on_signal},
+    process::{own_program, runtime, stop_on_signal},
 };
 
 const READERS: usize = 4;

@@ -15,7 +15,7 @@ use tempfile::TempDir;
 use uuid::Uuid;
 
 use super::report::Spread;
-use crate::server::own_program;
+use crate::process::own_program;
 
 pub const LAYERS: usize = 8;
 pub const SMALL: usize = PAGE as usize;

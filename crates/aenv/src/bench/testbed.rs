@@ -23,7 +23,7 @@ use tokio::process::Command;
 use super::{report::Report, timing::Timing};
 use crate::{
     host,
-    server::{own_program, stop_on_signal},
+    process::{own_program, stop_on_signal},
     settings::{Settings, SettingsArgs},
 };
 

@@ -5,6 +5,7 @@ mod build;
 mod exec;
 mod forward;
 mod key;
+pub mod node;
 mod pull;
 mod sandbox;
 mod session;
@@ -81,16 +82,16 @@ pub enum Command {
     Cache(store::Cache),
 }
 
-impl Command {
-    pub fn run(self) -> Result<ExitCode> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let result = runtime.block_on(self.dispatch());
-        // A write to a pipe that nobody reads must not hold up the exit.
-        runtime.shutdown_background();
-        result
-    }
+pub fn block_on(command: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(command);
+    // A write to a pipe that nobody reads must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}
 
-    async fn dispatch(self) -> Result<ExitCode> {
+impl Command {
+    pub async fn run(self) -> Result<ExitCode> {
         match self {
             Self::Auth(command) => command.run().await?,
             Self::Pull(command) => command.run().await?,

@@ -156,7 +156,7 @@ async fn fetch(copying: &Copying, pattern: &Pattern, origin: &Origin<'_>) -> Res
     match (origin, &copying.files) {
         (Origin::Uploads(uploads), Files::Upload(hash)) => {
             let missing = || Error::invalid("its files were not uploaded, or have expired; build it again");
-            sources.push(Source::new(uploads.find(hash)?.ok_or_else(missing)?, pattern.clone(), false));
+            sources.push(Source::new(uploads.fetch(hash).await?.ok_or_else(missing)?, pattern.clone(), false));
         }
         (Origin::Guest(donor), _) => {
             for path in find(donor, pattern).await? {

@@ -90,7 +90,8 @@ pub struct Builds {
 impl Builds {
     /// Ends the builds that an earlier server left unfinished, and starts clearing away what has expired.
     pub async fn open(services: Arc<Services>, limits: BuildLimits) -> Arc<Self> {
-        let uploads = Uploads::open(services.home.root().join("uploads"));
+        let shared = services.tenure.secret().map(|secret| (services.store.clone(), secret));
+        let uploads = Uploads::open(services.home.root().join("uploads"), shared);
         if let Err(error) = services.catalog.fail_jobs(None, &Reason { message: INTERRUPTED.into(), step: None }).await
         {
             tracing::error!("cannot end the unfinished builds: {error}");
@@ -110,10 +111,14 @@ impl Builds {
 
     async fn sweep(&self) -> Result<()> {
         let (catalog, now) = (&self.services.catalog, Timestamp::now());
+        self.uploads.expire(RETENTION).await?;
+        if catalog.is_shared() && !catalog.is_my_turn("builds", SWEEP_INTERVAL).await? {
+            return Ok(());
+        }
         catalog.fail_waiting_jobs(now - START_WITHIN, "its client never started it; build it again").await?;
         self.services.release(catalog.expire_jobs(now - RETENTION).await?);
         self.services.release(catalog.expire_steps(now - RETENTION).await?);
-        Ok(self.uploads.expire(RETENTION).await?)
+        self.uploads.expire_shared().await
     }
 
     /// Takes a job to a final status, whatever happens.
@@ -147,6 +152,7 @@ impl Builds {
             if let Some(released) = services.catalog.finish_job(&snapshot).await? {
                 services.release(released);
                 if let Ok((_, snapshot)) = services.find_build(&job.id.to_string()).await {
+                    services.note_warm(job.id.to_string());
                     Pool::stock(services, Stock::Loaded(snapshot));
                 }
             }

@@ -81,6 +81,14 @@ impl Admission {
         self.spare(self.start_cost)
     }
 
+    /// The bytes that starts could take without waiting.
+    pub fn available(&self) -> u64 {
+        let ledger = self.ledger.lock();
+        let reading = ledger.reading;
+        let available = reading.room.saturating_sub(reading.floor(Level::Tight) + reading.owed + ledger.promised);
+        if reading.disk_free < reading.disk_reserve || self.queued() > 0 { 0 } else { available }
+    }
+
     /// Room for a start, if there is some and nobody waits for it.
     pub fn try_admit(&self) -> Option<Ticket> {
         (self.queued() == 0).then(|| self.take_start()).flatten()
@@ -119,7 +127,7 @@ impl Admission {
         )
     }
 
-    fn refusal(&self) -> Error {
+    pub fn refusal(&self) -> Error {
         let Reading { limit, room, disk_free, disk_reserve, .. } = self.reading();
         let (cause, remedy) = match disk_free < disk_reserve {
             true => (format!("its disk has only {} MiB free", disk_free / MIB), "free some of it"),

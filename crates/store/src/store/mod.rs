@@ -1,7 +1,8 @@
-//! The store: a directory or an S3 bucket that holds `version`, `blobs/`, `roots/`, `pins/` and `sweeps/`.
+//! The store: a directory or an S3 bucket that holds `version`, `blobs/`, `roots/`, `pins/`, `sweeps/` and `files/`.
 
 mod claims;
 mod collect;
+mod files;
 mod roots;
 
 use std::ops::Range;

@@ -1,0 +1,56 @@
+//! Setting up this process for a role that runs for long.
+
+use std::{io, path::PathBuf};
+
+use anyhow::Result;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+/// This very binary, even after an upgrade has replaced its file.
+pub fn own_program() -> PathBuf {
+    PathBuf::from("/proc/self/exe")
+}
+
+pub fn init_logging() {
+    use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+    let ours = Targets::new().with_target("aenv", tracing::Level::INFO).with_default(tracing::Level::ERROR);
+    // A log that nobody reads any more must not end the process.
+    let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(io::stderr).log_internal_errors(false);
+    tracing_subscriber::registry().with(lines).with(ours).init();
+}
+
+/// Left alone, glibc keeps what a burst of uploads has freed, and a server never gets small again.
+pub fn return_freed_memory() {
+    // Each arena keeps up to the threshold for good, and by default there are eight for each CPU.
+    let arenas = std::thread::available_parallelism().map_or(2, |cpus| cpus.get().min(16) as i32);
+    for (setting, value) in
+        [(libc::M_MMAP_THRESHOLD, 2 << 20), (libc::M_TRIM_THRESHOLD, 2 << 20), (libc::M_ARENA_MAX, arenas)]
+    {
+        // SAFETY: it sets a number of the allocator's, under the allocator's lock.
+        unsafe { libc::mallopt(setting, value) };
+    }
+    std::thread::spawn(|| {
+        loop {
+            std::thread::sleep(std::time::Duration::from_secs(5));
+            // SAFETY: it gives back only pages that are free, under the allocator's locks.
+            unsafe { libc::malloc_trim(0) };
+        }
+    });
+}
+
+pub fn runtime() -> Result<tokio::runtime::Runtime> {
+    // Every sandbox takes about ten descriptors, and the block server inherits this too.
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
+    Ok(tokio::runtime::Runtime::new()?)
+}
+
+pub fn stop_on_signal() -> Result<CancellationToken> {
+    let stop = CancellationToken::new();
+    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
+        let (mut signal, stop) = (signal(kind)?, stop.clone());
+        tokio::spawn(async move { signal.recv().await.map(|()| stop.cancel()) });
+    }
+    Ok(stop)
+}

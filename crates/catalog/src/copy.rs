@@ -1,0 +1,67 @@
+//! Moving a single server's catalog into a cluster's database.
+
+use futures::TryStreamExt;
+use sqlx::{Column, Row, ValueRef, any::AnyRow};
+
+use crate::{Catalog, Error, Result, open::LOCAL, query::Value};
+
+/// Each comes after those that it refers to.
+const TABLES: [&str; 13] = [
+    "snapshots",
+    "snapshot_blobs",
+    "conversions",
+    "locations",
+    "unstored",
+    "templates",
+    "builds",
+    "tags",
+    "jobs",
+    "job_logs",
+    "cached_steps",
+    "sandboxes",
+    "api_keys",
+];
+/// Times the most columns, this is within what PostgreSQL takes as parameters.
+const BATCH: usize = 1000;
+
+impl Catalog {
+    /// Copies all of a SQLite catalog into this empty one, or nothing. What was its server's becomes `node`'s.
+    /// Returns the number of rows.
+    pub async fn copy_from(&self, source: &Self, node: &str) -> Result<usize> {
+        let (mut change, mut count) = (self.begin().await?, 0);
+        for table in TABLES {
+            // The key that a gateway was started with may be there, and gives way.
+            if table != "api_keys" && change.finds(sql!(format!("SELECT 1 FROM {table} LIMIT 1"))).await? {
+                return Err(Error::NotEmpty);
+            }
+            if table == "api_keys" {
+                change.run(sql!("DELETE FROM api_keys WHERE id = 'server'")).await?;
+            }
+            let mut batches = sql!(format!("SELECT * FROM {table}")).bound().fetch(&source.0.readers).try_chunks(BATCH);
+            while let Some(rows) = batches.try_next().await.map_err(|error| error.1)? {
+                let mut insert = sql!(format!("INSERT INTO {table} VALUES"));
+                for (index, row) in rows.iter().enumerate() {
+                    insert.push(if index == 0 { "" } else { "," }, []);
+                    insert = insert.list(values(row, node)?);
+                }
+                change.run(insert).await?;
+                count += rows.len();
+            }
+        }
+        change.commit().await.map(|_| count)
+    }
+}
+
+fn values(row: &AnyRow, node: &str) -> Result<Vec<Value>> {
+    let value = |(index, name): (usize, &str)| {
+        Ok(match row.try_get::<String, _>(index) {
+            // The only number that can be absent. PostgreSQL wants to know a null's type.
+            _ if row.try_get_raw(index)?.is_null() && name == "expires_at" => Value::Number(None),
+            _ if row.try_get_raw(index)?.is_null() => Value::Text(None),
+            Ok(text) if name == "node" && text == LOCAL => node.into(),
+            Ok(text) => (&text).into(),
+            Err(_) => row.try_get::<i64, _>(index)?.into(),
+        })
+    };
+    row.columns().iter().map(Column::name).enumerate().map(value).collect()
+}

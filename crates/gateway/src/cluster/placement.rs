@@ -1,0 +1,150 @@
+//! Which node gets a start. The cost does not depend on how many there are.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use aenv_catalog::Whereabouts;
+use aenv_store::{Manifest, manifest::Host};
+use parking_lot::Mutex;
+
+use super::view::{Peer, View};
+
+/// How many are sampled of the nodes that cache what is started, and of all nodes.
+const WARM_SAMPLES: usize = 3;
+const OTHER_SAMPLES: usize = 2;
+/// A node that caches it is preferred until it is this many times as full as one that does not, and this much more.
+const WARM_FACTOR: f64 = 1.25;
+const WARM_MARGIN: f64 = 0.02;
+/// What a start is taken to cost until its node reports: a part of its memory, but no less than a hypervisor.
+const MEMORY_DIVISOR: u64 = 8;
+const LEAST_COST: u64 = 32 << 20;
+
+/// What a start would like of its node.
+#[derive(Default)]
+pub struct Needs {
+    /// Where the memory that it restores was saved.
+    host: Option<Host>,
+    memory_bytes: u64,
+    /// The node that alone has its data, so that any other would wait for the upload.
+    holder: Option<String>,
+    /// Sorted.
+    warm: Mutex<Vec<String>>,
+}
+
+impl Needs {
+    pub fn new(manifest: Option<Manifest>, Whereabouts { holder, mut warm }: Whereabouts) -> Self {
+        warm.sort();
+        Self {
+            memory_bytes: manifest.as_ref().map_or(0, |manifest| u64::from(manifest.memory_mib) << 20),
+            host: manifest.and_then(|manifest| Some(manifest.memory?.host)),
+            holder,
+            warm: Mutex::new(warm),
+        }
+    }
+
+    pub fn warm(&self) -> Vec<String> {
+        self.warm.lock().clone()
+    }
+
+    pub fn is_cold(&self) -> bool {
+        self.holder.is_none() && self.warm.lock().is_empty()
+    }
+}
+
+/// Picks a ready node that is not `excluded`, and counts the start against it.
+pub fn place(view: &View, needs: &Needs, excluded: &[String]) -> Option<Arc<Peer>> {
+    let fits = |host: &Host| needs.host.as_ref().is_none_or(|origin| host.obstacle(origin).is_none());
+    // If none can restore the memory, any can say why, or boot the disk.
+    let any_fits = view.ready.iter().any(|(host, _)| fits(host));
+    let groups: Vec<_> =
+        view.ready.iter().filter(|(host, _)| !any_fits || fits(host)).map(|(_, peers)| peers).collect();
+    let all = || groups.iter().copied().flatten();
+    let is_allowed = |peer: &&Arc<Peer>| !excluded.iter().any(|id| id == peer.id());
+    let find =
+        |id: &String| view.live.get(id).filter(|peer| peer.is_ready() && (!any_fits || fits(&peer.member.report.host)));
+
+    let mut warm = needs.warm.lock();
+    let position = |warm: &[String], peer: &Peer| warm.binary_search_by(|id| id.as_str().cmp(peer.id()));
+    let cost = |peer: &Arc<Peer>| match position(&warm, peer) {
+        Ok(_) => peer.fullness(),
+        Err(_) => peer.fullness() * WARM_FACTOR + WARM_MARGIN,
+    };
+    let count = groups.iter().map(|peers| peers.len()).sum();
+    let sampled = sample(warm.len(), WARM_SAMPLES).filter_map(|index| find(&warm[index]));
+    let sampled = sampled.chain(sample(count, OTHER_SAMPLES).filter_map(|index| all().nth(index)));
+    let chosen = (needs.holder.as_ref().and_then(find).filter(is_allowed))
+        .or_else(|| sampled.filter(is_allowed).min_by(|one, other| cost(one).total_cmp(&cost(other))))
+        .or_else(|| all().find(is_allowed))?;
+
+    chosen.placed.fetch_add((needs.memory_bytes / MEMORY_DIVISOR).max(LEAST_COST), Relaxed);
+    if let Err(index) = position(&warm, chosen) {
+        warm.insert(index, chosen.id().to_owned());
+    }
+    Some(chosen.clone())
+}
+
+/// Random indices below `count`, or all of them if there are few.
+fn sample(count: usize, most: usize) -> impl Iterator<Item = usize> {
+    (0..count.min(most)).map(move |index| if count <= most { index } else { fastrand::usize(..count) })
+}
+
+#[cfg(test)]
+pub mod tests {
+    use aenv_api::node::NodeInfo;
+    use aenv_catalog::{Member, Report, Standing};
+
+    use super::*;
+
+    pub fn member(id: &str, engine: &str, available_gib: u64) -> Member {
+        let info = NodeInfo {
+            id: id.to_owned(),
+            limit_bytes: 100 << 30,
+            available_bytes: available_gib << 30,
+            ..NodeInfo::default()
+        };
+        let host = Host { engine: engine.to_owned(), ..Host::default() };
+        let report = Report { info, host, certificate: None, lease_seconds: 10 };
+        Member { id: id.to_owned(), standing: Standing::Live, epoch: 0, beats: 0, is_cordoned: false, report }
+    }
+
+    fn chosen(members: &[Member], needs: Needs, excluded: &[&str]) -> Option<String> {
+        let (view, excluded) =
+            (View::default().next(members.to_vec(), ""), Vec::from_iter(excluded.iter().map(|id| id.to_string())));
+        place(&view, &needs, &excluded).map(|peer| peer.id().to_owned())
+    }
+
+    fn cached_by(id: &str) -> Needs {
+        Needs::new(None, Whereabouts { holder: None, warm: vec![id.to_owned()] })
+    }
+
+    #[test]
+    fn a_cache_outweighs_some_free_memory_but_not_much() {
+        let members = |warm_free| [member("cold", "", 60), member("warm", "", warm_free)];
+        assert_eq!(chosen(&members(50), cached_by("warm"), &[]).unwrap(), "warm");
+        assert_eq!(chosen(&members(45), cached_by("warm"), &[]).unwrap(), "cold");
+        assert_eq!(chosen(&members(50), cached_by("warm"), &["warm"]).unwrap(), "cold");
+        assert_eq!(chosen(&members(50), cached_by("warm"), &["warm", "cold"]), None);
+    }
+
+    #[test]
+    fn only_a_ready_node_that_can_restore_the_memory_is_chosen() {
+        let mut members: Vec<_> = (0..50).map(|index| member(&index.to_string(), "qemu", 99)).collect();
+        members.push(Member { is_cordoned: true, ..member("draining", "firecracker", 99) });
+        members.push(Member { standing: Standing::Lost, ..member("lost", "firecracker", 99) });
+        members.push(member("fits", "firecracker", 1));
+        let needs = |engine: &str, warm| Needs { host: Some(member("", engine, 0).report.host), ..cached_by(warm) };
+        for warm in ["7", "draining", "lost"] {
+            assert_eq!(chosen(&members, needs("firecracker", warm), &[]).unwrap(), "fits");
+        }
+        assert!(chosen(&members, needs("emulated", "7"), &[]).is_some());
+    }
+
+    #[test]
+    fn a_burst_spreads_before_any_node_has_reported_it() {
+        fastrand::seed(1);
+        let view = View::default().next((0..20).map(|index| member(&index.to_string(), "", 90)).collect(), "");
+        let needs = Needs { memory_bytes: 1 << 30, ..cached_by("0") };
+        (0..10_000).for_each(|_| drop(place(&view, &needs, &[])));
+        let fullness: Vec<_> = view.ready_peers().map(|peer| peer.fullness()).collect();
+        assert!(fullness.iter().all(|fullness| (0.70..0.75).contains(fullness)), "{fullness:?}");
+    }
+}

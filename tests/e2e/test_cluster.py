@@ -1,0 +1,226 @@
+"""Two gateways and three nodes, on real PostgreSQL and S3 servers, driven by the E2B SDK."""
+
+import contextlib
+import os
+import random
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from e2b import Sandbox, Template
+
+from harness import MIB, PATIENCE, host, s3, wait_for
+from harness.cluster import CENTRE, KEY, LEASE, Cluster, Member, Postgres, bridge
+from harness.guest import ask_witness, background, create, run, start_witness
+from harness.server import assert_refused, binary
+
+pytestmark = pytest.mark.host_only
+
+
+@pytest.fixture(scope="module")
+def whole(supervise):
+    """The first node starts as a single server, with a template and a running sandbox."""
+    with contextlib.ExitStack() as stack:
+        directories = (stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")) for _ in range(2))
+        stack.enter_context(bridge())
+        database = stack.enter_context(Postgres(next(directories)))
+        store = stack.enter_context(s3.S3(Path(next(directories)), CENTRE)).environment
+        common = {"AENV_DATABASE": database.url, "AENV_POOL_SIZE": "0", "AENV_MEMORY_LIMIT": "4GiB"}
+        gateways = [stack.enter_context(supervise(Member("gateway", number, common))) for number in (10, 11)]
+        nodes = [stack.enter_context(supervise(Member("node", number, common | store))) for number in (20, 21, 22)]
+
+        first = nodes[0]
+        first.role = "serve"
+        first.start(AENV_DATABASE="", AENV_API_KEY=KEY)
+        first.cli("pull", f"docker-archive:{os.environ['AENV_TEST_IMAGE']}", "--name", "base", "--memory", "256")
+        cluster = Cluster(database, gateways, nodes)
+        sandbox = create(**first.sdk())
+        cluster.migrant = sandbox.sandbox_id, start_witness(sandbox)
+        first.terminate()
+        host(binary(), "migrate", "--home", first.home, "--database", database.url)
+        first.role = "node"
+
+        nodes[1].use_tls()
+        for member in (*nodes, *gateways):
+            member.start()
+        yield cluster
+
+
+@pytest.fixture
+def cluster(whole):
+    whole.wait_until_whole()
+    yield whole
+    for member in (*whole.nodes, *whole.gateways):
+        if not member.is_running:
+            member.start()
+    whole.gateways[0].kill_sandboxes()
+
+
+def through(gateway, sandbox_id):
+    return Sandbox.connect(sandbox_id, timeout=1, request_timeout=PATIENCE, **gateway.sdk())
+
+
+def started(cluster):
+    sandbox = create(**cluster.gateways[0].sdk())
+    return sandbox, start_witness(sandbox), cluster.node_of(sandbox)
+
+
+def wait_until_lost(gateway, sandbox):
+    wait_for(lambda: gateway.state(sandbox.sandbox_id) is None, "the lease to expire")
+    reply = gateway.api("GET", f"/sandboxes/{sandbox.sandbox_id}", 404).json()
+    assert reply["error_code"] == "sandbox_node_lost"
+    assert "aenv restore" in reply["message"]
+
+
+def test_a_single_server_has_moved_in_with_its_key_and_its_running_sandbox(cluster):
+    sandbox_id, secret = cluster.migrant
+    sandbox = through(cluster.gateways[1], sandbox_id)
+    assert (ask_witness(sandbox), cluster.node_of(sandbox)) == ((secret, 2), cluster.nodes[0])
+
+    # Too large to be kept for a second attempt.
+    contents = random.Random(1).randbytes(MIB)
+    sandbox.files.write("data", contents)
+    assert sandbox.files.read("data", format="bytes") == contents
+    assert cluster.gateways[0].request("GET", sandbox.download_url("data", use_signature_expiration=600)).content == contents
+    assert [entry["sandboxID"] for entry in cluster.gateways[0].json("top")["sandboxes"]] == [sandbox_id]
+    latest = cluster.gateways[0].api("GET", f"/sandboxes/metrics?sandbox_ids={sandbox_id},unknown", 200)
+    assert list(latest.json()["sandboxes"]) == [sandbox_id]
+
+
+def test_nodes_answer_only_gateways_and_gateways_share_their_keys(cluster):
+    one, other = cluster.gateways
+    for node in cluster.nodes:
+        assert "gateway" in node.api("GET", "/v2/sandboxes", 401).json()["message"]
+        node.api("GET", "/running", 401, headers={"aenv-peer": '{"token": ""}'})
+        assert node.request("GET", "/ready").status_code == 204
+    assert one.request("GET", "/usage", headers={"aenv-peer": "{}"}).status_code == 401
+    created = one.json("key", "create")
+    other.api("GET", "/usage", 200, headers={"X-API-Key": created["key"]})
+    one.cli("key", "revoke", created["id"])
+    wait_for(lambda: other.api("GET", "/usage", headers={"X-API-Key": created["key"]}).status_code == 401, "revocation")
+
+
+def test_a_node_with_another_store_is_refused(cluster, supervise):
+    with supervise(Member("node", 30, {"AENV_DATABASE": cluster.database.url})) as stranger:
+        with pytest.raises(AssertionError, match="exited"):
+            stranger.start()
+        assert "not the store that this cluster uses" in stranger.log.read_text()
+
+
+def test_a_template_built_on_one_node_starts_on_a_cold_one(cluster, tmp_path):
+    gateway = cluster.gateways[1]
+    (tmp_path / "input").write_text("uploaded")
+    template = Template(file_context_path=tmp_path).from_template("base").copy("input", "/input")
+    Template.build(template, "built", cpu_count=1, memory_mb=256, **gateway.sdk())
+    with cluster.drained(builder := cluster.node(cluster.database.value("SELECT node FROM jobs"))):
+        sandbox = create("built", **gateway.sdk())
+        assert run(sandbox, "cat /input") == "uploaded"
+        assert (node := cluster.node_of(sandbox)) != builder
+        assert gateway.api("GET", f"/cache?node={node.name}", 200).json()["fetchedBytes"] > MIB
+
+
+def test_a_sandbox_resumes_where_it_was_paused_or_else_elsewhere(cluster):
+    sandbox, secret, node = started(cluster)
+    sandbox.pause()
+    assert (ask_witness(sandbox.connect()), cluster.node_of(sandbox)) == ((secret, 2), node)
+    sandbox.pause()
+    with cluster.drained(node), ThreadPoolExecutor() as threads:
+        both = list(threads.map(through, cluster.gateways, [sandbox.sandbox_id] * 2))
+        assert [ask_witness(each) for each in both] == [(secret, 3), (secret, 4)]
+        assert cluster.node_of(sandbox) != node
+
+
+def test_a_drain_moves_running_sandboxes_with_their_memory_commands_and_deadlines(cluster):
+    gateway, (sandbox, secret, node) = cluster.gateways[1], started(cluster)
+    before = gateway.info(sandbox.sandbox_id)
+    with gateway.spawn("exec", sandbox.sandbox_id, "sh", "-c", "echo waiting; read line; echo $line; exit 7") as command:
+        assert command.stdout.readline() == "waiting\n"
+        with cluster.drained(node):
+            assert ask_witness(sandbox) == (secret, 2)
+            assert (second := cluster.node_of(sandbox)) != node
+            assert node.hypervisors() == []
+
+        second.terminate()
+        second.start(AENV_DRAIN_ON_STOP="true").terminate()
+        assert second.processes() == {}
+        # No request is needed to start it again.
+        wait_for(lambda: cluster.database.value("SELECT COUNT(*) FROM sandboxes WHERE state = 'running'") == "1", "it")
+        assert (command.communicate("finished\n", PATIENCE)[0], command.returncode) == ("finished\n", 7)
+    after = gateway.info(sandbox.sandbox_id)
+    assert (after | {"nodeID": None}, ask_witness(sandbox)) == (before | {"nodeID": None}, (secret, 3))
+
+
+def test_a_fork_spreads_and_a_repeated_request_makes_one_sandbox(cluster):
+    sandbox, secret, node = started(cluster)
+    children = sandbox.fork(count=5)
+    assert [cluster.node_of(child) == node for child in children] == [True] * 4 + [False]
+    assert [ask_witness(child) for child in children[3:]] == [(secret, 2)] * 2
+
+    def repeat(gateway):
+        return gateway.api("POST", "/v2/sandboxes", 201, {"Idempotency-Key": "once"}, json={}).json()["sandboxID"]
+
+    with ThreadPoolExecutor() as threads:
+        assert len(set(threads.map(repeat, cluster.gateways * 2))) == 1
+    assert len(cluster.gateways[1].json("ls")) == 7
+
+
+def test_a_killed_gateway_loses_nothing(cluster):
+    sandbox = create(**cluster.gateways[0].sdk())
+    command = background(sandbox, "until [ -e /tmp/go ]; do sleep 0.2; done; echo done")
+    cluster.gateways[0].crash()
+    sandbox = through(cluster.gateways[1], sandbox.sandbox_id)
+    run(sandbox, "touch /tmp/go")
+    assert sandbox.commands.connect(command.pid, timeout=PATIENCE).wait().stdout == "done\n"
+
+
+def test_a_killed_node_loses_only_what_ran_on_it(cluster):
+    gateway, (running, secret, node) = cluster.gateways[0], started(cluster)
+    (paused,) = running.fork()
+    paused.pause()
+    gateway.cli("store", "wait", running.create_snapshot().snapshot_id)
+    gateway.cli("store", "wait", paused.sandbox_id)
+    assert (ask_witness(running), cluster.node_of(paused)) == ((secret, 2), node)
+    node.lose_power()
+
+    assert gateway.api("POST", f"/sandboxes/{running.sandbox_id}/pause").status_code in (502, 503)
+    assert cluster.node_of(create(**gateway.sdk())) != node
+    wait_until_lost(gateway, running)
+    assert cluster.listed()[node.name]["status"] == "lost"
+    assert_refused(gateway.cli("node", "drain", "nobody", check=False), "not found")
+    assert ask_witness(paused.connect()) == (secret, 2)
+    gateway.cli("restore", running.sandbox_id)
+    assert ask_witness(running) == (secret, 2)
+
+
+def test_a_node_that_returns_from_a_partition_neither_serves_nor_overwrites(cluster):
+    gateway, (sandbox, secret, node) = cluster.gateways[0], started(cluster)
+    gateway.cli("store", "wait", sandbox.create_snapshot().snapshot_id)
+    other = through(cluster.gateways[1], sandbox.sandbox_id)
+    with node.partitioned():
+        assert ask_witness(other) == (secret, 2)
+        wait_until_lost(gateway, sandbox)
+        gateway.cli("restore", sandbox.sandbox_id)
+        assert [ask_witness(other), ask_witness(sandbox)] == [(secret, 2), (secret, 3)]
+        assert len(node.hypervisors()) == 1
+    wait_for(lambda: node.hypervisors() == [], "the stale guest to end")
+    cluster.wait_until_whole()
+    assert ask_witness(other) == (secret, 4)
+    assert cluster.node_of(sandbox) != node
+
+
+def test_sandboxes_and_their_traffic_outlast_the_database(cluster):
+    (sandbox, secret, node), unaware = started(cluster), cluster.gateways[1]
+    token = cluster.gateways[0].info(sandbox.sandbox_id)["envdAccessToken"]
+    cluster.database.stop()
+    try:
+        until = time.monotonic() + LEASE + 3
+        assert unaware.agent(sandbox.sandbox_id, token, "GET", "/health").status_code == 204
+        assert "database" in unaware.api("POST", "/v2/sandboxes", 503, json={}).json()["message"]
+        time.sleep(max(0, until - time.monotonic()))
+        assert ask_witness(sandbox) == (secret, 2)
+    finally:
+        cluster.database.start()
+    sandbox.pause()
+    assert (ask_witness(sandbox.connect()), cluster.node_of(sandbox)) == ((secret, 3), node)
