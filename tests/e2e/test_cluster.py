@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from e2b import Sandbox, Template
 
-from harness import MIB, PATIENCE, host, s3, wait_for
+from harness import LONG, MIB, PATIENCE, host, s3, wait_for
 from harness.cluster import CENTRE, KEY, LEASE, Cluster, Member, Postgres, bridge
 from harness.guest import ask_witness, background, create, run, start_witness
 from harness.server import assert_refused, binary
@@ -55,11 +55,12 @@ def cluster(whole):
     for member in (*whole.nodes, *whole.gateways):
         if not member.is_running:
             member.start()
+    whole.wait_until_whole()
     whole.gateways[0].kill_sandboxes()
 
 
 def through(gateway, sandbox_id):
-    return Sandbox.connect(sandbox_id, timeout=1, request_timeout=PATIENCE, **gateway.sdk())
+    return Sandbox.connect(sandbox_id, timeout=10 * PATIENCE, request_timeout=PATIENCE, **gateway.sdk())
 
 
 def started(cluster):
@@ -121,15 +122,35 @@ def test_a_template_built_on_one_node_starts_on_a_cold_one(cluster, tmp_path):
         assert gateway.api("GET", f"/cache?node={node.name}", 200).json()["fetchedBytes"] > MIB
 
 
+@pytest.mark.timeout(20 * PATIENCE)
 def test_a_sandbox_resumes_where_it_was_paused_or_else_elsewhere(cluster):
     sandbox, secret, node = started(cluster)
     sandbox.pause()
     assert (ask_witness(sandbox.connect()), cluster.node_of(sandbox)) == ((secret, 2), node)
-    sandbox.pause()
-    with cluster.drained(node), ThreadPoolExecutor() as threads:
-        both = list(threads.map(through, cluster.gateways, [sandbox.sandbox_id] * 2))
-        assert [ask_witness(each) for each in both] == [(secret, 3), (secret, 4)]
-        assert cluster.node_of(sandbox) != node
+    for cycle in range(50 if LONG else 1):
+        node = cluster.node_of(sandbox)
+        run(sandbox, f"echo {cycle} >>log")
+        sandbox.pause()
+        with cluster.drained(node), ThreadPoolExecutor() as threads:
+            both = list(threads.map(through, cluster.gateways, [sandbox.sandbox_id] * 2))
+            assert [ask_witness(each) for each in both] == [(secret, 3 + 2 * cycle), (secret, 4 + 2 * cycle)]
+            assert cluster.node_of(sandbox) != node
+        assert run(sandbox, "cat log").split() == [str(number) for number in range(cycle + 1)]
+
+
+def test_a_full_node_refuses_and_another_is_asked(cluster):
+    sandbox, secret, node = started(cluster)
+    (paused,) = sandbox.fork()
+    paused.pause()
+    run(sandbox, "yes | head -c 80M >/dev/shm/ballast; yes | head -c 60M >ballast")
+    node.terminate()
+    node.start(AENV_MEMORY_LIMIT="256MiB", AENV_RECLAIM="false")
+    try:
+        assert cluster.node_of(paused) == node
+        assert ask_witness(paused.connect()) == (secret, 2)
+        assert cluster.node_of(paused) != node
+    finally:
+        node.terminate()
 
 
 def test_a_drain_moves_running_sandboxes_with_their_memory_commands_and_deadlines(cluster):

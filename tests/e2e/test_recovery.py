@@ -91,6 +91,9 @@ class Trials:
         return lambda: self.server.api("POST", "/store/gc", json={"grace": 0})
 
     def build(self):
+        # The last command resumed the sandbox with the default timeout.
+        self.post("connect")
+
         def act():
             name = f"crashed-{len(self.marks)}"
             with contextlib.suppress(BuildException, httpx.HTTPError, ConnectionError):

@@ -173,6 +173,31 @@ def test_a_long_line_of_pauses_and_snapshots_loses_nothing_and_stays_shallow(ser
 
 
 @pytest.mark.long
+@pytest.mark.host_only
+def test_a_deep_image_is_neither_rewritten_nor_merged_by_pauses(server, registry):
+    parent = "debian"
+    for depth in range(100):
+        registry.layout.add(tag := f"deep{depth}", {f"layer{depth}": b"%d\n" % depth}, {}, parent)
+        parent = tag
+    registry.push(parent)
+    template = server.json("pull", registry.image(parent), "--name", "deep", "--memory", "256")
+    image = catalog.manifest(server, template["buildID"])["disk"]
+    assert image["image_layers"] > 100
+    sandbox = create("deep")
+    for cycle in range(20):
+        run(sandbox, f"echo {cycle} >>/log; sync")
+        sandbox.pause()
+        layers = catalog.manifest(server, server.snapshot_of(sandbox.sandbox_id))["disk"]["layers"]
+        shared, own = layers[: image["image_layers"]], layers[image["image_layers"] :]
+        assert shared == image["layers"][: image["image_layers"]]
+        assert len(own) <= 16
+        assert server.blob_size(own[-1]["id"]) < MIB
+        sandbox.connect()
+    assert run(sandbox, "cat /layer* /log | wc -l") == "120"
+    server.cli("template", "rm", "deep")
+
+
+@pytest.mark.long
 def test_a_guest_above_3_gib_keeps_both_of_its_memory_regions(server):
     created = server.api("POST", "/v2/sandboxes", 201, json={"templateID": "base", "memoryMB": 4096, "timeout": 3600})
     sandbox = Sandbox.connect(created.json()["sandboxID"])

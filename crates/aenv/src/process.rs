@@ -43,7 +43,8 @@ pub fn runtime() -> Result<tokio::runtime::Runtime> {
     // Every sandbox takes about ten descriptors, and the block server inherits this too.
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
-    Ok(tokio::runtime::Runtime::new()?)
+    // Unoptimised, a build's futures come near the usual 2 MiB.
+    Ok(tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(8 << 20).build()?)
 }
 
 pub fn stop_on_signal() -> Result<CancellationToken> {

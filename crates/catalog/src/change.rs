@@ -23,11 +23,11 @@ macro_rules! transact {
     ($catalog:expr, |$change:ident| $body:expr) => {{
         let mut attempts = 0;
         loop {
-            let attempt = $catalog.in_time(async {
+            let attempt = $catalog.in_time(Box::pin(async {
                 let mut $change = $catalog.begin().await?;
                 let value = $body;
                 Ok((value, $change.commit().await?))
-            });
+            }));
             match attempt.await {
                 Err(error) if error.is_worth_repeating(&mut attempts) => $crate::change::back_off(attempts).await,
                 result => break result,

@@ -67,7 +67,7 @@ impl Catalog {
             Ok(())
         };
         // Connections to a database that is cut off never end.
-        let _ = self.in_time(closing).await;
+        let _ = self.in_time(Box::pin(closing)).await;
     }
 }
 

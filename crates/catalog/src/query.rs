@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use futures::future::BoxFuture;
 use jiff::Timestamp;
 use serde::{Serialize, de::DeserializeOwned};
 use sqlx::{
@@ -131,8 +132,8 @@ impl Query {
 }
 
 impl Catalog {
-    /// Bounds the wait for a database across a network, which may never answer.
-    pub(crate) async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    /// Bounds the wait for a database across a network, which may never answer. The box keeps callers' futures small.
+    pub(crate) async fn in_time<T>(&self, work: BoxFuture<'_, Result<T>>) -> Result<T> {
         match self.is_shared() {
             true => tokio::time::timeout(ANSWER_WITHIN, work)
                 .await
@@ -142,7 +143,7 @@ impl Catalog {
     }
 
     pub(crate) async fn rows(&self, pool: &AnyPool, query: Query) -> Result<Vec<AnyRow>> {
-        self.in_time(async { Ok(query.bound().fetch_all(pool).await?) }).await
+        self.in_time(Box::pin(async { Ok(query.bound().fetch_all(pool).await?) })).await
     }
 
     pub(crate) async fn all<T>(&self, query: Query, read: fn(&AnyRow) -> Result<T>) -> Result<Vec<T>> {

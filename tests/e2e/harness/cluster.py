@@ -15,7 +15,7 @@ BRIDGE = "cluster0"
 # The bridge's own address, at which the database and the store are.
 CENTRE = "198.51.100.1"
 KEY = "e2b_" + "c1" * 20
-LEASE = 8
+LEASE = 10
 
 
 @contextlib.contextmanager

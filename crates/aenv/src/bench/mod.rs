@@ -3,6 +3,7 @@
 mod bare;
 mod burst;
 mod catalog;
+mod cluster;
 mod cold;
 mod convert;
 mod density;
@@ -16,6 +17,7 @@ mod pause;
 mod qcow2;
 mod report;
 mod sample;
+mod simulated;
 mod start;
 mod testbed;
 mod timing;
@@ -83,6 +85,13 @@ enum Benchmark {
         #[arg(long, default_value_t = 1_500_000, value_name = "COUNT")]
         templates: u32,
     },
+    /// A start through a separate gateway, and placement among simulated nodes
+    Cluster {
+        #[command(flatten)]
+        options: testbed::Options,
+        #[command(flatten)]
+        size: cluster::Options,
+    },
     /// Reading and writing layers, against a flat file
     Layers(sample::Options),
     /// I/O through a served disk, against qemu-storage-daemon
@@ -105,6 +114,7 @@ pub fn run(Arguments { benchmark, json, check }: Arguments) -> Result<ExitCode> 
         Benchmark::Catalog { options, templates } => {
             testbed::run(options, async |bed| catalog::catalog(bed, templates).await)
         }
+        Benchmark::Cluster { options, size } => testbed::run(options, async |bed| cluster::cluster(bed, size).await),
         Benchmark::Layers(options) => layers::layers(&options),
         Benchmark::Disk(options) => disk::disk(&options),
     }?;

@@ -27,7 +27,6 @@ use crate::{
     settings::{Settings, SettingsArgs},
 };
 
-const URL: &str = "http://127.0.0.1:8000";
 /// The template of 1 CPU and 512 MiB.
 pub const TEMPLATE: &str = "bench";
 
@@ -51,7 +50,8 @@ pub struct Testbed {
     pub samples: usize,
     pub image: PathBuf,
     pub http: reqwest::Client,
-    key: String,
+    pub url: &'static str,
+    pub key: String,
     hypervisor_binary: PathBuf,
 }
 
@@ -69,9 +69,10 @@ pub fn run(options: Options, benchmark: impl AsyncFnOnce(&Testbed) -> Result<Rep
     let home = tempfile::Builder::new().prefix("bench-").tempdir_in(&settings.home)?;
     std::os::unix::fs::symlink(guest, home.path().join("guest"))?;
     settings.home = home.path().to_owned();
-    let key = aenv_api::id::api_key();
+    let (key, url) = (aenv_api::id::api_key(), "http://127.0.0.1:8000");
     let bed = Testbed {
-        client: Client::new(URL, &key)?,
+        client: Client::new(url, &key)?,
+        url,
         hypervisor: Hypervisor::new(choice.engine, &choice.binary)?,
         settings,
         samples: options.samples.into(),
@@ -82,6 +83,9 @@ pub fn run(options: Options, benchmark: impl AsyncFnOnce(&Testbed) -> Result<Rep
     };
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let report = stop_on_signal()?.run_until_cancelled(benchmark(&bed)).await;
+        if let Some(second) = Some(bed.home().join("second")).filter(|home| home.exists()) {
+            succeed(bed.aenv("stop").arg("--force").env("AENV_HOME", second)).await?;
+        }
         bed.stop().await?;
         report.context("interrupted")?
     })
@@ -121,6 +125,24 @@ impl Testbed {
         &self.settings.home
     }
 
+    /// The same in a second home, for a server at `url`.
+    pub fn second(&self, url: &'static str) -> Result<Self> {
+        let home = self.home().join("second");
+        fs_err::create_dir(&home)?;
+        std::os::unix::fs::symlink(self.home().join("guest"), home.join("guest"))?;
+        Ok(Self {
+            client: Client::new(url, &self.key)?,
+            hypervisor: Hypervisor::new(self.hypervisor.engine(), &self.hypervisor_binary)?,
+            settings: Settings { home, ..self.settings.clone() },
+            samples: self.samples,
+            image: self.image.clone(),
+            http: self.http.clone(),
+            url,
+            key: self.key.clone(),
+            hypervisor_binary: self.hypervisor_binary.clone(),
+        })
+    }
+
     pub fn report(&self, benchmark: &'static str) -> Report {
         self.report_on(benchmark, "512 MiB")
     }
@@ -156,10 +178,10 @@ impl Testbed {
         eprintln!("Making a template of {memory_mib} MiB from {}", image.display());
         let mut pull = self.aenv("pull");
         pull.arg(format!("docker-archive:{}", image.display())).kill_on_drop(true);
-        succeed(pull.args(["--name", name, "--cpu", "1", "--memory", &memory_mib.to_string(), "--url", URL])).await
+        succeed(pull.args(["--name", name, "--cpu", "1", "--memory", &memory_mib.to_string(), "--url", self.url])).await
     }
 
-    fn aenv(&self, command: &str) -> Command {
+    pub fn aenv(&self, command: &str) -> Command {
         let (settings, mut aenv) = (&self.settings, Command::new(own_program()));
         aenv.arg0("aenv").arg(command).env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         aenv.env("AENV_HOME", self.home()).env("AENV_API_KEY", &self.key).stdin(Stdio::null()).process_group(0);
@@ -191,7 +213,7 @@ impl Testbed {
     pub async fn time_get(&self, path: &str) -> Result<f64> {
         let mut timing = Timing::start();
         self.http
-            .get(format!("{URL}{path}"))
+            .get(format!("{}{path}", self.url))
             .header(API_KEY_HEADER, &self.key)
             .send()
             .await?
@@ -215,7 +237,7 @@ impl Testbed {
     /// Makes a request, and adds its phases to `timing`.
     pub async fn post<T: DeserializeOwned>(&self, path: &str, body: Value, timing: &mut Timing) -> Result<T> {
         let response =
-            self.http.post(format!("{URL}{path}")).header(API_KEY_HEADER, &self.key).json(&body).send().await?;
+            self.http.post(format!("{}{path}", self.url)).header(API_KEY_HEADER, &self.key).json(&body).send().await?;
         let (status, phases) = (response.status(), response.headers().get("server-timing").cloned());
         let body = response.text().await?;
         timing.mark_request(phases.as_ref().and_then(|phases| phases.to_str().ok()).unwrap_or_default());

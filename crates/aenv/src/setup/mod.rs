@@ -28,10 +28,10 @@ pub fn run(settings: &Settings) -> Result<ExitCode> {
     ensure!(cfg!(target_arch = "x86_64"), "aenv runs sandboxes on x86-64 hosts only");
     let home = &settings.home;
     let needs_guest = installed_release(home).is_none();
-    let needs_firecracker = matches!(settings.hypervisor, HypervisorChoice::Auto | HypervisorChoice::Firecracker)
-        && settings.firecracker.is_none()
-        && !host::installed_firecracker(home).is_file()
-        && host::check_kvm(settings).is_ok();
+    // Asked for by name, it may be for another host, as when an image is built.
+    let uses_firecracker = settings.hypervisor == HypervisorChoice::Firecracker
+        || settings.hypervisor == HypervisorChoice::Auto && host::check_kvm(settings).is_ok();
+    let needs_firecracker = uses_firecracker && settings.firecracker.is_none() && !host::installed_firecracker(home).is_file();
 
     if needs_guest || needs_firecracker {
         let created: Vec<&Path> = home.ancestors().take_while(|directory| !directory.exists()).collect();

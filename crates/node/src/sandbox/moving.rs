@@ -19,6 +19,10 @@ impl Sandbox {
 
     /// Fails if another node has the sandbox.
     pub async fn claim(&mut self) -> Result<()> {
+        // A request that waited while the sandbox left must follow it, and not fetch it back.
+        if !self.is_ours() && self.record.is_moving && self.services.tenure.is_draining() {
+            return Err(Error::moved(&self.record.id));
+        }
         // Nothing is written about one that is over for good.
         if !self.is_ours() && self.record.state.snapshot().is_some() {
             let claimed = self.services.catalog.claim(&self.record.id).await?;

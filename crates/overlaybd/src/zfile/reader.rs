@@ -95,7 +95,7 @@ impl Reader {
             };
         }
         let length = match self.options.codec {
-            Codec::Lz4 => lz4_flex::block::decompress_into(stored, out).ok(),
+            Codec::Lz4 => lz4::block::decompress_to_buffer(stored, Some(out.len() as i32), out).ok(),
             Codec::Zstd => zstd.decompress_to_buffer(stored, out).ok(),
         };
         if length != Some(out.len()) {

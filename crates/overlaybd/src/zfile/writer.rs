@@ -37,7 +37,7 @@ pub fn compress(source: &dyn ReadAt, out: impl Write, options: Options) -> io::R
     read_pieces(source, 0..size, |piece| {
         piece.chunks(block_size).try_for_each(|block| {
             let mut length = match options.codec {
-                Codec::Lz4 => lz4_flex::block::compress_into(block, &mut stored).map_err(io::Error::other)?,
+                Codec::Lz4 => lz4::block::compress_to_buffer(block, None, false, &mut stored)?,
                 Codec::Zstd => zstd.compress_to_buffer(block, &mut stored[..])?,
             };
             if options.checksums {

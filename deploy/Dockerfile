@@ -1,0 +1,25 @@
+# The one image of every role. Its context is a directory that holds the binary:
+#
+#   cargo build --release -p aenv
+#   docker build -t aenv -f deploy/Dockerfile target/release
+#
+# The base is a Debian or Ubuntu whose glibc is no older than that of the machine that built the binary.
+ARG BASE=debian:trixie-slim
+FROM ${BASE}
+USER root
+WORKDIR /
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        ca-certificates debian-archive-keyring e2fsprogs iproute2 kmod nftables qemu-system-x86 tini xz-utils \
+    && rm -rf /var/lib/apt/lists/*
+COPY aenv /usr/local/bin/aenv
+
+# The guest kernel and Firecracker are in the image, so a node downloads nothing. `emulated` leaves Firecracker out.
+ARG HYPERVISOR=firecracker
+RUN aenv setup --home /usr/share/aenv --hypervisor "$HYPERVISOR" && chmod -R a+rX /usr/share/aenv
+ENV AENV_HOME=/var/lib/aenv AENV_LISTEN=0.0.0.0:8000 AENV_FIRECRACKER=/usr/share/aenv/bin/firecracker
+EXPOSE 8000
+
+# tini collects the processes that outlive their parents.
+ENTRYPOINT ["tini", "--", "sh", "-ec", "case $1 in serve | node | doctor) mkdir -p \"$AENV_HOME\"; [ -e \"$AENV_HOME/guest\" ] || ln -s /usr/share/aenv/guest \"$AENV_HOME\" ;; esac; exec aenv \"$@\"", "aenv"]
+CMD ["serve"]
