@@ -18,7 +18,8 @@ macro_rules! on_both {
     };
     ($database:ident: $($test:ident)*) => {
         mod $database {$(
-                        async fn $test() {
+            #[tokio::test]
+            async fn $test() {
                 super::$test(&super::Empty::$database().await).await;
             }
         )*}
