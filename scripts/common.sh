@@ -42,8 +42,9 @@ install_packages() {
 }
 
 # What `aenv setup` and `aenv serve` run.
+runtime_packages=(ca-certificates debian-archive-keyring e2fsprogs iproute2 kmod nftables qemu-system-x86 xz-utils)
 install_runtime_packages() {
-    install_packages ca-certificates debian-archive-keyring e2fsprogs iproute2 kmod nftables qemu-system-x86 xz-utils
+    install_packages "${runtime_packages[@]}"
 }
 
 # What `cargo build` needs.

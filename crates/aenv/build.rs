@@ -9,6 +9,9 @@ use std::{
 const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 fn main() {
+    if env::var_os("CARGO_FEATURE_SERVER").is_none() {
+        return;
+    }
     for input in ["../guest", "../api", "../archive", "../../Cargo.lock"] {
         println!("cargo::rerun-if-changed={input}");
     }

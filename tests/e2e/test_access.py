@@ -12,6 +12,15 @@ from harness.guest import create, run
 from harness.server import assert_refused
 
 CRATES = Path(__file__).parents[2] / "crates"
+# The console's files hold no data, and an upload's URL carries a ticket in place of the key.
+KEYLESS = {
+    "/health": 204,
+    "/ready": 204,
+    "/console": 308,
+    "/console/": 200,
+    "/console/{file}": 404,
+    "/uploads/{hash}": 403,
+}
 
 
 def found(pattern, files):
@@ -20,16 +29,21 @@ def found(pattern, files):
 
 @pytest.mark.host_only
 def test_every_route_refuses_no_key_a_wrong_key_and_another_sandboxes_token(server, sandbox):
-    """The routes are read from the source, so that a new one cannot be left out."""
+    """The routes are read from the OpenAPI document and the source, so that a new one cannot be left out."""
     other = server.api("POST", "/v2/sandboxes", 201, json={}).json()["envdAccessToken"]
-    routes = [*found(r'\.route\("([^"]+)"', "gateway/src/*.rs"), "/volumes", "/secrets", "/no/such/route"]
+    routes = [
+        *found(r'\.route\(\s*"([^"]+)"', "gateway/src/**/*.rs"),
+        *server.api("GET", "/openapi.json").json()["paths"],
+        "/volumes",
+        "/secrets",
+        "/no/such/route",
+    ]
     assert len(routes) > 45
     for route in routes:
         path = re.sub(r"{.*?}", "base", route.replace("{id}", sandbox.sandbox_id))
         for method in ("GET", "POST", "PUT", "DELETE"):
             for headers in ({}, {"X-API-Key": "e2b_" + "0" * 40}, {"X-API-Key": other, "X-Access-Token": other}):
-                # An upload's URL carries a ticket in place of the key.
-                expected = {"/health": (204, 405), "/uploads/{hash}": (403, 405)}.get(route, (401,))
+                expected = (KEYLESS[route], 405) if route in KEYLESS else (401,)
                 assert server.request(method, path, headers=headers).status_code in expected, (method, route)
 
     paths = found(r'pub const \w+: &str = "(/[^"]+)"', "api/src/**/*.rs")

@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 
 import pytest
 
-from harness import PATIENCE, free_port
+from harness import PATIENCE, free_port, host
 from harness.server import assert_refused, binary
 from harness.terminal import Terminal
 
@@ -48,6 +48,37 @@ def test_delete_goes_on_after_a_failure(server):
     assert_refused(server.cli("delete", first, "0absent", second, check=False), "0absent", "aenv list")
     assert_refused(server.cli("delete", "", check=False), "empty")
     assert [entry["sandboxID"] for entry in server.json("list")] == [kept]
+
+
+def test_labels_select_what_is_listed_and_deleted(server, static):
+    chosen, kept = (server.start_sandbox(static, "--metadata", f"a b={value}") for value in ("50% & +", "50"))
+    assert [entry["sandboxID"] for entry in server.json("ls", "--metadata", "a b=50% & +")] == [chosen]
+    server.cli("rm", "--metadata", "a b=50% & +")
+    assert [entry["sandboxID"] for entry in server.json("ls")] == [kept]
+
+    assert server.json("inspect", kept[:6]) == server.info(kept)
+    assert server.info(kept)["envdAccessToken"] not in server.cli("inspect", kept, "-o", "table").stdout
+    assert "deleted" in server.json("logs", chosen)[-1]["message"]
+    assert server.api("GET", "/sandboxes-ended?limit=1", 200).json()[0]["sandboxID"] == chosen
+
+
+def test_run_leaves_no_sandbox(server):
+    result = server.cli("run", "base", "-e", "A=b", "--", "sh", "-c", "cat; echo $A; exit 3", stdin="in\n", check=False)
+    assert (result.returncode, result.stdout) == (3, "in\nb\n")
+    assert server.cli("run", "base", "--", "absent", check=False).returncode == 127
+    assert server.json("ls") == []
+
+
+def test_run_boots_an_image_of_docker_hub_from_the_mirror(new_server, registry):
+    server = new_server.start("--registry-mirror", registry.address)
+    assert server.cli("run", "--memory", "256", "e2e/static", "--", "/cat", stdin="mirrored").stdout == "mirrored"
+    assert_refused(server.cli("run", "e2e/absent", "--", "true", check=False), "absent")
+
+
+def test_bash_completes_commands():
+    script = 'source <("$0" completions bash); COMP_WORDS=(aenv snapshot cr) COMP_CWORD=2; '
+    script += "_aenv aenv cr snapshot; echo $COMPREPLY"
+    assert host("bash", "-c", script, binary()) == "create\n"
 
 
 def test_an_ambiguous_prefix_lists_its_matches(server, static):

@@ -84,7 +84,10 @@ def test_a_single_server_has_moved_in_with_its_key_and_its_running_sandbox(clust
     contents = random.Random(1).randbytes(MIB)
     sandbox.files.write("data", contents)
     assert sandbox.files.read("data", format="bytes") == contents
-    assert cluster.gateways[0].request("GET", sandbox.download_url("data", use_signature_expiration=600)).content == contents
+    assert (
+        cluster.gateways[0].request("GET", sandbox.download_url("data", use_signature_expiration=600)).content
+        == contents
+    )
     assert [entry["sandboxID"] for entry in cluster.gateways[0].json("top")["sandboxes"]] == [sandbox_id]
     latest = cluster.gateways[0].api("GET", f"/sandboxes/metrics?sandbox_ids={sandbox_id},unknown", 200)
     assert list(latest.json()["sandboxes"]) == [sandbox_id]
@@ -96,6 +99,9 @@ def test_nodes_answer_only_gateways_and_gateways_share_their_keys(cluster):
         assert "gateway" in node.api("GET", "/v2/sandboxes", 401).json()["message"]
         node.api("GET", "/running", 401, headers={"aenv-peer": '{"token": ""}'})
         assert node.request("GET", "/ready").status_code == 204
+        assert node.request("GET", "/metrics").status_code == 401
+        assert "aenv_has_lease 1" in node.api("GET", "/metrics", 200).text
+    assert 'aenv_nodes{status="ready"} 3' in one.api("GET", "/metrics", 200).text
     assert one.request("GET", "/usage", headers={"aenv-peer": "{}"}).status_code == 401
     created = one.json("key", "create")
     other.api("GET", "/usage", 200, headers={"X-API-Key": created["key"]})
@@ -156,11 +162,14 @@ def test_a_full_node_refuses_and_another_is_asked(cluster):
 def test_a_drain_moves_running_sandboxes_with_their_memory_commands_and_deadlines(cluster):
     gateway, (sandbox, secret, node) = cluster.gateways[1], started(cluster)
     before = gateway.info(sandbox.sandbox_id)
-    with gateway.spawn("exec", sandbox.sandbox_id, "sh", "-c", "echo waiting; read line; echo $line; exit 7") as command:
+    with gateway.spawn(
+        "exec", sandbox.sandbox_id, "sh", "-c", "echo waiting; read line; echo $line; exit 7"
+    ) as command:
         assert command.stdout.readline() == "waiting\n"
         with cluster.drained(node):
             assert ask_witness(sandbox) == (secret, 2)
-            assert (second := cluster.node_of(sandbox)) != node
+            second = cluster.node_of(sandbox)
+            assert second != node
             assert node.hypervisors() == []
 
         second.terminate()

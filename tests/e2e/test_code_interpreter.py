@@ -1,6 +1,7 @@
 """The default templates, made by their documented command, and E2B's code interpreter SDK on one of them."""
 
 import base64
+import os
 import subprocess
 import threading
 from pathlib import Path
@@ -16,9 +17,9 @@ pytestmark = pytest.mark.host_only
 
 
 def make_template(server, name, *options):
-    script = Path(__file__).parents[2] / "scripts/template"
-    environment = server.environment(AENV_BINARY=binary())
-    subprocess.run([script, name, *options], env=environment, timeout=10 * PATIENCE, check=True)
+    command = [binary(), "template", "default", name, *options]
+    images = Path(os.environ["AENV_TEST_IMAGE"]).with_name("images")
+    subprocess.run(command, env=server.environment(AENV_IMAGES=images), timeout=10 * PATIENCE, check=True)
 
 
 def create(**options):

@@ -14,13 +14,13 @@ import pytest
 
 from harness import PATIENCE, free_port, host, wait_for
 from harness.cluster import KEY, Postgres
+from harness.containers import PODMAN, container
 from harness.guest import ask_witness, create, start_witness
 from harness.server import binary
 
 pytestmark = [pytest.mark.host_only, pytest.mark.long]
 
 CHECKOUT = Path(__file__).parents[2]
-PODMAN = CHECKOUT / "scripts/podman"
 CHART = CHECKOUT / "deploy/chart"
 # Punctuation must stay text on its way through the chart.
 DATABASE = "postgres://aenv:a%22b:{c}#'@database/aenv"
@@ -33,20 +33,6 @@ def require(*programs):
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
 
 
-@contextlib.contextmanager
-def container(role, *options, **settings):
-    """Runs the image in this test's network, and gives its ID."""
-    variables = [f"--env=AENV_{name.upper()}={value}" for name, value in settings.items()]
-    limits = ["--ulimit=nofile=4096:4096", "--ulimit=nproc=4096:4096"]
-    run = ["run", "--detach", "--pull=never", "--network=host", *limits, *variables, *options]
-    name = host(PODMAN, *run, "localhost/aenv-test", role).strip()
-    try:
-        yield name
-    finally:
-        print(subprocess.run([PODMAN, "logs", name], capture_output=True, text=True, check=False).stderr)
-        host(PODMAN, "rm", "--force", "--time=0", name)
-
-
 def test_the_image_runs_a_sandbox_that_outlasts_its_container():
     url = f"http://127.0.0.1:{free_port()}"
 
@@ -57,13 +43,28 @@ def test_the_image_runs_a_sandbox_that_outlasts_its_container():
         data, home = (stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")) for _ in range(2))
         database = stack.enter_context(Postgres(data, "127.0.0.1")).url
         unprivileged = ("--user=65534", "--read-only", "--cap-drop=ALL")
-        gateway = container("gateway", *unprivileged, database=database, api_key=KEY, listen=url.removeprefix("http://"))
+        gateway = container(
+            "aenv-test", "gateway", *unprivileged, database=database, api_key=KEY, listen=url.removeprefix("http://")
+        )
         stack.enter_context(gateway)
 
         def node():
-            pod = ("--privileged", f"--volume={home}:/var/lib/aenv", "--volume=/dev:/dev", "--env=KUBERNETES_SERVICE_HOST=")
+            pod = (
+                "--privileged",
+                f"--volume={home}:/var/lib/aenv",
+                "--volume=/dev:/dev",
+                "--env=KUBERNETES_SERVICE_HOST=",
+            )
             listen = f"0.0.0.0:{free_port()}"
-            return container("node", *pod, database=database, hypervisor="emulated", advertise="127.0.0.1", listen=listen)
+            return container(
+                "aenv-test",
+                "node",
+                *pod,
+                database=database,
+                hypervisor="emulated",
+                advertise="127.0.0.1",
+                listen=listen,
+            )
 
         with node() as first:
             wait_for(lambda: b'"ready"' in aenv("node", "list").stdout, "the node to join")
@@ -83,7 +84,9 @@ def test_the_image_runs_a_sandbox_that_outlasts_its_container():
 def test_the_compose_file_is_valid_and_asks_for_its_secrets():
     require("docker-compose")
     command = ["docker-compose", "--file", CHECKOUT / "deploy/compose.yaml", "config", "--format=json"]
-    services = json.loads(host(*command, env=os.environ | {"AENV_API_KEY": KEY, "AENV_PASSWORD": "password"}))["services"]
+    services = json.loads(host(*command, env=os.environ | {"AENV_API_KEY": KEY, "AENV_PASSWORD": "password"}))[
+        "services"
+    ]
     assert sorted(services) == ["database", "gateway", "node1", "node2", "store"]
     assert len({services[name]["environment"]["AENV_DATABASE"] for name in ("gateway", "node1", "node2")}) == 1
     assert "choose a" in subprocess.run(command, capture_output=True, text=True, check=False).stderr
@@ -112,7 +115,9 @@ def kubernetes(tmp_path):
 
     def is_ready():
         with contextlib.suppress(httpx.TransportError):
-            return httpx.get(f"{cluster['server']}/readyz", headers={"Authorization": "Bearer token"}, verify=False).is_success
+            return httpx.get(
+                f"{cluster['server']}/readyz", headers={"Authorization": "Bearer token"}, verify=False
+            ).is_success
         return False
 
     with (tmp_path / "log").open("wb") as log:
@@ -131,11 +136,15 @@ def test_the_chart_installs_and_upgrades(kubernetes):
         return host("helm", *arguments, CHART, "--values=-", input=json.dumps(VALUES | values), env=kubernetes)
 
     def objects():
-        listed = host("kubectl", "get", "deploy,ds,svc,pdb,secret", "-l", "app.kubernetes.io/name=aenv", "-o=json", env=kubernetes)
+        listed = host(
+            "kubectl", "get", "deploy,ds,svc,pdb,secret", "-l", "app.kubernetes.io/name=aenv", "-o=json", env=kubernetes
+        )
         return {f"{item['kind']} {item['metadata']['name']}": item for item in json.loads(listed)["items"]}
 
     helm("lint", "--strict")
-    refusal = subprocess.run(["helm", "install", "a", CHART], capture_output=True, text=True, env=kubernetes, check=False)
+    refusal = subprocess.run(
+        ["helm", "install", "a", CHART], capture_output=True, text=True, env=kubernetes, check=False
+    )
     assert "set " in refusal.stderr
     helm("install", "a")
     first = objects()

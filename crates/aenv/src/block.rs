@@ -23,7 +23,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { run, local, worker, takeover }: Arguments) -> Result<ExitCode> {
-    init_logging();
+    init_logging(Default::default());
     return_freed_memory();
     let paths = aenv_block::Paths { run, local };
     if worker {

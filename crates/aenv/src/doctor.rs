@@ -115,10 +115,14 @@ fn host_kernel(release: &str) -> Finding {
 }
 
 fn kvm(settings: &Settings) -> Finding {
-    match (host::check_kvm(settings), host::is_pvm()) {
+    match (host::check_kvm(settings), aenv_vm::is_pvm(Path::new("/"))) {
         (Ok(()), false) => (Status::Ok, "/dev/kvm is usable".into()),
         (Ok(()), true) => (Status::Ok, "/dev/kvm is PVM, and the guest kernel is built for it".into()),
-        (Err(reason), true) => (Status::Warning, format!("{reason:#}; name one, or use a host with ordinary KVM")),
+        (Err(reason), true) => {
+            let mend =
+                "name one, and in AENV_FIRECRACKER a Firecracker with PVM support, both for this host's PVM version";
+            (Status::Warning, format!("{reason:#}; {mend}"))
+        }
         (Err(reason), false) => {
             let mend = "as root, enable virtualization (nested, in a VM) and run `modprobe kvm_intel` or `kvm_amd`";
             (Status::Warning, format!("{reason:#}; {mend}"))

@@ -46,11 +46,6 @@ pub fn check_kvm(settings: &Settings) -> Result<()> {
     check_kvm_under(Path::new("/"), settings.kernel.as_deref())
 }
 
-/// Whether `/dev/kvm` is PVM, which runs only guest kernels built for it.
-pub fn is_pvm() -> bool {
-    has_module(Path::new("/"), PVM_MODULES)
-}
-
 /// Where `aenv setup` puts Firecracker.
 pub fn installed_firecracker(home: &Path) -> PathBuf {
     home.join("bin/firecracker")
@@ -105,23 +100,18 @@ fn firecracker(settings: &Settings) -> Result<PathBuf> {
     }
 }
 
-const PVM_MODULES: [&str; 2] = ["kvm_pvm", "pvm"];
-
-fn has_module(root: &Path, names: [&str; 2]) -> bool {
-    names.iter().any(|name| root.join("sys/module").join(name).exists())
-}
-
 /// An ordinary guest on PVM can bring the host down, so the device is opened only once its back end is known.
 fn check_kvm_under(root: &Path, kernel: Option<&Path>) -> Result<()> {
     let device = root.join("dev/kvm");
     ensure!(device.exists(), "this host has no /dev/kvm");
-    if has_module(root, PVM_MODULES) {
+    if aenv_vm::is_pvm(root) {
         ensure!(
             kernel.is_some_and(is_pvm_guest),
             "/dev/kvm is PVM, and AENV_KERNEL names no kernel whose embedded configuration has CONFIG_PVM_GUEST=y"
         );
     } else {
-        ensure!(has_module(root, ["kvm_intel", "kvm_amd"]), "/sys/module shows neither kvm_intel nor kvm_amd");
+        let is_known = ["kvm_intel", "kvm_amd"].iter().any(|name| root.join("sys/module").join(name).exists());
+        ensure!(is_known, "/sys/module shows neither kvm_intel nor kvm_amd");
     }
     OpenOptions::new().read(true).write(true).open(device).context("/dev/kvm cannot be opened")?;
     Ok(())
@@ -173,7 +163,7 @@ mod tests {
 
     #[test]
     fn pvm_needs_a_kernel_built_for_it() {
-        for module in PVM_MODULES {
+        for module in ["kvm_pvm", "pvm"] {
             let root = host(&[module, "kvm_intel"]);
             let root = root.path();
             let refused =

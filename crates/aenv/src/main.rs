@@ -1,27 +1,48 @@
-//! The `aenv` command: the client, and every server role.
+//! The `aenv` command: the client and, with the feature `server`, every server role.
 
+#[cfg(feature = "server")]
 mod bench;
+#[cfg(feature = "server")]
 mod block;
 mod cli;
+#[cfg(feature = "server")]
 mod convert;
+#[cfg(feature = "server")]
 mod doctor;
+#[cfg(feature = "server")]
 mod host;
+#[cfg(feature = "server")]
+mod host_commands;
+#[cfg(feature = "server")]
 mod layer;
+#[cfg(feature = "server")]
 mod migrate;
 mod output;
+#[cfg(feature = "server")]
 mod process;
+#[cfg(all(test, feature = "server"))]
+mod reference;
+#[cfg(feature = "server")]
 mod server;
+#[cfg(feature = "server")]
 mod settings;
+#[cfg(feature = "server")]
 mod setup;
+#[cfg(feature = "server")]
 mod stop;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+
+const EXAMPLE: &str = "To begin:
+  aenv auth
+  aenv pull ubuntu:22.04 --name ubuntu
+  aenv start ubuntu";
 
 /// Sandboxes for AI agents: microVMs made from OCI images.
 #[derive(Parser)]
-#[command(name = "aenv", version)]
+#[command(name = "aenv", version, after_help = EXAMPLE)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -30,41 +51,20 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     #[command(flatten)]
-    Client(cli::Command),
-    /// Run the server: the API, and sandboxes on this host
-    Serve(settings::SettingsArgs),
-    /// Run a cluster's API, which keeps no state
-    Gateway(settings::SettingsArgs),
-    /// Run a cluster's sandboxes on this host, or list and drain its nodes
-    #[command(args_conflicts_with_subcommands = true)]
-    Node {
-        #[command(subcommand)]
-        command: Option<cli::node::Command>,
-        #[command(flatten)]
-        settings: settings::SettingsArgs,
-    },
-    /// Move a single server's catalog into a cluster's database
-    Migrate(settings::SettingsArgs),
-    /// Pause the running sandboxes, and end everything that belongs to a home
-    Stop(stop::StopArgs),
-    /// Measure speed against the targets
-    Bench(bench::Arguments),
-    /// Look into overlaybd layer files
+    Client(Box<cli::Command>),
+    #[cfg(feature = "server")]
+    #[command(flatten)]
+    Host(Box<host_commands::Command>),
+    /// List and drain a cluster's nodes
+    #[cfg(not(feature = "server"))]
     #[command(subcommand)]
-    Layer(layer::Command),
-    /// Get the guest kernel, and Firecracker where KVM is usable
-    Setup(settings::SettingsArgs),
-    /// Say what this host offers and how to mend what is missing
-    Doctor {
-        #[command(flatten)]
-        settings: settings::SettingsArgs,
-        #[command(flatten)]
-        output: output::Output,
+    Node(cli::node::Command),
+    /// Print the script that completes commands in a shell
+    #[command(after_help = "Examples:\n  source <(aenv completions bash)")]
+    Completions {
+        /// The shell that is to read it
+        shell: clap_complete::Shell,
     },
-    #[command(hide = true)]
-    ConvertLayer(convert::Arguments),
-    #[command(hide = true)]
-    BlockServer(block::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -77,17 +77,14 @@ fn main() -> ExitCode {
 fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Client(command) => cli::block_on(command.run()),
-        Command::Serve(settings) => server::serve(settings.resolve()?),
-        Command::Gateway(settings) => server::gateway(settings.resolve()?),
-        Command::Node { command: Some(command), .. } => cli::block_on(command.run()),
-        Command::Node { command: None, settings } => server::node(settings.resolve()?),
-        Command::Migrate(settings) => migrate::run(&settings.resolve()?),
-        Command::Stop(arguments) => stop::stop(arguments),
-        Command::BlockServer(arguments) => block::run(arguments),
-        Command::Bench(arguments) => bench::run(arguments),
-        Command::Layer(command) => layer::run(command),
-        Command::ConvertLayer(arguments) => Ok(convert::run(arguments)),
-        Command::Setup(settings) => setup::run(&settings.resolve()?),
-        Command::Doctor { settings, output } => doctor::run(&settings.resolve()?, output),
+        #[cfg(feature = "server")]
+        Command::Host(command) => command.run(),
+        #[cfg(not(feature = "server"))]
+        Command::Node(command) => cli::block_on(command.run()),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "aenv", &mut script);
+            output::print_line(&String::from_utf8_lossy(&script)).map(|()| ExitCode::SUCCESS)
+        }
     }
 }

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     host,
-    process::{init_logging, own_program, return_freed_memory, runtime, stop_on_signal},
+    process::{init_logging, own_program, return_freed_memory, runtime, stop_on_signal, tell_systemd_ready},
     settings::Settings,
 };
 
@@ -26,7 +26,7 @@ const NEEDS_DATABASE: &str = "a cluster needs PostgreSQL; set AENV_DATABASE, or 
 /// With a database, this is a gateway and a node of a cluster in one process.
 pub fn serve(settings: Settings) -> Result<ExitCode> {
     host::require_root("the server")?;
-    run(async |stop| {
+    run(&settings, async |stop| {
         let (home, tls) = (Home::lock(&settings.home)?, load_tls(&settings)?);
         let (listener, api_key) = (listen(settings.listen).await?, Some(api_key(&settings, &home)?));
         let Some(database) = &settings.database else {
@@ -56,12 +56,14 @@ pub fn serve(settings: Settings) -> Result<ExitCode> {
 pub fn node(settings: Settings) -> Result<ExitCode> {
     host::require_root("a node")?;
     ensure!(settings.database.is_some(), NEEDS_DATABASE);
-    run(async |stop| be_node(&settings, Home::lock(&settings.home)?, listen(settings.listen).await?, stop).await)
+    run(&settings, async |stop| {
+        be_node(&settings, Home::lock(&settings.home)?, listen(settings.listen).await?, stop).await
+    })
 }
 
 pub fn gateway(settings: Settings) -> Result<ExitCode> {
     let database = settings.database.as_ref().context(NEEDS_DATABASE)?;
-    run(async |stop| {
+    run(&settings, async |stop| {
         let (tls, catalog) = (load_tls(&settings)?, connect(database).await?);
         let api_key = settings.api_key.as_deref().map(checked_key).transpose()?;
         let has_key = api_key.is_some() || !catalog.keys().await?.is_empty();
@@ -74,8 +76,8 @@ pub fn gateway(settings: Settings) -> Result<ExitCode> {
 }
 
 /// `role` gets what a signal cancels.
-fn run(role: impl AsyncFnOnce(CancellationToken) -> Result<()>) -> Result<ExitCode> {
-    init_logging();
+fn run(settings: &Settings, role: impl AsyncFnOnce(CancellationToken) -> Result<()>) -> Result<ExitCode> {
+    init_logging(settings.log_format);
     return_freed_memory();
     runtime()?.block_on(async { role(stop_on_signal()?).await })?;
     Ok(ExitCode::SUCCESS)
@@ -121,6 +123,7 @@ async fn open_node(settings: &Settings, home: Home, cluster: Option<Membership>)
         stopping: false,
         endpoints: settings.allow_endpoints.clone(),
         registries: aenv_image::AllowedRegistries(settings.allow_registries.clone()),
+        mirror: settings.registry_mirror.clone(),
         limits: settings.limits,
         build_limits: settings.build_limits,
         program: own_program(),
@@ -147,8 +150,15 @@ async fn answer(
         Role::Gateway(_) => "as a gateway".to_owned(),
     };
     tracing::info!("listening on {}://{} {what}", scheme(&tls), listener.local_addr()?);
-    let (domain, image_metadata_key) = (settings.domain.clone(), settings.image_metadata_key.clone());
-    aenv_gateway::serve(listener, role, aenv_gateway::Config { api_key, domain, tls, image_metadata_key }, stop).await
+    tell_systemd_ready();
+    let Settings { domain, image_metadata_key, otlp_endpoint, .. } = settings.clone();
+    aenv_gateway::serve(
+        listener,
+        role,
+        aenv_gateway::Config { api_key, domain, tls, image_metadata_key, otlp_endpoint },
+        stop,
+    )
+    .await
 }
 
 async fn close(node: Node) -> Result<()> {

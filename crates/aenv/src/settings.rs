@@ -38,6 +38,15 @@ pub struct SettingsArgs {
     /// The only registries, or paths in them, that clients may name, such as docker.io/library [default: all]
     #[arg(long, env = "AENV_ALLOW_REGISTRIES", value_delimiter = ',', value_name = "HOST[/PATH],...")]
     allow_registries: Option<Vec<String>>,
+    /// A registry that is asked in place of Docker Hub
+    #[arg(long, env = "AENV_REGISTRY_MIRROR", value_name = "HOST[:PORT][/PATH]")]
+    registry_mirror: Option<String>,
+    /// How the log on standard error is written [default: text]
+    #[arg(long, env = "AENV_LOG_FORMAT")]
+    log_format: Option<LogFormat>,
+    /// Where to send OpenTelemetry traces, over HTTP, such as http://collector:4318/v1/traces
+    #[arg(long, env = "AENV_OTLP_ENDPOINT", value_name = "URL")]
+    otlp_endpoint: Option<String>,
     /// The key of a new sandbox's metadata that, if present, names an image to start from
     #[arg(long, env = "AENV_IMAGE_METADATA_KEY", value_name = "KEY")]
     image_metadata_key: Option<String>,
@@ -120,6 +129,14 @@ pub enum HypervisorChoice {
     Emulated,
 }
 
+#[derive(Debug, Clone, Copy, Default, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
 #[derive(Clone)]
 pub struct Settings {
     /// An absolute path.
@@ -131,6 +148,9 @@ pub struct Settings {
     pub tls: Option<(PathBuf, PathBuf)>,
     pub allow_endpoints: Vec<Endpoint>,
     pub allow_registries: Vec<String>,
+    pub registry_mirror: Option<String>,
+    pub log_format: LogFormat,
+    pub otlp_endpoint: Option<String>,
     pub image_metadata_key: Option<String>,
     /// A URL, or an absolute path.
     pub store: String,
@@ -227,7 +247,21 @@ impl SettingsArgs {
         let lease_seconds = self.lease.or(file.lease).unwrap_or(30);
         ensure!((5..=3600).contains(&lease_seconds), "lease must be from 5 to 3600 seconds");
         let is_in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
+        let registry_mirror = self.registry_mirror.or(file.registry_mirror);
+        let is_host = |mirror: &String| {
+            !mirror.contains("://") && (mirror.contains(['.', ':']) || mirror.starts_with("localhost"))
+        };
+        ensure!(
+            registry_mirror.iter().all(is_host),
+            "registry_mirror must be a host with no scheme, such as mirror.example:5000"
+        );
+        let otlp_endpoint = self.otlp_endpoint.or(file.otlp_endpoint);
+        let is_url = |url: &String| url.starts_with("http://") || url.starts_with("https://");
+        ensure!(otlp_endpoint.iter().all(is_url), "otlp_endpoint must be a URL like http://collector:4318/v1/traces");
         Ok(Settings {
+            registry_mirror,
+            log_format: self.log_format.or(file.log_format).unwrap_or_default(),
+            otlp_endpoint,
             database,
             advertise: self.advertise.or(file.advertise),
             node_name: self.node_name.or(file.node_name),

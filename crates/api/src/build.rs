@@ -4,11 +4,15 @@
 //! [`Plan`], and polls for its [`Progress`].
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 use uuid::Uuid;
 
-pub use crate::expand::{expand, expand_document, quote, references};
 use crate::template::RegistryCredentials;
+pub use crate::{
+    expand::{expand, expand_document, quote, references},
+    observation::Level,
+};
 
 /// The name of the image that holds nothing.
 pub const SCRATCH: &str = "scratch";
@@ -16,7 +20,7 @@ pub const SCRATCH: &str = "scratch";
 pub const DOCUMENTS_DIRECTORY: &str = "/dev/pipes";
 
 /// `POST /v3/templates`, answered with 202 and a [`BuildCreated`].
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NewBuild {
     /// `name` or `name:tag`.
@@ -31,7 +35,7 @@ pub struct NewBuild {
     pub memory_mb: Option<u32>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct BuildCreated {
     #[serde(rename = "templateID")]
     pub template_id: String,
@@ -45,7 +49,7 @@ pub struct BuildCreated {
 
 /// The reply, with 201, to `GET /templates/{id}/files/{hash}`. The hash is up to 128 letters and digits of the client's
 /// choice, which must change whenever the files do.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Upload {
     pub present: bool,
     /// Takes a `PUT` of a tar, gzipped or not, whose names are relative to the build context. It needs no API key.
@@ -53,7 +57,7 @@ pub struct Upload {
 }
 
 /// `POST /v2/templates/{id}/builds/{buildID}`, answered with 202.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Plan {
     /// The stage that becomes the template.
@@ -74,7 +78,7 @@ pub struct Plan {
 }
 
 /// A base, named by exactly one of the `from` fields, and the steps on top of it.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Stage {
     /// An image's name, or [`SCRATCH`].
@@ -87,7 +91,7 @@ pub struct Stage {
     pub steps: Vec<Step>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "lowercase")]
 pub enum RegistryLogin {
     Registry(RegistryCredentials),
@@ -97,7 +101,7 @@ pub enum RegistryLogin {
     Gcp,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Step {
     #[serde(rename = "type")]
@@ -128,7 +132,7 @@ pub struct Step {
 /// A *word* is text as a Dockerfile has it, with its quotes and `$`. The server passes it through [`expand`] with the
 /// stage's variables as they were before the step: the `ARG`s, and over them the `ENV`s and the image's own. [`quote`]
 /// makes a word of literal text.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum StepKind {
     /// `[command, user?]`, for a login shell.
@@ -158,7 +162,7 @@ pub enum StepKind {
 }
 
 /// A file whose contents are part of a step.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Document {
     pub name: String,
@@ -167,7 +171,7 @@ pub struct Document {
     pub expand: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
     /// It has been announced, and not started.
@@ -178,7 +182,7 @@ pub enum Status {
 }
 
 /// The query of `GET /templates/{id}/builds/{buildID}/status`.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ProgressQuery {
     /// How many log entries the client already has.
@@ -187,7 +191,7 @@ pub struct ProgressQuery {
 }
 
 /// Its reply. The log is complete once the status is final and a reply has no entries.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Progress {
     #[serde(rename = "templateID")]
@@ -202,8 +206,10 @@ pub struct Progress {
     pub reason: Option<Reason>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "BuildLogEntry")]
 pub struct LogEntry {
+    #[schemars(with = "crate::Time")]
     pub timestamp: Timestamp,
     pub level: Level,
     /// One line.
@@ -212,17 +218,8 @@ pub struct LogEntry {
     pub step: String,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Level {
-    Debug,
-    Info,
-    Warn,
-    Error,
-}
-
 /// Why a build failed.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Reason {
     pub message: String,
     /// As in [`LogEntry`].
@@ -231,15 +228,18 @@ pub struct Reason {
 }
 
 /// An entry of `GET /templates/{id or name}/builds`, which is paged, newest first.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct BuildSummary {
     #[serde(rename = "buildID")]
     pub build_id: Uuid,
     pub status: Status,
+    #[schemars(with = "crate::Time")]
     pub created_at: Timestamp,
+    #[schemars(with = "crate::Time")]
     pub updated_at: Timestamp,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<crate::Time>")]
     pub finished_at: Option<Timestamp>,
     pub cpu_count: u32,
     #[serde(rename = "memoryMB")]
@@ -248,7 +248,7 @@ pub struct BuildSummary {
 }
 
 /// The query of that route. The filters are lists with commas, and an empty one lets all through.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct BuildQuery {
     pub statuses: String,
@@ -258,7 +258,7 @@ pub struct BuildQuery {
 }
 
 /// The reply to `GET /v2/templates/{id or name}`.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct TemplateDetail {
     #[serde(rename = "templateID")]
@@ -266,9 +266,12 @@ pub struct TemplateDetail {
     pub names: Vec<String>,
     pub public: bool,
     pub is_default: bool,
+    #[schemars(with = "crate::Time")]
     pub created_at: Timestamp,
+    #[schemars(with = "crate::Time")]
     pub updated_at: Timestamp,
     pub created_by: Option<String>,
+    #[schemars(with = "Option<crate::Time>")]
     pub last_spawned_at: Option<Timestamp>,
     pub spawn_count: u64,
     pub build_count: u64,
@@ -280,25 +283,26 @@ pub struct TemplateDetail {
 }
 
 /// An entry of `GET /templates/{id or name}/tags`.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Tag {
     pub tag: String,
     #[serde(rename = "buildID")]
     pub build_id: Uuid,
     /// When the build was made.
+    #[schemars(with = "crate::Time")]
     pub created_at: Timestamp,
 }
 
 /// `POST /templates/tags`, answered with 201 and [`AssignedTags`].
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct AssignTags {
     /// `name`, `name:tag` or `name:buildID`.
     pub target: String,
     pub tags: Vec<String>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct AssignedTags {
     #[serde(rename = "buildID")]
     pub build_id: Uuid,
@@ -306,14 +310,14 @@ pub struct AssignedTags {
 }
 
 /// The body of `DELETE /templates/tags`, answered with 204.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct RemoveTags {
     pub name: Option<String>,
     pub tags: Option<Vec<String>>,
 }
 
 /// The reply to `GET /templates/aliases/{name}`.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Alias {
     #[serde(rename = "templateID")]
     pub template_id: String,

@@ -14,6 +14,7 @@ pub mod sandbox;
 pub mod storage;
 pub mod template;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// Header that carries the API key.
@@ -28,9 +29,14 @@ pub const SANDBOX_PORT_HEADER: &str = "e2b-sandbox-port";
 pub const NEXT_TOKEN_HEADER: &str = "x-next-token";
 
 /// The body of every error reply outside Connect RPC.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ErrorBody {
     /// The HTTP status.
     pub code: u16,
     pub message: String,
 }
+
+/// How a `Timestamp` appears in a schema.
+#[derive(JsonSchema)]
+#[schemars(inline, description = "", extend("format" = "date-time"))]
+struct Time(#[expect(dead_code, reason = "only its type is read")] String);

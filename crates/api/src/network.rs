@@ -1,5 +1,6 @@
 //! What a sandbox may reach, and what may reach it.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -9,7 +10,7 @@ pub const TRAFFIC_TOKEN_HEADER: &str = "e2b-traffic-access-token";
 pub const TUNNEL_PROTOCOL: &str = "tcp";
 
 /// The `network` of a new sandbox, and of its details.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Network {
     #[serde(flatten)]
@@ -28,7 +29,7 @@ pub struct Network {
     pub https_ports: Option<Vec<u16>>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Egress {
     /// Addresses, CIDR blocks, domains and `*.domain`. These win over `deny_out`.
@@ -49,7 +50,7 @@ pub struct Egress {
 }
 
 /// `PUT /sandboxes/{id}/network`, answered with 204. What it leaves out is cleared.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct NetworkUpdate {
     #[serde(flatten)]

@@ -1,9 +1,10 @@
 //! What a node tells of itself.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// An entry of `GET /nodes`.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeInfo {
     pub id: String,
@@ -32,7 +33,7 @@ pub struct NodeInfo {
     pub configured_bytes: u64,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum NodeStatus {
     #[default]
@@ -49,7 +50,7 @@ pub enum NodeStatus {
 }
 
 /// The reply to `GET /usage`: what the nodes and their running sandboxes take of the hosts.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct NodeUsage {
     pub limit_bytes: u64,
@@ -69,7 +70,7 @@ pub struct NodeUsage {
     pub sandboxes: Vec<SandboxUsage>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SandboxUsage {
     #[serde(rename = "sandboxID")]
@@ -92,7 +93,7 @@ pub struct SandboxUsage {
     pub shrinks: u32,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Activity {
     Busy,

@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// An entry of `GET /sandboxes/{id}/metrics`. Sizes are in bytes.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Metric {
+    #[schemars(with = "crate::Time")]
     pub timestamp: Timestamp,
     pub timestamp_unix: i64,
     pub cpu_count: u32,
@@ -22,8 +24,9 @@ pub struct Metric {
 }
 
 /// An entry of `GET /v2/sandboxes/{id}/logs`.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct LogEntry {
+    #[schemars(with = "crate::Time")]
     pub timestamp: Timestamp,
     pub level: Level,
     pub message: String,
@@ -31,13 +34,31 @@ pub struct LogEntry {
     pub fields: BTreeMap<String, String>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Level {
     Debug,
     Info,
     Warn,
     Error,
+}
+
+/// An entry of `GET /sandboxes-ended`, which is paged like the sandbox list, the latest first.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct EndedSandbox {
+    #[serde(rename = "sandboxID")]
+    pub sandbox_id: String,
+    pub template: String,
+    #[schemars(with = "crate::Time")]
+    pub started_at: Timestamp,
+    #[schemars(with = "crate::Time")]
+    pub end_at: Timestamp,
+    pub metadata: BTreeMap<String, String>,
+    /// One of [`Ending`]'s.
+    pub code: String,
+    pub cause: String,
+    pub can_be_restored: bool,
 }
 
 /// Why a sandbox ended.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -16,7 +17,7 @@ pub const DEFAULT_TIMEOUT: u64 = 300;
 pub const MAX_FORK_COUNT: u32 = 100;
 
 /// `POST /v2/sandboxes`, answered with 201 and a [`Sandbox`].
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NewSandbox {
     #[serde(rename = "templateID")]
@@ -40,14 +41,14 @@ pub struct NewSandbox {
     pub other: BTreeMap<String, Value>,
 }
 
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct AutoResume {
     pub enabled: bool,
 }
 
 /// `POST /v2/sandboxes/{id}/connect`, answered with a [`Sandbox`]: 200 if it was running, 201 if it was resumed.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Connect {
     /// Only ever extends a running sandbox's deadline.
@@ -62,14 +63,14 @@ pub struct Connect {
 }
 
 /// `POST /sandboxes/{id}/timeout`, answered with 204.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct SetTimeout {
     /// Seconds from now.
     pub timeout: u64,
 }
 
 /// `POST /sandboxes/{id}/pause`, answered with 204, or 409 if it is paused already.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Pause {
     /// `false` keeps the disk only.
@@ -79,14 +80,14 @@ pub struct Pause {
 }
 
 /// `POST /sandboxes/{id}/refreshes`, answered with 204. It only ever extends the deadline.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Refresh {
     /// Seconds from now.
     pub duration: Option<u64>,
 }
 
 /// `PUT /sandboxes/{id}/paused-retention`, answered with 204.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct PausedRetention {
     /// Null keeps the sandbox until it is deleted. It must be given.
@@ -95,14 +96,14 @@ pub struct PausedRetention {
 }
 
 /// `POST /sandboxes/{id}/fork`, answered with 201 and a [`ForkResult`] per child.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Fork {
     pub count: Option<u32>,
     pub timeout: Option<u64>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct ForkResult {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sandbox: Option<Sandbox>,
@@ -111,14 +112,14 @@ pub struct ForkResult {
 }
 
 /// `POST /sandboxes/{id}/rollback`, answered with 200 and the [`Sandbox`], now running.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Rollback {
     #[serde(rename = "snapshotID")]
     pub snapshot_id: String,
 }
 
 /// What a client needs to reach a sandbox.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Sandbox {
     #[serde(rename = "sandboxID")]
@@ -145,13 +146,15 @@ pub struct Sandbox {
 }
 
 /// An entry of `GET /v2/sandboxes`, and the reply to `GET /sandboxes/{id}`.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct SandboxInfo {
     #[serde(flatten)]
     pub sandbox: Sandbox,
     pub state: State,
+    #[schemars(with = "crate::Time")]
     pub started_at: Timestamp,
+    #[schemars(with = "crate::Time")]
     pub end_at: Timestamp,
     #[serde(rename = "diskSizeMB")]
     pub disk_size_mb: u64,
@@ -160,6 +163,7 @@ pub struct SandboxInfo {
     /// Null: a paused sandbox is kept until it is deleted.
     pub paused_retention_seconds: Option<u64>,
     /// When a paused sandbox will be deleted.
+    #[schemars(with = "Option<crate::Time>")]
     pub expires_at: Option<Timestamp>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub allow_internet_access: Option<bool>,
@@ -180,7 +184,7 @@ pub struct SandboxInfo {
     pub parent_id: Option<String>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum PauseMode {
     /// The disk and the memory.
@@ -189,21 +193,21 @@ pub enum PauseMode {
 }
 
 /// The SDKs fail on any other state, so a transition shows as the state it started from.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
     Running,
     Paused,
 }
 
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Lifecycle {
     pub auto_resume: bool,
     pub on_timeout: OnTimeout,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum OnTimeout {
     Kill,
@@ -211,7 +215,7 @@ pub enum OnTimeout {
 }
 
 /// The query of `GET /v2/sandboxes`.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ListQuery {
     /// Only IDs that start with this.
@@ -221,6 +225,7 @@ pub struct ListQuery {
     /// States, joined by commas.
     pub state: Option<String>,
     pub template: Option<String>,
+    #[schemars(with = "Option<crate::Time>")]
     pub started_after: Option<Timestamp>,
     /// `asc` or `desc` (the default), by start time.
     pub order: Option<String>,

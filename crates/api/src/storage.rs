@@ -1,11 +1,12 @@
 //! Requests and replies about the store, the cache, and images that are started or published directly.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{sandbox::NewSandbox, template::RegistryCredentials};
 
 /// Where a snapshot's data is.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Storage {
     /// Safe on its host's disk, and on its way to the store.
@@ -21,14 +22,14 @@ impl std::fmt::Display for Storage {
 }
 
 /// The query of `GET /sandboxes/{id}/storage` and `GET /templates/{name or snapshot ID}/storage`.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct StorageQuery {
     /// Seconds to wait for [`Storage::Stored`].
     pub wait: u32,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct StorageStatus {
     pub storage: Storage,
     /// Why the last attempt to store it failed. Attempts go on.
@@ -37,7 +38,7 @@ pub struct StorageStatus {
 }
 
 /// `POST /store/gc`.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Collect {
     pub dry_run: bool,
@@ -46,7 +47,7 @@ pub struct Collect {
 }
 
 /// The reply to `POST /store/import`: what was added to the catalog.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Imported {
     pub templates: u64,
@@ -57,7 +58,7 @@ pub struct Imported {
 }
 
 /// `POST /sandboxes-cold`, answered like `POST /v2/sandboxes`. The sandbox boots from the image, with no template.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct ColdSandbox {
     pub image: String,
@@ -73,7 +74,7 @@ pub struct ColdSandbox {
     pub sandbox: NewSandbox,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct AttachedDrive {
     #[serde(rename = "driveID")]
@@ -92,20 +93,20 @@ pub struct AttachedDrive {
     pub disk_size_mb: Option<u64>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct DriveSource {
     pub image: String,
 }
 
 /// `POST /templates/{name or snapshot ID}/push`, answered with [`Pushed`] once the registry has the image.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Push {
     pub image: String,
     #[serde(default)]
     pub credentials: Option<RegistryCredentials>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Pushed {
     /// Pinned by digest.

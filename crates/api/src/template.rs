@@ -1,6 +1,7 @@
 //! Requests and replies of the template and snapshot routes.
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -10,7 +11,7 @@ use crate::ErrorBody;
 pub const DEFAULT_TAG: &str = "default";
 
 /// `POST /templates/pull`, answered with 200 and one [`PullEvent`] per line.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Pull {
     pub image: String,
     #[serde(flatten)]
@@ -22,7 +23,7 @@ pub struct Pull {
 
 /// What to make of an image. Also the query of `POST /templates/import`, whose body is a tar of an OCI layout or the
 /// output of `docker save`, and whose reply is that of [`Pull`].
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NewTemplate {
     /// `name` or `name:tag`. Defaults to the last part of the image's repository, with its tag unless that is `latest`.
@@ -39,14 +40,14 @@ pub struct NewTemplate {
     pub probe: Option<String>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct RegistryCredentials {
     pub username: String,
     pub password: String,
 }
 
 /// The last event is always `Done` or `Failed`.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "event", rename_all = "camelCase")]
 pub enum PullEvent {
     /// A step has begun.
@@ -74,7 +75,7 @@ pub enum PullEvent {
 }
 
 /// An entry of `GET /v2/templates`, which is paged like the sandbox list. `DELETE /templates/{id or name}` removes one.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Template {
     #[serde(rename = "templateID")]
@@ -93,9 +94,12 @@ pub struct Template {
     #[serde(rename = "diskSizeMB")]
     pub disk_size_mb: u64,
     pub public: bool,
+    #[schemars(with = "crate::Time")]
     pub created_at: Timestamp,
+    #[schemars(with = "crate::Time")]
     pub updated_at: Timestamp,
     pub created_by: Option<String>,
+    #[schemars(with = "Option<crate::Time>")]
     pub last_spawned_at: Option<Timestamp>,
     pub spawn_count: u64,
     pub build_count: u64,
@@ -104,7 +108,7 @@ pub struct Template {
 }
 
 /// `POST /sandboxes/{id}/snapshots`, answered with 201 and a [`Snapshot`].
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct NewSnapshot {
     pub name: Option<String>,
@@ -113,7 +117,7 @@ pub struct NewSnapshot {
 }
 
 /// An entry of `GET /snapshots`. Its ID serves wherever a template's does, `DELETE /templates/{id}` included.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Snapshot {
     #[serde(rename = "snapshotID")]
@@ -130,11 +134,12 @@ pub struct Snapshot {
     pub memory_mb: u32,
     #[serde(rename = "diskSizeMB")]
     pub disk_size_mb: u64,
+    #[schemars(with = "crate::Time")]
     pub created_at: Timestamp,
 }
 
 /// The query of `GET /snapshots` and `GET /v2/templates`.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct TemplateQuery {
     #[serde(rename = "sandboxID")]

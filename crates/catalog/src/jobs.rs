@@ -119,6 +119,13 @@ impl Catalog {
         Ok(Page::new(jobs, limit, |job| Cursor(position(job).0, position(job).1)))
     }
 
+    /// The jobs that are running or queued on any node, each with its template's name.
+    pub async fn building(&self) -> Result<Vec<(String, Job)>> {
+        let query = "SELECT name, jobs.* FROM jobs JOIN templates ON templates.id = template_id
+            WHERE status = 'building' ORDER BY jobs.created_at LIMIT 1000";
+        self.all(sql!(query), |row| Ok((first(row)?, Job::read(row)?))).await
+    }
+
     /// How many jobs are running or queued on this node.
     pub async fn started_jobs(&self) -> Result<usize> {
         self.count(sql!("SELECT COUNT(*) FROM jobs WHERE status = 'building' AND node = $1", self.node())).await

@@ -196,6 +196,15 @@ impl Catalog {
         }
     }
 
+    /// The sandboxes that have ended and are still remembered, the latest first.
+    pub async fn ended(&self, after: Option<Cursor>, limit: u32) -> Result<Page<Sandbox>> {
+        let Cursor(time, id) = after.unwrap_or(Cursor(i64::MAX, String::new()));
+        let query = "SELECT * FROM sandboxes WHERE state = 'ended' AND end_at <= $1 AND (end_at, id) < ($1, $2)
+            ORDER BY end_at DESC, id DESC LIMIT $3";
+        let ended = self.all(sql!(query, time, &id, i64::from(limit) + 1), Sandbox::read).await?;
+        Ok(Page::new(ended, limit, |sandbox| Cursor(sandbox.end_at.as_microsecond(), sandbox.id.clone())))
+    }
+
     pub async fn sandboxes(&self, filter: &SandboxFilter, after: Option<Cursor>, limit: u32) -> Result<Page<Sandbox>> {
         let mut query = sql!("SELECT * FROM sandboxes WHERE state <> 'ended'");
         if let Some(prefix) = filter.id_prefix.as_deref() {

@@ -6,6 +6,7 @@ use aenv_api::{
     API_KEY_HEADER, NEXT_TOKEN_HEADER,
     key::{CreatedKey, Key, NewKey},
     node::{NodeInfo, NodeUsage},
+    observation::LogEntry,
     sandbox::{Connect, Fork, ForkResult, ListQuery, NewSandbox, Pause, Rollback, Sandbox, SandboxInfo, SetTimeout},
     template::{NewSnapshot, NewTemplate, Pull, Snapshot, Template, TemplateQuery},
 };
@@ -74,6 +75,26 @@ impl Client {
     /// Every sandbox that matches. The query's `limit` is the size of the pages fetched.
     pub async fn list(&self, query: &ListQuery) -> Result<Vec<SandboxInfo>> {
         self.pages(&["v2", "sandboxes"], query.clone(), |query| &mut query.next_token).await
+    }
+
+    /// Every sandbox whose metadata has all of `pairs`.
+    pub async fn list_with(&self, pairs: &[(String, String)]) -> Result<Vec<SandboxInfo>> {
+        // Each side is percent-encoded once more than a form needs.
+        let encode =
+            |text: &str| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20");
+        let pairs = pairs.iter().map(|(key, value)| (encode(key), encode(value)));
+        let metadata = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
+        self.list(&ListQuery { metadata: Some(metadata), limit: Some(1000), ..ListQuery::default() }).await
+    }
+
+    /// A sandbox's events and the end of its console, oldest first, also for a while after it has ended.
+    pub async fn log(&self, id: &str) -> Result<Vec<LogEntry>> {
+        #[derive(serde::Deserialize)]
+        struct Reply {
+            logs: Vec<LogEntry>,
+        }
+        let request = self.read(&["v2", "sandboxes", id, "logs"])?.query(&[("limit", u32::MAX)]);
+        Ok(decode::<Reply>(send(request).await?).await?.logs)
     }
 
     /// Moves the deadline to `seconds` from now.

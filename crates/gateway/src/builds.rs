@@ -4,20 +4,16 @@ use std::sync::Arc;
 
 use aenv_api::{
     build::{
-        Alias, AssignTags, AssignedTags, BuildCreated, BuildQuery, NewBuild, Plan, Progress, ProgressQuery, RemoveTags,
-        Status, Tag, TemplateDetail, Upload,
+        Alias, AssignTags, AssignedTags, BuildCreated, BuildQuery, BuildSummary, NewBuild, Plan, Progress,
+        ProgressQuery, RemoveTags, Status, Tag, TemplateDetail, Upload,
     },
     sandbox::ENVD_VERSION,
     template::{DEFAULT_TAG, Template},
 };
 use aenv_catalog::{Catalog, Job, TemplateName};
 use aenv_node::{LARGEST_UPLOAD, Node};
-use axum::{
-    Extension, Json, Router,
-    extract::State,
-    response::Response,
-    routing::{get, post, put},
-};
+use aide::axum::ApiRouter;
+use axum::{Extension, Json, Router, extract::State, response::NoContent, routing::put};
 use http::{
     HeaderMap, StatusCode, Uri,
     header::{CONTENT_LENGTH, HOST},
@@ -27,28 +23,34 @@ use serde::Deserialize;
 use crate::{
     Gateway,
     error::{Error, Result},
-    extract::{Body, Name, Query, decode, page, paging},
+    extract::{Body, Name, Query, decode, paging},
+    openapi::api,
+    reply::{Accepted, Created, Page},
 };
 
 const LOG_PAGE: u32 = 100;
 const LONGEST_LOG_PAGE: u32 = 1000;
 
-pub fn routes() -> Router<Node> {
-    Router::new()
-        .route("/v3/templates", post(announce))
-        .route("/v2/templates", post(announce_older))
-        .route("/v2/templates/{name}/builds/{build}", post(start))
-        .route("/templates/{name}/files/{hash}", get(offer_upload))
-        .route("/templates/tags", post(assign_tags).delete(remove_tags))
+pub fn routes() -> ApiRouter<Node> {
+    api! {
+        post "/v3/templates" => announce, "Announce a build";
+        post "/v2/templates" => announce_older, "Announce a build, as old SDKs do";
+        post "/v2/templates/{name}/builds/{build}" => start, "Start a build";
+        get "/templates/{name}/files/{hash}" => offer_upload, "Get a URL to upload a build's files to";
+        post "/templates/tags" => assign_tags, "Tag a build";
+        delete "/templates/tags" => remove_tags, "Remove tags";
+    }
 }
 
-pub fn catalog_routes() -> Router<Catalog> {
-    Router::new()
-        .route("/v2/templates/{name}", get(detail))
-        .route("/templates/{name}/builds", get(list))
-        .route("/templates/{name}/builds/{build}/status", get(progress))
-        .route("/templates/{name}/tags", get(tags))
-        .route("/templates/aliases/{name}", get(alias))
+pub fn catalog_routes() -> ApiRouter<Catalog> {
+    api! {
+        get "/builds" => under_way, "List the builds that run or wait";
+        get "/v2/templates/{name}" => detail, "Describe a template";
+        get "/templates/{name}/builds" => list, "List a template's builds";
+        get "/templates/{name}/builds/{build}/status" => progress, "A build's status and log";
+        get "/templates/{name}/tags" => tags, "List a template's tags";
+        get "/templates/aliases/{name}" => alias, "Find a template by name";
+    }
 }
 
 /// The routes whose URLs carry their own authority.
@@ -81,16 +83,16 @@ async fn find_job(catalog: &Catalog, template: &str, id: &str) -> Result<Job> {
     })
 }
 
-async fn announce(State(node): State<Node>, Body(request): Body<NewBuild>) -> Result<(StatusCode, Json<BuildCreated>)> {
-    let (Job { id, template_id, tags, .. }, name) = node.announce_build(request).await?;
-    let (names, aliases) = (vec![name.clone()], vec![name]);
-    Ok((StatusCode::ACCEPTED, Json(BuildCreated { template_id, build_id: id, public: false, names, aliases, tags })))
+async fn announce(State(node): State<Node>, Body(request): Body<NewBuild>) -> Result<Accepted<Json<BuildCreated>>> {
+    let (job, name) = node.announce_build(request).await?;
+    Ok(Accepted(Json(describe(job, name))))
 }
 
-async fn announce_older(
-    State(node): State<Node>,
-    Body(request): Body<NewBuild>,
-) -> Result<(StatusCode, Json<Template>)> {
+fn describe(Job { id, template_id, tags, .. }: Job, name: String) -> BuildCreated {
+    BuildCreated { template_id, build_id: id, public: false, names: vec![name.clone()], aliases: vec![name], tags }
+}
+
+async fn announce_older(State(node): State<Node>, Body(request): Body<NewBuild>) -> Result<Accepted<Json<Template>>> {
     let (job, name) = node.announce_build(request).await?;
     let template = Template {
         build_count: node.catalog().history(&job.template_id).await?.len() as u64,
@@ -112,7 +114,7 @@ async fn announce_older(
         envd_version: ENVD_VERSION.to_owned(),
         build_status: "waiting".to_owned(),
     };
-    Ok((StatusCode::ACCEPTED, Json(template)))
+    Ok(Accepted(Json(template)))
 }
 
 async fn offer_upload(
@@ -121,7 +123,7 @@ async fn offer_upload(
     Name(name): Name,
     uri: Uri,
     headers: HeaderMap,
-) -> Result<(StatusCode, Json<Upload>)> {
+) -> Result<Created<Upload>> {
     find_template(node.catalog(), &name).await?;
     let hash = segment(&uri, 0);
     let present = node.uploads().is_present(&hash).await?;
@@ -131,7 +133,7 @@ async fn offer_upload(
     let host = header("x-forwarded-host").or(header(HOST.as_str())).or(uri.authority().map(|host| host.as_str()));
     let host = host.ok_or_else(|| Error::invalid("the request has no Host header"))?;
     let url = format!("{scheme}://{host}/uploads/{hash}?ticket={}", node.uploads().ticket(&hash));
-    Ok((StatusCode::CREATED, Json(Upload { present, url })))
+    Ok(Created(Upload { present, url }))
 }
 
 #[derive(Default, Deserialize)]
@@ -146,7 +148,7 @@ async fn upload(
     uri: Uri,
     headers: HeaderMap,
     body: axum::body::Body,
-) -> Result<StatusCode> {
+) -> Result<()> {
     let hash = segment(&uri, 0);
     if !node.uploads().admits(&hash, &query.ticket) {
         return Err(Error::new(StatusCode::FORBIDDEN, "this upload URL is wrong or has expired; ask for a new one"));
@@ -156,12 +158,12 @@ async fn upload(
         return Err(Error::new(StatusCode::PAYLOAD_TOO_LARGE, message));
     }
     node.uploads().receive(&hash, body).await?;
-    Ok(StatusCode::OK)
+    Ok(())
 }
 
-async fn start(State(node): State<Node>, Name(name): Name, uri: Uri, Body(plan): Body<Plan>) -> Result<StatusCode> {
+async fn start(State(node): State<Node>, Name(name): Name, uri: Uri, Body(plan): Body<Plan>) -> Result<Accepted<()>> {
     node.start_build(find_job(node.catalog(), &name, &segment(&uri, 0)).await?, plan).await?;
-    Ok(StatusCode::ACCEPTED)
+    Ok(Accepted(()))
 }
 
 async fn progress(
@@ -177,7 +179,11 @@ async fn progress(
     Ok(Json(Progress { template_id, build_id: id, status, logs: Vec::new(), log_entries, reason }))
 }
 
-async fn list(State(catalog): State<Catalog>, Name(name): Name, Query(query): Query<BuildQuery>) -> Result<Response> {
+async fn list(
+    State(catalog): State<Catalog>,
+    Name(name): Name,
+    Query(query): Query<BuildQuery>,
+) -> Result<Page<BuildSummary>> {
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
     let statuses = query.statuses.split_terminator(',').map(|status| serde_json::from_value(status.into()));
     let statuses: Vec<Status> = statuses
@@ -188,7 +194,11 @@ async fn list(State(catalog): State<Catalog>, Name(name): Name, Query(query): Qu
             && (query.tags.is_empty() || query.tags.split(',').any(|wanted| job.tags.iter().any(|tag| tag == wanted)))
     };
     let found = catalog.history_page(&find_template(&catalog, &name).await?.id, wanted, after, limit).await?;
-    Ok(page(found.items.into_iter().map(Job::summary).collect(), found.next))
+    Ok(Page(found.items.into_iter().map(Job::summary).collect(), found.next))
+}
+
+async fn under_way(State(catalog): State<Catalog>) -> Result<Json<Vec<BuildCreated>>> {
+    Ok(Json(catalog.building().await?.into_iter().map(|(name, job)| describe(job, name)).collect()))
 }
 
 async fn detail(State(catalog): State<Catalog>, Name(name): Name) -> Result<Json<TemplateDetail>> {
@@ -241,15 +251,12 @@ async fn tags(State(catalog): State<Catalog>, Name(name): Name) -> Result<Json<V
     Ok(Json(tags))
 }
 
-async fn assign_tags(
-    State(node): State<Node>,
-    Body(request): Body<AssignTags>,
-) -> Result<(StatusCode, Json<AssignedTags>)> {
+async fn assign_tags(State(node): State<Node>, Body(request): Body<AssignTags>) -> Result<Created<AssignedTags>> {
     let (build_id, tags) = node.tag_build(&request.target, request.tags).await?;
-    Ok((StatusCode::CREATED, Json(AssignedTags { build_id, tags })))
+    Ok(Created(AssignedTags { build_id, tags }))
 }
 
-async fn remove_tags(State(node): State<Node>, Body(request): Body<RemoveTags>) -> Result<StatusCode> {
+async fn remove_tags(State(node): State<Node>, Body(request): Body<RemoveTags>) -> Result<NoContent> {
     match request {
         // Without a body, this is the route that deletes a template, which happens to be called `tags`.
         RemoveTags { name: None, tags: None } => node.delete_template("tags").await?,
@@ -258,5 +265,5 @@ async fn remove_tags(State(node): State<Node>, Body(request): Body<RemoveTags>) 
             node.remove_tags(&template.id, tags.unwrap_or_default()).await?;
         }
     }
-    Ok(StatusCode::NO_CONTENT)
+    Ok(NoContent)
 }

@@ -7,6 +7,7 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use http::{StatusCode, header::RETRY_AFTER};
+use schemars::JsonSchema;
 use serde::Serialize;
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -21,8 +22,22 @@ pub struct Error {
 #[derive(Clone)]
 pub struct Refusal;
 
-#[derive(Default, Serialize)]
+/// A reply's `error_code`.
+#[derive(Clone)]
+pub struct Code(pub &'static str);
+
+/// The body of every error reply.
+#[derive(Serialize, JsonSchema)]
+pub struct Failure {
+    #[serde(flatten)]
+    body: ErrorBody,
+    #[serde(flatten)]
+    details: Details,
+}
+
+#[derive(Default, Serialize, JsonSchema)]
 struct Details {
+    /// A stable name of the cause, such as `sandbox_out_of_memory`.
     #[serde(skip_serializing_if = "Option::is_none")]
     error_code: Option<&'static str>,
     #[serde(rename = "sandboxId", skip_serializing_if = "Option::is_none")]
@@ -62,17 +77,16 @@ impl Error {
 
 impl IntoResponse for Error {
     fn into_response(mut self) -> Response {
-        #[derive(Serialize)]
-        struct Reply {
-            #[serde(flatten)]
-            body: ErrorBody,
-            #[serde(flatten)]
-            details: Details,
-        }
         let (status, details) = (self.status, std::mem::take(&mut self.details));
         let retry = (status == StatusCode::TOO_MANY_REQUESTS).then_some([(RETRY_AFTER, "5")]);
         let is_refusal = status == StatusCode::MISDIRECTED_REQUEST || details.error_code == Some("node_full");
-        (status, retry, is_refusal.then_some(Extension(Refusal)), Json(Reply { body: self.into_body(), details }))
+        (
+            status,
+            retry,
+            is_refusal.then_some(Extension(Refusal)),
+            details.error_code.map(Code).map(Extension),
+            Json(Failure { body: self.into_body(), details }),
+        )
             .into_response()
     }
 }

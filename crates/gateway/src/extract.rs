@@ -1,16 +1,16 @@
 //! Reading requests leniently, and refusing them in JSON.
 
-use aenv_api::NEXT_TOKEN_HEADER;
 use aenv_catalog::Cursor;
+use aide::{OperationInput, generate::GenContext, openapi::Operation};
 use axum::{
     Json,
     body::Bytes,
     extract::{FromRequest, FromRequestParts, Request},
-    response::{IntoResponse, Response},
 };
 use http::{StatusCode, request::Parts};
 use percent_encoding::percent_decode_str;
-use serde::{Serialize, de::DeserializeOwned};
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result};
 
@@ -86,6 +86,16 @@ pub fn paging(next_token: Option<&str>, limit: Option<u32>) -> Result<(Option<Cu
     }
 }
 
-pub fn page(items: Vec<impl Serialize>, next: Option<Cursor>) -> Response {
-    (next.map(|next| [(NEXT_TOKEN_HEADER, next.to_string())]), Json(items)).into_response()
+impl<T: JsonSchema> OperationInput for Body<T> {
+    fn operation_input(context: &mut GenContext, operation: &mut Operation) {
+        Json::<T>::operation_input(context, operation);
+    }
 }
+
+impl<T: JsonSchema> OperationInput for Query<T> {
+    fn operation_input(context: &mut GenContext, operation: &mut Operation) {
+        axum::extract::Query::<T>::operation_input(context, operation);
+    }
+}
+
+impl OperationInput for Name {}

@@ -10,12 +10,9 @@ use aenv_api::{
     key::{CreatedKey, Key, NewKey},
 };
 use aenv_catalog::Catalog;
-use axum::{
-    Extension, Json, Router,
-    extract::State,
-    routing::{delete, get},
-};
-use http::{HeaderMap, HeaderValue, StatusCode};
+use aide::axum::ApiRouter;
+use axum::{Extension, Json, extract::State, response::NoContent};
+use http::{HeaderMap, HeaderValue, StatusCode, header::AUTHORIZATION};
 use jiff::Timestamp;
 use parking_lot::RwLock;
 use sha2::{Digest, Sha256};
@@ -25,6 +22,8 @@ use crate::{
     Gateway,
     error::{Error, Result},
     extract::{Body, Name},
+    openapi::api,
+    reply::Created,
 };
 
 const MOST_KEYS: usize = 1000;
@@ -79,12 +78,21 @@ impl Keys {
         let _ = tokio::time::timeout(REFRESH_WITHIN, refresh).await;
     }
 
-    /// Also knows a key that another gateway has made just now.
-    pub async fn admits(&self, given: &HeaderValue) -> bool {
-        if !self.contains(given) && self.catalog.is_shared() {
+    /// Fails unless a request has a key that works, which another gateway may have made just now.
+    pub async fn check(&self, headers: &HeaderMap) -> Result<()> {
+        // Prometheus sends it this way.
+        let bearer = || HeaderValue::from_bytes(headers.get(AUTHORIZATION)?.as_bytes().strip_prefix(b"Bearer ")?).ok();
+        let given = headers.get(API_KEY_HEADER).cloned().or_else(bearer);
+        if self.catalog.is_shared() && given.as_ref().is_some_and(|given| !self.contains(given)) {
             self.refresh().await;
         }
-        self.contains(given)
+        let problem = match given {
+            Some(given) if self.contains(&given) => return Ok(()),
+            Some(_) => "the API key is wrong or revoked",
+            None => "the X-API-Key header is missing",
+        };
+        let advice = "use the key in secrets/api-key under the server's home, or the one that it was started with";
+        Err(Error::new(StatusCode::UNAUTHORIZED, format!("{problem}; {advice}")))
     }
 
     /// Keeps our keys from a guest. Any other is meant for its own server.
@@ -101,8 +109,12 @@ impl Keys {
     }
 }
 
-pub fn routes() -> Router<Catalog> {
-    Router::new().route("/keys", get(list).post(create)).route("/keys/{id}", delete(revoke))
+pub fn routes() -> ApiRouter<Catalog> {
+    api! {
+        get "/keys" => list, "List the API keys";
+        post "/keys" => create, "Make an API key";
+        delete "/keys/{id}" => revoke, "Revoke an API key";
+    }
 }
 
 async fn list(State(catalog): State<Catalog>) -> Result<Json<Vec<Key>>> {
@@ -113,7 +125,7 @@ async fn create(
     State(catalog): State<Catalog>,
     Extension(gateway): Extension<Arc<Gateway>>,
     Body(request): Body<NewKey>,
-) -> Result<(StatusCode, Json<CreatedKey>)> {
+) -> Result<Created<CreatedKey>> {
     let (keys, name) = (&gateway.keys, request.name.unwrap_or_default());
     if name.len() > LONGEST_NAME {
         return Err(Error::invalid(format!("a key's name can have at most {LONGEST_NAME} bytes")));
@@ -126,14 +138,14 @@ async fn create(
         (Key { id: aenv_api::id::short(), name, created_at: Timestamp::now() }, aenv_api::id::api_key());
     catalog.put_key(&details, &digest(key.as_bytes())).await?;
     keys.load().await?;
-    Ok((StatusCode::CREATED, Json(CreatedKey { details, key })))
+    Ok(Created(CreatedKey { details, key }))
 }
 
 async fn revoke(
     State(catalog): State<Catalog>,
     Extension(gateway): Extension<Arc<Gateway>>,
     Name(id): Name,
-) -> Result<StatusCode> {
+) -> Result<NoContent> {
     // A client that hangs up must not leave a key revoked in the catalog and working here.
     let whole = tokio::spawn(async move {
         let _turn = gateway.keys.changing.lock().await;
@@ -144,7 +156,7 @@ async fn revoke(
             return Err(Error::new(StatusCode::CONFLICT, "that is the last key; make another with `aenv key create`"));
         }
         gateway.keys.load().await?;
-        Ok(StatusCode::NO_CONTENT)
+        Ok(NoContent)
     });
     whole.await?
 }

@@ -5,38 +5,42 @@
 
 mod builds;
 mod cluster;
+mod console;
 mod error;
 mod extract;
+mod front;
 mod idempotency;
 mod keys;
+mod metrics;
 mod observation;
+mod openapi;
 mod peer;
 mod proxy;
+mod reply;
+mod routes;
 mod sandboxes;
 mod storage;
 mod target;
 mod templates;
 mod tls;
+mod traces;
 mod unsupported;
 
 use std::{sync::Arc, time::Duration};
 
-use aenv_api::API_KEY_HEADER;
 use aenv_catalog::Catalog;
-use aenv_node::{Node, Phases};
+use aenv_node::Node;
 use axum::{
-    Extension, Json, Router,
-    extract::{Request, State},
-    middleware::{Next, from_fn_with_state, map_response},
-    response::{IntoResponse, Response},
-    routing::{delete, get, post, put},
+    Extension, Router,
+    middleware::from_fn_with_state,
+    routing::{get, put},
     serve::ListenerExt,
 };
-use http::{HeaderValue, Method, StatusCode, Uri};
+use http::{Method, StatusCode, Uri};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-use crate::{cluster::Cluster, error::Error, peer::Errand};
+use crate::{cluster::Cluster, error::Error};
 pub use crate::{peer::Credentials, tls::Tls};
 
 /// How long replies get to finish when the server stops. Streams never would.
@@ -57,12 +61,16 @@ pub struct Config {
     pub tls: Option<Tls>,
     /// The key of a new sandbox's metadata that, if present, names the image to start from.
     pub image_metadata_key: Option<String>,
+    /// Where traces are sent.
+    pub otlp_endpoint: Option<String>,
 }
 
 /// What requests share, besides the node.
 struct Gateway {
     catalog: Catalog,
     keys: keys::Keys,
+    metrics: metrics::Metrics,
+    traces: Option<traces::Traces>,
     domain: Option<String>,
     has_tls: bool,
     image_metadata_key: Option<String>,
@@ -82,21 +90,23 @@ pub async fn serve(listener: TcpListener, role: Role, config: Config, stop: Canc
         domain: config.domain,
         image_metadata_key: config.image_metadata_key,
         has_tls: config.tls.is_some() && !is_node,
+        metrics: Default::default(),
+        traces: config.otlp_endpoint.as_deref().map(traces::Traces::new).transpose()?,
         idempotency: Default::default(),
         signature_search: Default::default(),
         catalog,
     });
     let router = match role {
         Role::Single(node) => node_router(node, &gateway, Router::new()),
-        Role::Node(node) => peer::guard(node_router(node.clone(), &gateway, peer::routes()), node)?,
+        Role::Node(node) => peer::guard(node_router(node.clone(), &gateway, peer::routes()), node, gateway.clone())?,
         Role::Gateway(_) => {
             let cluster = Cluster::join(gateway.clone()).await?;
             tokio::spawn(stop.clone().run_until_cancelled_owned(cluster.clone().watch()));
-            let api = cluster::routes().with_state(cluster.clone()).merge(catalog_routes(&gateway));
+            let api = Router::from(cluster::routes()).with_state(cluster.clone()).merge(catalog_routes(&gateway));
             let forward = async |Extension(cluster): Extension<Arc<Cluster>>, request| cluster.forward(request).await;
             let api = api.fallback(forward).method_not_allowed_fallback(forward);
             let api =
-                api.layer(from_fn_with_state(gateway.clone(), authenticate)).route("/uploads/{hash}", put(forward));
+                api.layer(from_fn_with_state(gateway.clone(), front::admit)).route("/uploads/{hash}", put(forward));
             whole(api.layer(Extension(cluster.clone()))).layer(from_fn_with_state(cluster, cluster::intercept))
         }
     };
@@ -110,10 +120,14 @@ pub async fn serve(listener: TcpListener, role: Role, config: Config, stop: Canc
             }
         }
     };
-    tokio::select! {
-        result = server => Ok(result?),
+    let served = tokio::select! {
+        result = server => result,
         () = async { stop.cancelled().await; tokio::time::sleep(GRACE).await } => Ok(()),
+    };
+    if let Some(traces) = &gateway.traces {
+        traces.close().await;
     }
+    Ok(served?)
 }
 
 fn node_router(node: Node, gateway: &Arc<Gateway>, extra: Router<Node>) -> Router {
@@ -123,93 +137,21 @@ fn node_router(node: Node, gateway: &Arc<Gateway>, extra: Router<Node>) -> Route
     let wrong_method = async |method: Method, uri: Uri| {
         Error::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
     };
-    let api = node_routes().merge(extra).with_state(node.clone()).merge(catalog_routes(gateway));
+    let api = Router::from(routes::of_node()).merge(extra).with_state(node.clone()).merge(catalog_routes(gateway));
     let api = api.fallback(unknown).method_not_allowed_fallback(wrong_method);
-    let api = api.layer(from_fn_with_state(gateway.clone(), authenticate));
+    let api = api.layer(from_fn_with_state(gateway.clone(), front::admit));
     let api = api.merge(builds::keyless_routes().with_state(node.clone()));
     whole(api).layer(from_fn_with_state((node, gateway.clone()), proxy::intercept))
 }
 
 /// Wraps the routes for a layer that comes before the path, since some paths exist in sandboxes too.
 fn whole(api: Router) -> Router {
-    Router::new().fallback_service(api.route("/health", get(async || StatusCode::NO_CONTENT)))
+    // A server listens only once it is ready, and a gateway stays so without its database.
+    let is_well = get(async || StatusCode::NO_CONTENT);
+    Router::new()
+        .fallback_service(api.merge(console::routes()).route("/health", is_well.clone()).route("/ready", is_well))
 }
 
 fn catalog_routes(gateway: &Gateway) -> Router {
-    Router::new()
-        .route("/sandboxes", get(sandboxes::list_running))
-        .route("/v2/sandboxes", get(sandboxes::list))
-        .route("/sandboxes/{id}", get(sandboxes::get))
-        .route("/snapshots", get(templates::list_snapshots))
-        .route("/templates", get(templates::list))
-        .route("/v2/templates", get(templates::list))
-        .merge(builds::catalog_routes())
-        .merge(keys::routes())
-        .with_state(gateway.catalog.clone())
-}
-
-fn node_routes() -> Router<Node> {
-    let nodes = async |State(node): State<Node>| Ok::<_, Error>(Json([node.info().await?]));
-    Router::new()
-        .route("/sandboxes", post(sandboxes::create).layer(map_response(forbid_retry)))
-        .route("/v2/sandboxes", post(sandboxes::create).layer(map_response(forbid_retry)))
-        .route("/sandboxes/{id}", delete(sandboxes::delete))
-        .route("/sandboxes/{id}/connect", post(sandboxes::connect))
-        .route("/v2/sandboxes/{id}/connect", post(sandboxes::connect))
-        .route("/sandboxes/{id}/resume", post(sandboxes::resume))
-        .route("/sandboxes/{id}/timeout", post(sandboxes::set_timeout))
-        .route("/sandboxes/{id}/pause", post(sandboxes::pause))
-        .route("/sandboxes/{id}/fork", post(sandboxes::fork).layer(map_response(forbid_retry)))
-        .route("/sandboxes/{id}/rollback", post(sandboxes::rollback))
-        .route("/sandboxes/{id}/restore", post(sandboxes::restore))
-        .route("/sandboxes/{id}/refreshes", post(sandboxes::refresh))
-        .route("/sandboxes/{id}/network", put(sandboxes::set_network))
-        .route("/sandboxes/{id}/paused-retention", put(sandboxes::set_retention))
-        .route("/sandboxes/{id}/ports/{port}", get(proxy::tunnel))
-        .route("/sandboxes/metrics", get(observation::latest_metrics))
-        .route("/sandboxes/{id}/metrics", get(observation::metrics))
-        .route("/sandboxes/{id}/logs", get(observation::log_with_lines))
-        .route("/v2/sandboxes/{id}/logs", get(observation::log))
-        .route("/sandboxes/{id}/snapshots", post(templates::create_snapshot))
-        // Any name can be deleted, these two included.
-        .route("/templates/pull", post(templates::pull).delete(templates::delete))
-        .route("/templates/import", post(templates::import).delete(templates::delete))
-        .route("/templates/{name}", delete(templates::delete))
-        .merge(builds::routes())
-        .route("/nodes", get(nodes))
-        .route("/usage", get(observation::usage))
-        .route("/sandboxes-cold", post(sandboxes::create_cold).layer(map_response(forbid_retry)))
-        .merge(storage::routes())
-        .merge(unsupported::routes())
-}
-
-/// Only a 503 promises that no sandbox was started. After another of the server's errors, a retry could make a second.
-async fn forbid_retry(mut response: Response) -> Response {
-    if response.status().is_server_error() && response.status() != StatusCode::SERVICE_UNAVAILABLE {
-        response.headers_mut().insert("should-retry", HeaderValue::from_static("false"));
-    }
-    response
-}
-
-/// Also reports where the request's time went.
-async fn authenticate(State(gateway): State<Arc<Gateway>>, mut request: Request, next: Next) -> Response {
-    let problem = match request.headers().get(API_KEY_HEADER).cloned() {
-        // A gateway has checked the key.
-        _ if request.extensions().get::<Errand>().is_some() => None,
-        Some(given) if gateway.keys.admits(&given).await => None,
-        Some(_) => Some("the API key is wrong or revoked"),
-        None => Some("the X-API-Key header is missing"),
-    };
-    if let Some(problem) = problem {
-        let advice = "use the key in secrets/api-key under the server's home, or the one that it was started with";
-        return Error::new(StatusCode::UNAUTHORIZED, format!("{problem}; {advice}")).into_response();
-    }
-    let phases = Phases::start();
-    request.extensions_mut().insert(phases.clone());
-    request.extensions_mut().insert(gateway);
-    let mut response = next.run(request).await;
-    if let Some(timing) = HeaderValue::try_from(phases.to_string()).ok().filter(|timing| !timing.is_empty()) {
-        response.headers_mut().insert("server-timing", timing);
-    }
-    response
+    Router::from(routes::of_catalog()).with_state(gateway.catalog.clone())
 }

@@ -1,30 +1,63 @@
 //! A sandbox's metrics and log, and the node's use of its host.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use aenv_api::{
-    node::NodeUsage,
-    observation::{Level, LogEntry, Metric},
+    node::{NodeInfo, NodeUsage},
+    observation::{EndedSandbox, Level, LogEntry, Metric},
 };
+use aenv_catalog::{Catalog, Sandbox as Record};
 use aenv_node::Node;
 use axum::{Json, extract::State};
 use futures::future::join_all;
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use crate::{
     error::{Error, Result},
-    extract::{Name, Query, sandbox_id},
+    extract::{Name, Query, paging, sandbox_id},
+    reply::Page,
 };
 
 const MOST_SANDBOXES: usize = 100;
+
+pub async fn nodes(State(node): State<Node>) -> Result<Json<Vec<NodeInfo>>> {
+    Ok(Json(vec![node.info().await?]))
+}
 
 pub async fn usage(State(node): State<Node>) -> Result<Json<NodeUsage>> {
     Ok(Json(node.usage().await?))
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Paging {
+    limit: Option<u32>,
+    next_token: Option<String>,
+}
+
+pub async fn ended(State(catalog): State<Catalog>, Query(query): Query<Paging>) -> Result<Page<EndedSandbox>> {
+    let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
+    let describe = |Record { id, state, template_id, alias, started_at, end_at, metadata, .. }| {
+        let aenv_catalog::State::Ended { ending, cause, last } = state else { return None };
+        let (template, code) = (alias.unwrap_or(template_id), ending.code().to_owned());
+        Some(EndedSandbox {
+            sandbox_id: id,
+            template,
+            started_at,
+            end_at,
+            metadata,
+            code,
+            cause,
+            can_be_restored: last.is_some(),
+        })
+    };
+    let found = catalog.ended(after, limit).await?;
+    Ok(Page(found.items.into_iter().filter_map(describe).collect(), found.next))
+}
+
 /// In Unix seconds, both included.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct Period {
     start: Option<i64>,
     end: Option<i64>,
@@ -41,7 +74,7 @@ pub async fn metrics(
     Ok(Json(samples))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 pub struct Several {
     /// Joined by commas.
     sandbox_ids: String,
@@ -58,14 +91,19 @@ impl Several {
 }
 
 /// The latest sample of each named sandbox that runs.
-pub async fn latest_metrics(State(node): State<Node>, Query(query): Query<Several>) -> Result<Json<Value>> {
-    let ids = query.ids()?;
-    let series = join_all(ids.iter().map(|id| node.metrics(id))).await;
-    let latest = ids.iter().zip(series).filter_map(|(id, series)| Some((id.to_string(), json!(series.ok()?.last()?))));
-    Ok(Json(json!({"sandboxes": latest.collect::<Map<_, _>>()})))
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct LatestMetrics {
+    pub sandboxes: BTreeMap<String, Metric>,
 }
 
-#[derive(Deserialize)]
+pub async fn latest_metrics(State(node): State<Node>, Query(query): Query<Several>) -> Result<Json<LatestMetrics>> {
+    let ids = query.ids()?;
+    let series = join_all(ids.iter().map(|id| node.metrics(id))).await;
+    let latest = ids.iter().zip(series).filter_map(|(id, series)| Some((id.to_string(), series.ok()?.pop()?)));
+    Ok(Json(LatestMetrics { sandboxes: latest.collect() }))
+}
+
+#[derive(Deserialize, JsonSchema)]
 pub struct LogQuery {
     /// Where to begin, in Unix milliseconds.
     #[serde(alias = "start")]
@@ -77,7 +115,7 @@ pub struct LogQuery {
     search: Option<String>,
 }
 
-#[derive(PartialEq, Deserialize)]
+#[derive(PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum Direction {
     Forward,
@@ -99,18 +137,35 @@ async fn entries(node: &Node, id: &str, query: LogQuery) -> Result<Vec<LogEntry>
     Ok(entries)
 }
 
-pub async fn log(State(node): State<Node>, Name(id): Name, Query(query): Query<LogQuery>) -> Result<Json<Value>> {
-    Ok(Json(json!({"logs": entries(&node, &id, query).await?})))
+#[derive(Serialize, JsonSchema)]
+pub struct Log {
+    logs: Vec<LogEntry>,
+}
+
+pub async fn log(State(node): State<Node>, Name(id): Name, Query(query): Query<LogQuery>) -> Result<Json<Log>> {
+    Ok(Json(Log { logs: entries(&node, &id, query).await? }))
 }
 
 /// The first generation's reply, which has each entry in two forms.
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct LogWithLines {
+    logs: Vec<LogLine>,
+    log_entries: Vec<LogEntry>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct LogLine {
+    timestamp: String,
+    line: String,
+}
+
 pub async fn log_with_lines(
     State(node): State<Node>,
     Name(id): Name,
     Query(query): Query<LogQuery>,
-) -> Result<Json<Value>> {
-    let entries = entries(&node, &id, query).await?;
-    let lines: Vec<_> =
-        entries.iter().map(|entry| json!({"timestamp": entry.timestamp, "line": entry.message})).collect();
-    Ok(Json(json!({"logs": lines, "logEntries": entries})))
+) -> Result<Json<LogWithLines>> {
+    let log_entries = entries(&node, &id, query).await?;
+    let line = |entry: &LogEntry| LogLine { timestamp: entry.timestamp.to_string(), line: entry.message.clone() };
+    Ok(Json(LogWithLines { logs: log_entries.iter().map(line).collect(), log_entries }))
 }

@@ -7,20 +7,22 @@ use std::sync::Arc;
 use aenv_node::{Node, Room};
 use anyhow::Context;
 use axum::{
-    Json, Router,
+    Extension, Json, Router,
     extract::{Request, State},
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse, Response},
     routing::{get, post},
 };
-use http::{HeaderValue, StatusCode};
+use http::{HeaderMap, HeaderValue, StatusCode};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use crate::{
+    Gateway,
     error::{Error, Refusal, Result},
     extract::Name,
+    metrics,
 };
 
 pub const HEADER: &str = "aenv-peer";
@@ -81,13 +83,13 @@ pub fn routes() -> Router<Node> {
 }
 
 /// Lets only gateways through to `router`, and only with requests that are this node's.
-pub fn guard(router: Router, node: Node) -> anyhow::Result<Router> {
+pub fn guard(router: Router, node: Node, gateway: Arc<Gateway>) -> anyhow::Result<Router> {
     let credentials = Credentials::derive(node.secret().context("the node is in no cluster")?, node.catalog().node());
-    Ok(router.layer(from_fn_with_state((node, Arc::new(credentials)), check)))
+    Ok(router.layer(from_fn_with_state((node, gateway, Arc::new(credentials)), check)))
 }
 
 async fn check(
-    State((node, credentials)): State<(Node, Arc<Credentials>)>,
+    State((node, gateway, credentials)): State<(Node, Arc<Gateway>, Arc<Credentials>)>,
     mut request: Request,
     next: Next,
 ) -> Response {
@@ -97,6 +99,7 @@ async fn check(
     else {
         return match (request.uri().path(), node.accept(Room::Soon)) {
             ("/health", _) | ("/ready", Ok(())) => StatusCode::NO_CONTENT.into_response(),
+            ("/metrics", _) => scrape(node, gateway, request.into_parts().0.headers).await.into_response(),
             ("/ready", Err(error)) => Error::unavailable(error.message).into_response(),
             _ => Error::new(StatusCode::UNAUTHORIZED, "this is a cluster's node; send requests to a gateway")
                 .into_response(),
@@ -121,4 +124,11 @@ async fn check(
         response.headers_mut().insert(HEADER, proof);
     }
     response
+}
+
+/// The one thing that a node tells the holder of an API key.
+async fn scrape(node: Node, gateway: Arc<Gateway>, headers: HeaderMap) -> Result<Response> {
+    gateway.keys.refresh().await;
+    gateway.keys.check(&headers).await?;
+    metrics::of_node(State(node), Extension(gateway)).await
 }

@@ -18,7 +18,7 @@ use axum::{
 };
 use http::{
     HeaderMap, HeaderValue, StatusCode, Version,
-    header::{CONNECTION, EXPECT, HOST, PROXY_AUTHORIZATION, UPGRADE},
+    header::{CONNECTION, CONTENT_SECURITY_POLICY, EXPECT, HOST, PROXY_AUTHORIZATION, UPGRADE},
 };
 use http_body_util::BodyExt;
 use hyper::upgrade::OnUpgrade;
@@ -91,6 +91,10 @@ async fn forward(node: &Node, gateway: &Gateway, target: &Target, mut request: R
     if let Some(client) = upgrade {
         let guest = hyper::upgrade::on(&mut response);
         join(link.cut(), stream.clone(), client, async { guest.await.ok().map(TokioIo::new) });
+    }
+    // A signed URL shows a guest's file on the console's origin.
+    if port == AGENT_PORT {
+        response.headers_mut().insert(CONTENT_SECURITY_POLICY, HeaderValue::from_static("sandbox"));
     }
     // An old guest server must not make the client's connection one that ends with the reply.
     *response.version_mut() = Version::HTTP_11;

@@ -9,15 +9,16 @@ use aenv_api::{
 };
 use aenv_catalog::{Catalog, Idempotency, OnTimeout, Options, Sandbox as Record, SandboxFilter};
 use aenv_node::{Cold, Connect, Create, Node, Origin, Phases};
-use axum::{Extension, Json, extract::State, response::Response};
-use http::{HeaderMap, StatusCode};
+use axum::{Extension, Json, extract::State, response::NoContent};
+use http::HeaderMap;
 
 use crate::{
     Gateway,
     error::{Error, Result},
-    extract::{Body, Name, Query, decode, page, paging},
+    extract::{Body, Name, Query, decode, paging},
     idempotency,
     peer::Errand,
+    reply::{Created, Ensured, Page},
     storage, unsupported,
 };
 
@@ -28,7 +29,6 @@ const LONGEST_TIMEOUT: u64 = 10 * 365 * 24 * 3600;
 const DEFAULT_REFRESH: u64 = 15;
 
 type Shared = Extension<Arc<Gateway>>;
-type Reply<T> = Result<(StatusCode, Json<T>)>;
 
 fn timeout(seconds: Option<u64>) -> Result<Duration> {
     match seconds.unwrap_or(DEFAULT_TIMEOUT) {
@@ -88,7 +88,7 @@ pub async fn create(
     gateway: Shared,
     headers: HeaderMap,
     Body(request): Body<wire::NewSandbox>,
-) -> Reply<wire::Sandbox> {
+) -> Result<Created<wire::Sandbox>> {
     let image = gateway.image_metadata_key.as_ref().and_then(|key| request.metadata.as_ref()?.get(key));
     let source = match (image, &request.template_id) {
         (Some(image), _) => Origin::Image(image.clone()),
@@ -103,7 +103,7 @@ pub async fn create_cold(
     gateway: Shared,
     headers: HeaderMap,
     Body(request): Body<ColdSandbox>,
-) -> Reply<wire::Sandbox> {
+) -> Result<Created<wire::Sandbox>> {
     let idempotency = idempotency::read(&headers, &request)?;
     let cold = Cold {
         image: request.image,
@@ -122,7 +122,7 @@ async fn start(
     idempotency: Option<Idempotency>,
     request: wire::NewSandbox,
     phases: Phases,
-) -> Reply<wire::Sandbox> {
+) -> Result<Created<wire::Sandbox>> {
     unsupported::check_sandbox(&request)?;
     let on_timeout = match request.auto_pause {
         Some(true) => OnTimeout::Pause { memory: request.auto_pause_memory.unwrap_or(true) },
@@ -151,7 +151,7 @@ async fn start(
         },
     };
     let record = gateway.idempotency.create(node, create, phases).await?;
-    Ok((StatusCode::CREATED, Json(describe(gateway, &record))))
+    Ok(Created(describe(gateway, &record)))
 }
 
 pub async fn connect(
@@ -160,7 +160,7 @@ pub async fn connect(
     phases: Extension<Phases>,
     gateway: Shared,
     body: Body<wire::Connect>,
-) -> Reply<wire::Sandbox> {
+) -> Result<Ensured<wire::Sandbox>> {
     have_running(&node, &gateway, &id.0, body.0, true, phases.0).await
 }
 
@@ -170,7 +170,7 @@ pub async fn resume(
     phases: Extension<Phases>,
     gateway: Shared,
     body: Body<wire::Connect>,
-) -> Reply<wire::Sandbox> {
+) -> Result<Ensured<wire::Sandbox>> {
     have_running(&node, &gateway, &id.0, body.0, false, phases.0).await
 }
 
@@ -181,7 +181,7 @@ async fn have_running(
     request: wire::Connect,
     accept_running: bool,
     phases: Phases,
-) -> Reply<wire::Sandbox> {
+) -> Result<Ensured<wire::Sandbox>> {
     let connect = Connect {
         timeout: timeout(request.timeout)?,
         memory: request.memory.unwrap_or(true),
@@ -193,7 +193,7 @@ async fn have_running(
         accept_running,
     };
     let (record, resumed) = node.connect(id, connect, phases).await?;
-    Ok((if resumed { StatusCode::CREATED } else { StatusCode::OK }, Json(describe(gateway, &record))))
+    Ok(Ensured { value: describe(gateway, &record), is_new: resumed })
 }
 
 pub async fn get(State(catalog): State<Catalog>, gateway: Shared, Name(id): Name) -> Result<Json<wire::SandboxInfo>> {
@@ -201,46 +201,46 @@ pub async fn get(State(catalog): State<Catalog>, gateway: Shared, Name(id): Name
     describe_fully(&gateway, record).await.map(Json)
 }
 
-pub async fn delete(State(node): State<Node>, Name(id): Name) -> Result<StatusCode> {
+pub async fn delete(State(node): State<Node>, Name(id): Name) -> Result<NoContent> {
     node.delete(&id).await?;
-    Ok(StatusCode::NO_CONTENT)
+    Ok(NoContent)
 }
 
 pub async fn set_timeout(
     State(node): State<Node>,
     Name(id): Name,
     Body(request): Body<wire::SetTimeout>,
-) -> Result<StatusCode> {
+) -> Result<NoContent> {
     node.set_timeout(&id, timeout(Some(request.timeout))?).await?;
-    Ok(StatusCode::NO_CONTENT)
+    Ok(NoContent)
 }
 
 pub async fn refresh(
     State(node): State<Node>,
     Name(id): Name,
     Body(request): Body<wire::Refresh>,
-) -> Result<StatusCode> {
+) -> Result<NoContent> {
     node.refresh(&id, timeout(request.duration.or(Some(DEFAULT_REFRESH)))?).await?;
-    Ok(StatusCode::NO_CONTENT)
+    Ok(NoContent)
 }
 
 pub async fn set_network(
     State(node): State<Node>,
     Name(id): Name,
     Body(update): Body<NetworkUpdate>,
-) -> Result<StatusCode> {
+) -> Result<NoContent> {
     unsupported::check_egress(&update.egress)?;
     node.set_network(&id, update).await?;
-    Ok(StatusCode::NO_CONTENT)
+    Ok(NoContent)
 }
 
 pub async fn set_retention(
     State(node): State<Node>,
     Name(id): Name,
     Body(request): Body<wire::PausedRetention>,
-) -> Result<StatusCode> {
+) -> Result<NoContent> {
     node.set_retention(&id, request.paused_retention_seconds).await?;
-    Ok(StatusCode::NO_CONTENT)
+    Ok(NoContent)
 }
 
 pub async fn pause(
@@ -248,12 +248,12 @@ pub async fn pause(
     Name(id): Name,
     Extension(phases): Extension<Phases>,
     Body(request): Body<wire::Pause>,
-) -> Result<StatusCode> {
+) -> Result<NoContent> {
     if request.require_healthy_guest == Some(true) {
         node.check_health(&id).await?;
     }
     node.pause(&id, request.memory.unwrap_or(true), phases).await?;
-    Ok(StatusCode::NO_CONTENT)
+    Ok(NoContent)
 }
 
 pub async fn fork(
@@ -263,7 +263,7 @@ pub async fn fork(
     gateway: Shared,
     errand: Option<Extension<Errand>>,
     Body(request): Body<wire::Fork>,
-) -> Reply<Vec<wire::ForkResult>> {
+) -> Result<Created<Vec<wire::ForkResult>>> {
     let count = request.count.unwrap_or(1);
     if !(1..=MAX_FORK_COUNT).contains(&count) {
         return Err(Error::invalid(format!("a fork cannot have {count} children; choose from 1 to {MAX_FORK_COUNT}")));
@@ -276,7 +276,7 @@ pub async fn fork(
             Ok(record) => wire::ForkResult { sandbox: Some(describe(&gateway, &record)), error: None },
             Err(error) => wire::ForkResult { sandbox: None, error: Some(Error::from(error).into_body()) },
         });
-    Ok((StatusCode::CREATED, Json(children.collect())))
+    Ok(Created(children.collect()))
 }
 
 pub async fn rollback(
@@ -299,13 +299,13 @@ pub async fn restore(
     Ok(Json(describe(&gateway, &node.restore(&id, timeout(request.timeout)?, phases).await?)))
 }
 
-pub async fn list(gateway: Shared, Query(query): Query<ListQuery>) -> Result<Response> {
+pub async fn list(gateway: Shared, Query(query): Query<ListQuery>) -> Result<Page<wire::SandboxInfo>> {
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
     respond(&gateway, filter(query)?, after, limit).await
 }
 
 /// The first generation's list, which has no pages.
-pub async fn list_running(gateway: Shared, Query(query): Query<ListQuery>) -> Result<Response> {
+pub async fn list_running(gateway: Shared, Query(query): Query<ListQuery>) -> Result<Page<wire::SandboxInfo>> {
     respond(&gateway, SandboxFilter { state: Some(wire::State::Running), ..filter(query)? }, None, u32::MAX).await
 }
 
@@ -314,14 +314,14 @@ async fn respond(
     filter: SandboxFilter,
     after: Option<aenv_catalog::Cursor>,
     limit: u32,
-) -> Result<Response> {
+) -> Result<Page<wire::SandboxInfo>> {
     let found = gateway.catalog.sandboxes(&filter, after, limit).await?;
     let mut items =
         futures::future::try_join_all(found.items.into_iter().map(|record| describe_fully(gateway, record))).await?;
     for item in &mut items {
         (item.sandbox.envd_access_token, item.sandbox.traffic_access_token, item.network) = (None, None, None);
     }
-    Ok(page(items, found.next))
+    Ok(Page(items, found.next))
 }
 
 fn filter(query: ListQuery) -> Result<SandboxFilter> {

@@ -5,28 +5,27 @@ use std::time::Duration;
 use aenv_api::storage::{Collect, Imported, Push, Pushed, Storage, StorageQuery, StorageStatus};
 use aenv_catalog::{Catalog, Reference};
 use aenv_node::Node;
-use axum::{
-    Json, Router,
-    extract::State,
-    response::IntoResponse,
-    routing::{get, post},
-};
+use aenv_store::{CacheStatus, CollectReport};
+use aide::axum::ApiRouter;
+use axum::{Json, extract::State};
 use http::StatusCode;
 use uuid::Uuid;
 
 use crate::{
     error::{Error, Result},
     extract::{Body, Name, Query},
+    openapi::api,
 };
 
-pub fn routes() -> Router<Node> {
-    Router::new()
-        .route("/sandboxes/{id}/storage", get(of_sandbox))
-        .route("/templates/{name}/storage", get(of_template))
-        .route("/templates/{name}/push", post(push))
-        .route("/store/import", post(import))
-        .route("/store/gc", post(collect))
-        .route("/cache", get(cache))
+pub fn routes() -> ApiRouter<Node> {
+    api! {
+        get "/sandboxes/{id}/storage" => of_sandbox, "Whether a paused sandbox is in the store";
+        get "/templates/{name}/storage" => of_template, "Whether a template or a snapshot is in the store";
+        post "/templates/{name}/push" => push, "Publish a root filesystem as an overlaybd image";
+        post "/store/import" => import, "Add what the store holds to the catalog";
+        post "/store/gc" => collect, "Remove what nothing refers to from the store";
+        get "/cache" => cache, "The cache's use and counts";
+    }
 }
 
 /// Where a snapshot is now.
@@ -80,10 +79,10 @@ async fn import(State(node): State<Node>) -> Result<Json<Imported>> {
     Ok(Json(node.import().await?))
 }
 
-async fn collect(State(node): State<Node>, Body(request): Body<Collect>) -> Result<impl IntoResponse> {
+async fn collect(State(node): State<Node>, Body(request): Body<Collect>) -> Result<Json<CollectReport>> {
     Ok(Json(node.collect(request).await?))
 }
 
-async fn cache(State(node): State<Node>) -> Result<impl IntoResponse> {
+async fn cache(State(node): State<Node>) -> Result<Json<CacheStatus>> {
     Ok(Json(node.cache_status().await?))
 }

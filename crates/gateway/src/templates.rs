@@ -1,25 +1,20 @@
 //! The template and snapshot routes.
 
-use std::convert::Infallible;
-
 use aenv_api::{
     sandbox::ENVD_VERSION,
     template::{self as wire, NewTemplate, PullEvent, TemplateQuery},
 };
 use aenv_catalog::{Build, Catalog, Reference, Template};
 use aenv_node::{Node, Phases, Source};
-use axum::{
-    Extension, Json,
-    extract::State,
-    response::{IntoResponse, Response},
-};
+use axum::{Extension, extract::State, response::NoContent};
 use futures::TryStreamExt;
-use http::{StatusCode, header::CONTENT_TYPE};
+use http::StatusCode;
 use tokio::{io::AsyncWriteExt, sync::mpsc};
 
 use crate::{
     error::{Error, Result},
-    extract::{Body, Name, Query, page, paging},
+    extract::{Body, Name, Query, paging},
+    reply::{Created, Events, Page},
 };
 
 /// Twice the size of an image's filesystem, since layers can replace what lower ones hold.
@@ -68,15 +63,15 @@ async fn describe_snapshot(catalog: &Catalog, build: Build) -> Result<wire::Snap
     })
 }
 
-pub async fn list(State(catalog): State<Catalog>, Query(query): Query<TemplateQuery>) -> Result<Response> {
+pub async fn list(State(catalog): State<Catalog>, Query(query): Query<TemplateQuery>) -> Result<Page<wire::Template>> {
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
     let found = catalog.templates(query.name.as_deref(), after, limit).await?;
-    Ok(page(found.items.into_iter().map(describe).collect(), found.next))
+    Ok(Page(found.items.into_iter().map(describe).collect(), found.next))
 }
 
-pub async fn delete(State(node): State<Node>, Name(name): Name) -> Result<StatusCode> {
+pub async fn delete(State(node): State<Node>, Name(name): Name) -> Result<NoContent> {
     node.delete_template(&name).await?;
-    Ok(StatusCode::NO_CONTENT)
+    Ok(NoContent)
 }
 
 pub async fn create_snapshot(
@@ -84,12 +79,15 @@ pub async fn create_snapshot(
     Name(id): Name,
     Extension(phases): Extension<Phases>,
     Body(request): Body<wire::NewSnapshot>,
-) -> Result<(StatusCode, Json<wire::Snapshot>)> {
+) -> Result<Created<wire::Snapshot>> {
     let build = node.snapshot(&id, request.name.as_deref(), request.memory.unwrap_or(true), phases).await?;
-    Ok((StatusCode::CREATED, Json(describe_snapshot(node.catalog(), build).await?)))
+    Ok(Created(describe_snapshot(node.catalog(), build).await?))
 }
 
-pub async fn list_snapshots(State(catalog): State<Catalog>, Query(query): Query<TemplateQuery>) -> Result<Response> {
+pub async fn list_snapshots(
+    State(catalog): State<Catalog>,
+    Query(query): Query<TemplateQuery>,
+) -> Result<Page<wire::Snapshot>> {
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
     let name = query.name.as_deref().map(Reference::parse);
     let found = catalog.sandbox_builds(query.sandbox_id.as_deref(), name, after, limit).await?;
@@ -97,10 +95,10 @@ pub async fn list_snapshots(State(catalog): State<Catalog>, Query(query): Query<
     for build in found.items {
         items.push(describe_snapshot(&catalog, build).await?);
     }
-    Ok(page(items, found.next))
+    Ok(Page(items, found.next))
 }
 
-pub async fn pull(State(node): State<Node>, Body(request): Body<wire::Pull>) -> Response {
+pub async fn pull(State(node): State<Node>, Body(request): Body<wire::Pull>) -> Events {
     make(node, Source::Registry { image: request.image, credentials: request.credentials }, request.template)
 }
 
@@ -108,7 +106,7 @@ pub async fn import(
     State(node): State<Node>,
     Query(template): Query<NewTemplate>,
     body: axum::body::Body,
-) -> Result<Response> {
+) -> Result<Events> {
     // A file without a name leaves nothing behind, however this ends.
     let mut file = tokio::fs::File::from_std(tempfile::tempfile_in(node.home().local())?);
     let mut pieces = body.into_data_stream().map_err(|error| Error::invalid(format!("the upload broke off: {error}")));
@@ -125,8 +123,8 @@ pub async fn import(
     Ok(make(node, Source::Archive(file.into_std().await), template))
 }
 
-fn make(node: Node, source: Source, template: NewTemplate) -> Response {
-    let (events, mut received) = mpsc::channel(256);
+fn make(node: Node, source: Source, template: NewTemplate) -> Events {
+    let (events, received) = mpsc::channel(256);
     tokio::spawn(async move {
         let made = async {
             let build = node.pull(source, template, events.clone()).await?;
@@ -143,7 +141,5 @@ fn make(node: Node, source: Source, template: NewTemplate) -> Response {
             })
             .await;
     });
-    let line = |event| Ok::<_, Infallible>(format!("{}\n", serde_json::json!(event)));
-    let lines = futures::stream::poll_fn(move |context| received.poll_recv(context).map(|event| event.map(line)));
-    ([(CONTENT_TYPE, "application/x-ndjson")], axum::body::Body::from_stream(lines)).into_response()
+    Events(received)
 }

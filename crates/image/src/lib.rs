@@ -19,7 +19,7 @@ mod registry;
 mod source;
 mod tarball;
 
-pub use allowed::AllowedRegistries;
+pub use allowed::{AllowedRegistries, mirrored};
 pub use converter::run_converter;
 pub use error::{Error, ErrorKind};
 pub use format::format_disk;

@@ -61,8 +61,8 @@ impl Error {
 
     pub fn no_template(name: &str) -> Self {
         let advice = match name {
-            "base" => "make it with `scripts/template base` in aenv's source, or `aenv pull IMAGE --name base`",
-            "code-interpreter-v1" => "make it with `scripts/template code-interpreter-v1` in aenv's source",
+            "base" => "make it with `aenv template default base`, or `aenv pull IMAGE --name base`",
+            "code-interpreter-v1" => "make it with `aenv template default code-interpreter-v1`",
             // Harbor waits for the build when it reads "does not exist".
             _ => {
                 "it does not exist, or its build has not finished; see `aenv template list` and `aenv snapshot list`, \

@@ -132,6 +132,15 @@ impl Node {
         self.tasks.running()
     }
 
+    /// How many sandboxes have ended here since the server started, by the code of the cause.
+    pub fn endings(&self) -> BTreeMap<&'static str, u64> {
+        self.services.endings.lock().clone()
+    }
+
+    pub fn queued_starts(&self) -> usize {
+        self.services.admission.queued()
+    }
+
     /// Makes a template of an image, reporting progress to `events`.
     pub async fn pull(&self, source: Source, template: NewTemplate, events: mpsc::Sender<PullEvent>) -> Result<Build> {
         let services = self.services.clone();

@@ -65,7 +65,6 @@ impl Machine {
             [(mapped, ids(&memory.layers)), (self.parts.disks[0], disk), (self.parts.modules, vec![memory.modules.id])];
         services.block.attach(layers.into()).await?;
         self.origin = Some(snapshot.clone());
-        trace::prefetch(services, snapshot, mapped);
         phases.mark("attach");
         self.load(services, snapshot).await
     }

@@ -22,6 +22,10 @@ impl Phases {
         Self(Arc::new(Mutex::new(Marks { last: Instant::now(), ended: Vec::new() })))
     }
 
+    pub fn ended(&self) -> Vec<(&'static str, Duration)> {
+        self.0.lock().ended.clone()
+    }
+
     /// Ends a phase, which began when the previous one ended.
     pub(crate) fn mark(&self, name: &'static str) {
         let (mut marks, now) = (self.0.lock(), Instant::now());

@@ -23,6 +23,7 @@ use crate::{
     restraint::Restraint,
     services::Services,
     snapshot::{Pinned, ids},
+    trace,
 };
 
 const RECORD_VERSION: u32 = 1;
@@ -293,13 +294,18 @@ async fn restore(
         _ => None,
     };
     let resume = async |mut machine: Machine| {
-        if machine.origin.is_none() {
+        let is_blank = machine.origin.is_none();
+        if is_blank {
             machine.attach(services, snapshot, phases).await?;
         }
         phases.mark("load");
         machine.slot()?.enforce(policy.clone()).await?;
         machine.vm.resume().await?;
         phases.mark("resume");
+        // Only now, since on a busy host it would hold the load up.
+        if is_blank {
+            trace::prefetch(services, snapshot, machine.parts.memory);
+        }
         Ok(machine)
     };
     if let Some(machine) = stock.and_then(|stock| services.pool.take(&stock)) {

@@ -149,7 +149,7 @@ impl Sandbox {
             (None, OnTimeout::Pause { memory }) => self.pause(memory, Phases::start()).await,
         };
         if let Err(error) = result {
-            tracing::error!(sandbox = self.record.id, "cannot stop at the deadline: {error}");
+            tracing::error!("cannot stop at the deadline: {error}");
             self.record.end_at = Timestamp::now() + RETRY;
         }
     }
@@ -167,7 +167,7 @@ impl Sandbox {
             return self.fail(Ending::Failed, format!("its network policy could not be kept: {error:#}")).await;
         }
         if let Err(error) = run.greet(Some(&self.record)).await {
-            tracing::warn!(sandbox = self.record.id, "{error:#}");
+            tracing::warn!("{error:#}");
         }
         self.open();
     }
@@ -420,6 +420,7 @@ impl Sandbox {
             record.history.push(Event { time: record.end_at, text: self.console(), is_console: true });
         }
         self.change(record, None).await?;
+        *self.services.endings.lock().entry(ending.code()).or_default() += 1;
         self.open_link.send_replace(None);
         self.run = None;
         Ok(())
@@ -427,9 +428,9 @@ impl Sandbox {
 
     /// Ends a sandbox whose guest is gone, even if that cannot be recorded.
     pub async fn fail(&mut self, ending: Ending, cause: String) {
-        tracing::warn!(sandbox = self.record.id, "ended: {cause}");
+        tracing::warn!("ended: {cause}");
         if let Err(error) = self.end(ending, cause.clone()).await {
-            tracing::error!(sandbox = self.record.id, "cannot record its end: {error}");
+            tracing::error!("cannot record its end: {error}");
             self.open_link.send_replace(None);
             (self.run, self.record.state) = (None, self.record.state.end(ending, cause));
         }

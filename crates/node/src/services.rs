@@ -1,7 +1,7 @@
 //! What all of a node's tasks share.
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeMap, HashSet},
     io::Read,
     path::{Path, PathBuf},
     sync::Arc,
@@ -54,6 +54,9 @@ pub struct Config {
     pub build_limits: crate::BuildLimits,
     #[serde(skip)]
     pub registries: AllowedRegistries,
+    /// Stands in for Docker Hub.
+    #[serde(skip)]
+    pub mirror: Option<String>,
     #[serde(skip)]
     pub limits: Limits,
     /// Absent for a single server, whose catalog is in its home.
@@ -95,6 +98,9 @@ pub struct Services {
     pub limits: Limits,
     pub bounds: Bounds,
     pub registries: AllowedRegistries,
+    pub mirror: Option<String>,
+    /// How many sandboxes have ended here since the server started, by the code of the cause.
+    pub endings: parking_lot::Mutex<BTreeMap<&'static str, u64>>,
     pub can_stage: bool,
     pub gauge: Gauge,
     pub admission: Admission,
@@ -183,6 +189,8 @@ impl Services {
             can_stage: Staged::works_in(&home.machines()),
             limits: config.limits,
             registries: config.registries,
+            mirror: config.mirror,
+            endings: Default::default(),
             gauge,
             bounds,
             collector: Collector::default(),
@@ -235,7 +243,11 @@ impl Services {
     /// Reads the manifest of an image that a client has named.
     pub async fn image(&self, name: &str, credentials: Option<RegistryCredentials>) -> Result<Image> {
         self.registries.check(name)?;
-        Ok(Image::from_registry(name, credentials).await?)
+        Ok(match self.mirror.as_ref().and_then(|mirror| aenv_image::mirrored(name, mirror)) {
+            // The client's login is Docker Hub's.
+            Some(name) => Image::from_registry(&name, None).await?,
+            None => Image::from_registry(name, credentials).await?,
+        })
     }
 
     /// Waits for room to start a sandbox.

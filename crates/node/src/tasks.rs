@@ -15,6 +15,7 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio_util::task::TaskTracker;
+use tracing::Instrument;
 
 use crate::{
     Entrance, Error, ErrorKind, Phases, Result,
@@ -181,12 +182,13 @@ impl Tasks {
 
     fn spawn(&self, id: String, beginning: Beginning) -> Queue {
         let ((requests, queued), (link, open_link)) = (mpsc::unbounded_channel(), watch::channel(None));
-        let shared = self.0.clone();
-        self.0.tracker.spawn(async move {
+        let (shared, span) = (self.0.clone(), tracing::error_span!("task", sandbox = id));
+        let task = async move {
             let _registration = Registration { shared: &shared, id: &id, link: link.subscribe() };
             let sandbox = Box::pin(begin(&shared.services, &id, beginning, link)).await;
             shared.serve(&id, sandbox, queued).await;
-        });
+        };
+        self.0.tracker.spawn(task.instrument(span));
         Queue { requests, places: Arc::default(), open_link }
     }
 }
@@ -206,7 +208,7 @@ async fn begin(
         Beginning::Adopt(record, Remains::Saved(snapshot)) => {
             let mut sandbox = new(record, None);
             if let Err(error) = sandbox.move_to_new_machine(snapshot).await {
-                tracing::warn!(sandbox = id, "{error}");
+                tracing::warn!("{error}");
             }
             Ok(sandbox)
         }

@@ -91,6 +91,9 @@ pub struct Host {
     pub cpu_vendor: String,
     /// The instruction set extensions that the guest may be using.
     pub cpu_features: Vec<String>,
+    /// Whether its KVM was PVM, whose guests run on no other.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_pvm: bool,
 }
 
 impl Host {
@@ -100,6 +103,10 @@ impl Host {
     pub fn obstacle(&self, origin: &Self) -> Option<String> {
         if origin.engine != self.engine {
             return Some(format!("it was saved by the {} engine, and this server uses {}", origin.engine, self.engine));
+        }
+        if origin.is_pvm != self.is_pvm {
+            let [theirs, ours] = [origin, self].map(|host| if host.is_pvm { "PVM" } else { "KVM" });
+            return Some(format!("it was saved on {theirs}, and this host has {ours}"));
         }
         if origin.cpu_vendor != self.cpu_vendor {
             return Some(format!(

@@ -12,6 +12,11 @@ use anyhow::{Context, Result};
 
 use crate::Engine;
 
+/// Whether the `/dev/kvm` of the host at `root` is PVM, which runs only guest kernels built for it.
+pub fn is_pvm(root: &Path) -> bool {
+    ["kvm_pvm", "pvm"].iter().any(|name| root.join("sys/module").join(name).exists())
+}
+
 pub fn describe(engine: Engine, binary: &Path) -> Result<Host> {
     let output = Command::new(binary).arg("--version").output();
     let output = output.with_context(|| format!("cannot run {}; see `aenv doctor`", binary.display()))?;
@@ -29,6 +34,7 @@ pub fn describe(engine: Engine, binary: &Path) -> Result<Host> {
         kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
         cpu_vendor: if native { String::from_utf8_lossy(&vendor).into_owned() } else { String::new() },
         cpu_features: if native { instruction_sets(&fs_err::read_to_string("/proc/cpuinfo")?) } else { Vec::new() },
+        is_pvm: native && is_pvm(Path::new("/")),
     })
 }
 
@@ -88,7 +94,7 @@ mod tests {
     fn host(engine: &str, flags: &str) -> Host {
         let [engine_version, kernel, cpu_vendor] = ["1", "6", "AuthenticAMD"].map(str::to_owned);
         let cpu_features = instruction_sets(&format!("processor : 0\nflags : {flags}\n"));
-        Host { engine: engine.to_owned(), engine_version, kernel, cpu_vendor, cpu_features }
+        Host { engine: engine.to_owned(), engine_version, kernel, cpu_vendor, cpu_features, is_pvm: false }
     }
 
     #[test]
@@ -97,5 +103,7 @@ mod tests {
         assert_eq!(host("firecracker", "avx2 avx512f amx_tile").obstacle(&origin), None);
         assert!(host("firecracker", "avx2 ibpb").obstacle(&origin).unwrap().contains("with avx512f,"));
         assert!(host("qemu", "avx2 avx512f").obstacle(&origin).unwrap().contains("firecracker engine"));
+        let pvm = Host { is_pvm: true, ..origin.clone() };
+        assert!(pvm.obstacle(&origin).unwrap().contains("on KVM") && origin.obstacle(&pvm).unwrap().contains("on PVM"));
     }
 }

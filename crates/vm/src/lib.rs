@@ -31,6 +31,7 @@ pub use crate::{
     cgroup::{Bounds, Cgroup},
     engine::Engine,
     guest::GuestFiles,
+    host::is_pvm,
     memory::{MappedMemory, PAGE_SIZE, Pages},
     process::{Process, Usage, counter},
     staged::Staged,

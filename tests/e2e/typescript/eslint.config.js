@@ -1,8 +1,9 @@
 import js from '@eslint/js'
 import { defineConfig } from 'eslint/config'
+import globals from 'globals'
 import typescript from 'typescript-eslint'
 
-export default defineConfig(js.configs.recommended, {
+export default defineConfig(js.configs.recommended, { files: ['*.js'], languageOptions: { globals: globals.browser } }, {
   files: ['*.ts'],
   extends: [typescript.configs.recommendedTypeChecked],
   languageOptions: { parserOptions: { projectService: true, tsconfigRootDir: import.meta.dirname } },

@@ -28,6 +28,7 @@ const CLIENTS: usize = 32;
 const REST: Duration = Duration::from_secs(3);
 
 #[derive(Args)]
+#[group(skip)]
 pub struct Options {
     /// How many nodes to simulate, each with 800 live sandboxes
     #[arg(long, default_value_t = 500, value_name = "COUNT", value_parser = clap::value_parser!(u16).range(11..))]

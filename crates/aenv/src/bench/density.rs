@@ -27,6 +27,7 @@ const GIB: f64 = (1_u64 << 30) as f64;
 const REST: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
+#[group(skip)]
 pub struct Options {
     /// Sandboxes of 1 GiB to fit into --memory-limit, which is 2GiB here unless given. A refusal ends the adding
     #[arg(long, default_value_t = 24, value_name = "COUNT")]

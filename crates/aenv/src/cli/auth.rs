@@ -26,6 +26,13 @@ pub struct Server {
 }
 
 impl Server {
+    /// What gives another `aenv` the same options.
+    pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
+        [("AENV_URL", &self.url), ("AENV_API_KEY", &self.api_key)]
+            .into_iter()
+            .filter_map(|(name, value)| Some((name, given(value)?)))
+    }
+
     pub fn client(&self) -> Result<Client> {
         let (url, key) = (given(&self.url), given(&self.api_key));
         if let (Some(url), Some(key)) = (url, key) {

@@ -1,4 +1,4 @@
-//! Commands that run something in a sandbox: `start`, `connect` and `exec`.
+//! Commands that run something in a sandbox: `start`, `connect`, `exec` and `run`.
 
 use std::{
     convert::Infallible,
@@ -33,6 +33,49 @@ const LEASE_SECONDS: u64 = 60;
 /// How long a lost connection is tried again, which is enough for a server's restart.
 const PATIENCE_SECONDS: u64 = 60;
 
+/// What `start` and `run` both let a user say about the sandbox.
+#[derive(Args)]
+struct Settings {
+    /// How many CPUs it has [default: the template's]
+    #[arg(long, value_name = "COUNT")]
+    cpu: Option<u32>,
+    /// How much memory it has [default: the template's]
+    #[arg(long, value_name = "MIB")]
+    memory: Option<u32>,
+    /// Label it
+    #[arg(long, value_parser = values::pair, value_name = "KEY=VALUE")]
+    metadata: Vec<(String, String)>,
+}
+
+impl Settings {
+    fn request(self, template: &str, timeout: Option<u64>) -> NewSandbox {
+        NewSandbox {
+            template_id: Some(template.to_owned()),
+            cpu_count: self.cpu,
+            memory_mb: self.memory,
+            metadata: Some(self.metadata.into_iter().collect()),
+            timeout,
+            ..NewSandbox::default()
+        }
+    }
+}
+
+/// Boots the image that a request names as its template.
+async fn boot(client: &Client, sandbox: NewSandbox, disk_size_mb: Option<u64>) -> aenv_client::Result<Sandbox> {
+    let image = sandbox.template_id.clone().unwrap_or_default();
+    let credentials = pull::credentials(pull::registry(&image));
+    client
+        .create_cold(&ColdSandbox {
+            image,
+            credentials,
+            disk_size_mb,
+            extra_boot_args: None,
+            attached_drives: None,
+            sandbox,
+        })
+        .await
+}
+
 #[derive(Args)]
 pub struct Start {
     /// The name or ID of a template or a snapshot, or an image with its registry
@@ -41,12 +84,8 @@ pub struct Start {
     /// Boot an image directly, without making a template of it
     #[arg(long)]
     cold: bool,
-    /// How many CPUs it has [default: the template's]
-    #[arg(long, value_name = "COUNT")]
-    cpu: Option<u32>,
-    /// How much memory it has [default: the template's]
-    #[arg(long, value_name = "MIB")]
-    memory: Option<u32>,
+    #[command(flatten)]
+    settings: Settings,
     /// The size of its disk; below 64 GiB, the room for what it adds to the image
     #[arg(long, requires = "cold", value_name = "MIB")]
     disk: Option<u64>,
@@ -59,9 +98,6 @@ pub struct Start {
     /// Set a variable for all its commands
     #[arg(short, long, value_parser = values::pair, value_name = "KEY=VALUE")]
     env: Vec<(String, String)>,
-    /// Label it
-    #[arg(long, value_parser = values::pair, value_name = "KEY=VALUE")]
-    metadata: Vec<(String, String)>,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -72,29 +108,11 @@ impl Start {
     pub async fn run(self) -> Result<ExitCode> {
         let client = self.server.client()?;
         let request = NewSandbox {
-            template_id: Some(self.template.clone()),
-            cpu_count: self.cpu,
-            memory_mb: self.memory,
-            timeout: self.timeout,
             env_vars: Some(self.env.into_iter().collect()),
-            metadata: Some(self.metadata.into_iter().collect()),
-            ..NewSandbox::default()
+            ..self.settings.request(&self.template, self.timeout)
         };
-        let sandbox = if self.cold {
-            let (image, disk_size_mb) = (self.template, self.disk);
-            let credentials = pull::credentials(pull::registry(&image));
-            let cold = ColdSandbox {
-                image,
-                credentials,
-                disk_size_mb,
-                extra_boot_args: None,
-                attached_drives: None,
-                sandbox: request,
-            };
-            client.create_cold(&cold).await?
-        } else {
-            client.create(&request).await?
-        };
+        let sandbox =
+            if self.cold { boot(&client, request, self.disk).await? } else { client.create(&request).await? };
         if self.detach {
             self.output.print(&sandbox, || sandbox.sandbox_id.clone())?;
             return Ok(ExitCode::SUCCESS);
@@ -148,7 +166,7 @@ async fn keep_alive(client: &Client, id: &str) -> Infallible {
 }
 
 #[derive(Args)]
-pub struct Exec {
+struct Program {
     /// Run as this user: name, uid, name:group or uid:gid [default: the image's]
     #[arg(short, long)]
     user: Option<String>,
@@ -164,21 +182,14 @@ pub struct Exec {
     /// How long to wait while the sandbox is paused or the server is away
     #[arg(long, value_parser = values::seconds, value_name = "DURATION", default_value_t = PATIENCE_SECONDS)]
     wait: u64,
-    #[command(flatten)]
-    target: Target,
     /// The program and its arguments, passed on without a shell
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<String>,
 }
 
-impl Exec {
-    pub async fn run(self) -> ExitCode {
-        exit_code(self.execute().await)
-    }
-
-    async fn execute(self) -> Result<u8> {
-        let (client, id) = self.target.find().await?;
-        let mut agent = client.agent(&awake(&client, &id).await?)?;
+impl Program {
+    async fn execute(self, client: &Client, sandbox: &Sandbox) -> Result<u8> {
+        let mut agent = client.agent(sandbox)?;
         if let Some(user) = &self.user {
             agent = agent.with_user(user)?;
         }
@@ -189,7 +200,58 @@ impl Exec {
             envs: self.env.into_iter().collect(),
             cwd: self.workdir,
         };
-        Session::new(&client, &id, agent, self.tty, self.wait).run(process).await
+        Session::new(client, &sandbox.sandbox_id, agent, self.tty, self.wait).run(process).await
+    }
+}
+
+#[derive(Args)]
+pub struct Exec {
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    program: Program,
+}
+
+impl Exec {
+    pub async fn run(self) -> Result<u8> {
+        let (client, id) = self.target.find().await?;
+        self.program.execute(&client, &awake(&client, &id).await?).await
+    }
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// A template or a snapshot, or else an image
+    image: String,
+    #[command(flatten)]
+    settings: Settings,
+    #[command(flatten)]
+    program: Program,
+    #[command(flatten)]
+    server: Server,
+}
+
+impl Run {
+    pub async fn run(self) -> Result<u8> {
+        // If this process is killed, the short timeout ends the sandbox.
+        let (client, request) = (self.server.client()?, self.settings.request(&self.image, Some(LEASE_SECONDS)));
+        let sandbox = match client.create(&request).await {
+            Err(error) if error.status() == Some(404) => {
+                note(&format!("There is no template {}; booting the image of that name", self.image));
+                boot(&client, request, None).await?
+            }
+            created => created?,
+        };
+        let code = tokio::select! {
+            code = self.program.execute(&client, &sandbox) => code,
+            never = keep_alive(&client, &sandbox.sandbox_id) => match never {},
+        };
+        if let Err(error) = client.kill(&sandbox.sandbox_id).await.as_ref()
+            && error.status() != Some(404)
+        {
+            note(&format!("warning: {} is left to its timeout: {error}", sandbox.sandbox_id));
+        }
+        code
     }
 }
 
@@ -202,7 +264,7 @@ pub async fn awake(client: &Client, id: &str) -> Result<Sandbox> {
     })
 }
 
-fn exit_code(result: Result<u8>) -> ExitCode {
+pub fn exit_code(result: Result<u8>) -> ExitCode {
     ExitCode::from(result.unwrap_or_else(|error| {
         report(&error);
         FAILURE

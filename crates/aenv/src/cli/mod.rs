@@ -2,8 +2,10 @@
 
 pub mod auth;
 mod build;
+mod defaults;
 mod exec;
 mod forward;
+mod inspect;
 mod key;
 pub mod node;
 mod pull;
@@ -27,28 +29,47 @@ pub enum Command {
     /// Check and store a server's URL and API key
     Auth(auth::Auth),
     /// Make a template from an OCI image
+    #[command(
+        after_help = "Examples:\n  aenv pull ubuntu:22.04 --name ubuntu\n  aenv pull docker-archive:task.tar --memory 2048"
+    )]
     Pull(pull::Pull),
     /// Make a template from a Dockerfile
+    #[command(after_help = "Examples:\n  aenv build Dockerfile --name task")]
     Build(build::Build),
     /// List or delete templates, or watch a build
     #[command(subcommand)]
     Template(template::Command),
     /// Start a sandbox and attach a shell
+    #[command(after_help = "Examples:\n  aenv start ubuntu\n  aenv start ubuntu -d --timeout 1h --metadata run=7")]
     Start(exec::Start),
     /// Attach a shell to a sandbox, resuming it if it is paused
     #[command(visible_alias = "cn")]
     Connect(exec::Connect),
     /// Run a program in a sandbox and return its exit code
+    #[command(
+        after_help = "Examples:\n  aenv exec ID python3 -m pytest\n  aenv exec -u root ID sh -c 'ls /root | wc -l'"
+    )]
     Exec(exec::Exec),
+    /// Run a program in a new sandbox, return its exit code, and delete the sandbox
+    #[command(
+        after_help = "Examples:\n  aenv run python:3.13 -- python3 -c 'print(6 * 7)'\n  aenv run base -t -- bash"
+    )]
+    Run(exec::Run),
     /// Copy a file or directory into a sandbox
+    #[command(after_help = "Examples:\n  aenv upload ID ./repo /work")]
     Upload(transfer::Upload),
     /// Copy a file or directory out of a sandbox
     Download(transfer::Download),
     /// Make ports of a sandbox reachable on this machine
+    #[command(after_help = "Examples:\n  aenv port-forward ID 8080:80 5432")]
     PortForward(forward::PortForward),
     /// List sandboxes
     #[command(visible_alias = "ls")]
     List(sandbox::List),
+    /// Show all that is known of a sandbox
+    Inspect(inspect::Inspect),
+    /// Show a sandbox's events and the end of its console, also after it has ended
+    Logs(inspect::Inspect),
     /// Show, live, what the running sandboxes take of the host
     Top(top::Top),
     /// Save a sandbox's state and stop it
@@ -59,11 +80,13 @@ pub enum Command {
     Timeout(sandbox::Timeout),
     /// Delete sandboxes, running or paused
     #[command(visible_alias = "rm")]
+    #[command(after_help = "Examples:\n  aenv delete ID\n  aenv delete --metadata run=7")]
     Delete(sandbox::Delete),
     /// Create, list or delete snapshots
     #[command(subcommand)]
     Snapshot(snapshot::Command),
     /// Copy a sandbox, memory included, into new ones
+    #[command(after_help = "Examples:\n  aenv fork ID -n 8")]
     Fork(snapshot::Fork),
     /// Return a sandbox to a snapshot's state
     Rollback(snapshot::Rollback),
@@ -99,7 +122,10 @@ impl Command {
             Self::Template(command) => return command.run().await,
             Self::Start(command) => return command.run().await,
             Self::Connect(command) => return command.run().await,
-            Self::Exec(command) => return Ok(command.run().await),
+            Self::Exec(command) => return Ok(exec::exit_code(command.run().await)),
+            Self::Run(command) => return Ok(exec::exit_code(command.run().await)),
+            Self::Inspect(command) => command.details().await?,
+            Self::Logs(command) => command.log().await?,
             Self::Upload(command) => command.run().await?,
             Self::Download(command) => command.run().await?,
             Self::PortForward(command) => command.run().await?,

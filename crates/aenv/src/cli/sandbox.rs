@@ -26,6 +26,15 @@ impl Target {
         let id = resolve(&client, &self.id).await?;
         Ok((client, id))
     }
+
+    /// The same, but a whole ID may be that of a sandbox that has ended.
+    pub async fn find_even_ended(&self) -> Result<(Client, String)> {
+        if self.id.len() == aenv_api::id::short().len() {
+            Ok((self.server.client()?, self.id.clone()))
+        } else {
+            self.find().await
+        }
+    }
 }
 
 async fn resolve(client: &Client, prefix: &str) -> Result<String> {
@@ -44,6 +53,9 @@ async fn resolve(client: &Client, prefix: &str) -> Result<String> {
 
 #[derive(Args)]
 pub struct List {
+    /// Only those with this label
+    #[arg(long, value_parser = values::pair, value_name = "KEY=VALUE")]
+    metadata: Vec<(String, String)>,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -52,7 +64,7 @@ pub struct List {
 
 impl List {
     pub async fn run(self) -> Result<()> {
-        let sandboxes = self.server.client()?.list(&ListQuery::default()).await?;
+        let sandboxes = self.server.client()?.list_with(&self.metadata).await?;
         self.output.list(&sandboxes, ["ID", "TEMPLATE", "STATE", "CPUS", "MEMORY", "STARTED", "ENDS"], |info| {
             let (state, ends) = match info.state {
                 State::Running => ("running", values::relative(info.end_at)),
@@ -146,8 +158,11 @@ impl Timeout {
 #[derive(Args)]
 pub struct Delete {
     /// Sandbox IDs, or unique prefixes of them
-    #[arg(required = true, value_name = "ID")]
+    #[arg(required_unless_present = "metadata", value_name = "ID")]
     ids: Vec<String>,
+    /// All those with this label, instead
+    #[arg(long, conflicts_with = "ids", value_parser = values::pair, value_name = "KEY=VALUE")]
+    metadata: Vec<(String, String)>,
     #[command(flatten)]
     server: Server,
 }
@@ -158,6 +173,9 @@ impl Delete {
         // Resolving comes first, so that one deletion cannot make a later, ambiguous prefix unique.
         let mut code = ExitCode::SUCCESS;
         let mut ids = Vec::new();
+        if !self.metadata.is_empty() {
+            ids.extend(client.list_with(&self.metadata).await?.into_iter().map(|info| info.sandbox.sandbox_id));
+        }
         for prefix in &self.ids {
             match resolve(&client, prefix).await {
                 Ok(id) if ids.contains(&id) => {}
@@ -168,6 +186,8 @@ impl Delete {
         for id in ids {
             match client.kill(&id).await {
                 Ok(()) => note(&format!("Deleted {id}")),
+                // It has ended by itself since it was listed.
+                Err(error) if error.status() == Some(404) && self.ids.is_empty() => {}
                 Err(error) => code = report(&error.into()),
             }
         }

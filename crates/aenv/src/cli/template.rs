@@ -24,6 +24,8 @@ pub enum Command {
     Delete(Delete),
     /// Show the log of a build, from its start until it ends
     Watch(Watch),
+    /// Make a default template from this Debian or Ubuntu machine's own package sources
+    Default(super::defaults::Make),
 }
 
 impl Command {
@@ -43,6 +45,7 @@ impl Command {
                 })?;
                 Ok(ExitCode::SUCCESS)
             }
+            Self::Default(command) => command.run(),
             Self::Delete(command) => command.run().await,
             Self::Watch(command) => command.run().await.map(|()| ExitCode::SUCCESS),
         }

@@ -31,7 +31,8 @@ pub fn run(settings: &Settings) -> Result<ExitCode> {
     // Asked for by name, it may be for another host, as when an image is built.
     let uses_firecracker = settings.hypervisor == HypervisorChoice::Firecracker
         || settings.hypervisor == HypervisorChoice::Auto && host::check_kvm(settings).is_ok();
-    let needs_firecracker = uses_firecracker && settings.firecracker.is_none() && !host::installed_firecracker(home).is_file();
+    let needs_firecracker =
+        uses_firecracker && settings.firecracker.is_none() && !host::installed_firecracker(home).is_file();
 
     if needs_guest || needs_firecracker {
         let created: Vec<&Path> = home.ancestors().take_while(|directory| !directory.exists()).collect();

@@ -1,6 +1,6 @@
 //! What a request is for, and from that, the next node to ask.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::sync::Arc;
 
 use aenv_catalog::{Reference, Sandbox as Record, State, Whereabouts};
 use aenv_node::Room;
@@ -124,7 +124,7 @@ impl Cluster {
                 known(generation, true),
             ))
         };
-        if remembered().is_none() && self.is_blind.load(Relaxed) {
+        if remembered().is_none() && !self.can_see() {
             self.call_roll().await;
         }
         if let Some(remembered) = remembered() {

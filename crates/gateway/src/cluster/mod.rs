@@ -14,7 +14,10 @@ mod watch;
 
 use std::{
     collections::HashMap,
-    sync::{Arc, atomic::AtomicBool},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use axum::{
@@ -46,6 +49,11 @@ impl Cluster {
         let cluster = Self { gateway, secret, view, is_blind, routes, needs };
         cluster.look().await?;
         Ok(Arc::new(cluster))
+    }
+
+    /// Whether the catalog answered when it was last asked.
+    pub fn can_see(&self) -> bool {
+        !self.is_blind.load(Ordering::Relaxed)
     }
 
     fn view(&self) -> Arc<View> {

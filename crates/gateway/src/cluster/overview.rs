@@ -4,16 +4,17 @@ use std::{sync::Arc, time::Duration};
 
 use aenv_api::node::{NodeInfo, NodeStatus, NodeUsage};
 use aenv_catalog::{Member, Standing};
+use aide::axum::ApiRouter;
 use axum::{
-    Json, Router,
+    Json,
     body::Body,
     extract::{Request, State},
-    routing::{get, post},
+    routing::get,
 };
 use futures::StreamExt;
 use http::{Method, StatusCode};
 use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use super::{
     Cluster,
@@ -24,7 +25,9 @@ use super::{
 use crate::{
     error::{Error, Result},
     extract::{Name, Query},
-    observation::Several,
+    metrics,
+    observation::{LatestMetrics, Several},
+    openapi::api,
     peer::Errand,
 };
 
@@ -33,16 +36,27 @@ const ANSWER_WITHIN: Duration = Duration::from_secs(6);
 
 type Shared = State<Arc<Cluster>>;
 
-pub fn routes() -> Router<Arc<Cluster>> {
-    Router::new()
-        .route("/nodes", get(list))
-        .route("/nodes/{id}/drain", post(drain).delete(drain))
+pub fn routes() -> ApiRouter<Arc<Cluster>> {
+    let drains = api! {
+        post "/nodes/{id}/drain" => drain, "Move a cluster's node's sandboxes away";
+        delete "/nodes/{id}/drain" => drain, "Let a drained node take work again";
+    };
+    // These are documented with a single server's.
+    drains
+        .route("/nodes", get(async |State(cluster): Shared| Json(cluster.nodes())))
+        .route("/metrics", get(metrics::of_gateway))
         .route("/usage", get(usage))
         .route("/cache", get(cache))
         .route("/sandboxes/metrics", get(latest_metrics))
 }
 
 impl Cluster {
+    pub fn nodes(&self) -> Vec<NodeInfo> {
+        let mut nodes: Vec<_> = self.view().members.iter().map(describe).collect();
+        nodes.sort_by(|one, other| one.name.cmp(&other.name));
+        nodes
+    }
+
     /// The answers of those of the nodes that give one in time.
     pub(super) async fn ask_all<T: DeserializeOwned>(&self, peers: Vec<Arc<Peer>>, path: &str) -> Vec<(Arc<Peer>, T)> {
         let ask = |peer: Arc<Peer>| async move {
@@ -81,12 +95,6 @@ fn find<'a>(view: &'a View, name: &str) -> Result<&'a Member> {
         }
         _ => Err(Error::invalid(format!("several nodes are called '{name}'; give an ID from `aenv node list`"))),
     }
-}
-
-async fn list(State(cluster): Shared) -> Json<Vec<NodeInfo>> {
-    let mut nodes: Vec<_> = cluster.view().members.iter().map(describe).collect();
-    nodes.sort_by(|one, other| one.name.cmp(&other.name));
-    Json(nodes)
 }
 
 /// `POST` has a node drained, and `DELETE` lets it take work again.
@@ -148,7 +156,7 @@ async fn cache(State(cluster): Shared, Query(which): Query<Which>) -> Result<Jso
     Ok(Json(sums))
 }
 
-async fn latest_metrics(State(cluster): Shared, Query(query): Query<Several>) -> Result<Json<Value>> {
+async fn latest_metrics(State(cluster): Shared, Query(query): Query<Several>) -> Result<Json<LatestMetrics>> {
     let (view, mut owners, mut ids) = (cluster.view(), Vec::<Arc<Peer>>::new(), Vec::new());
     for id in query.ids()? {
         let record = cluster
@@ -164,7 +172,7 @@ async fn latest_metrics(State(cluster): Shared, Query(query): Query<Several>) ->
         owners.extend((!owners.iter().any(|owner| owner.id() == peer.id())).then(|| peer.clone()));
         ids.push(record.id);
     }
-    let answers = cluster.ask_all::<Value>(owners, &format!("/sandboxes/metrics?sandbox_ids={}", ids.join(","))).await;
-    let samples = answers.iter().filter_map(|(_, answer)| answer["sandboxes"].as_object().cloned()).flatten();
-    Ok(Json(json!({"sandboxes": samples.collect::<Map<_, _>>()})))
+    let answers =
+        cluster.ask_all::<LatestMetrics>(owners, &format!("/sandboxes/metrics?sandbox_ids={}", ids.join(","))).await;
+    Ok(Json(LatestMetrics { sandboxes: answers.into_iter().flat_map(|(_, answer)| answer.sandboxes).collect() }))
 }

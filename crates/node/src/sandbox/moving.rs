@@ -98,10 +98,7 @@ impl Sandbox {
                 self.change(record, None).await
             }
             _ => {
-                tracing::warn!(
-                    sandbox = self.record.id,
-                    "ending its guest, since the sandbox is no longer this node's"
-                );
+                tracing::warn!("ending its guest, since the sandbox is no longer this node's");
                 self.open_link.send_replace(None);
                 self.run = None;
                 self.record = recorded.unwrap_or(Record { node: None, ..self.record.clone() });

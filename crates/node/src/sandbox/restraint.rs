@@ -25,12 +25,12 @@ impl Sandbox {
             Ok(snapshot) => snapshot,
             Err(error) => {
                 let error = self.carry_on(true, "shrink", error.into()).await;
-                tracing::warn!(sandbox = self.record.id, "{error}");
+                tracing::warn!("{error}");
                 return Err(error);
             }
         };
         if let Err(error) = run.reload(snapshot.clone()).await {
-            tracing::warn!(sandbox = self.record.id, "cannot shrink in place: {error:#}");
+            tracing::warn!("cannot shrink in place: {error:#}");
             return self.move_to_new_machine(snapshot).await;
         }
         self.open();

@@ -134,8 +134,8 @@ fn a_full_filesystem_fails_only_the_request() {
     let fill = || full(fs::write(home.path("ballast"), [1; 128 << 10]));
     let free = || fs::remove_file(home.path("ballast")).unwrap();
 
-    let mut writer = LayerWriter::create(File::create(home.path("ballast")).unwrap(), Uuid::nil(), SIZE).unwrap();
-    full(writer.write(0, &[1; SIZE as usize]));
+    let mut writer = LayerWriter::create(File::create(home.path("ballast")).unwrap(), Uuid::nil(), 4 << 20).unwrap();
+    full(writer.write(0, &vec![1; 4 << 20]));
     writer.finish().unwrap_err();
     free();
 

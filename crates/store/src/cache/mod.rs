@@ -51,7 +51,7 @@ impl BlobKey {
 }
 
 /// The cache's use, and its counts since it was opened.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct CacheStatus {
     /// The most bytes of disk that the directory takes.

@@ -27,7 +27,7 @@ pub struct CollectOptions {
 }
 
 /// What a collection removed, or in a dry run would remove. Bytes are as stored.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct CollectReport {
     pub roots: u64,

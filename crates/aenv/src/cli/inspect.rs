@@ -1,0 +1,41 @@
+//! `aenv inspect` and `aenv logs`.
+
+use anyhow::Result;
+use clap::Args;
+use serde_json::Value;
+
+use super::sandbox::Target;
+use crate::output::{Output, table};
+
+#[derive(Args)]
+pub struct Inspect {
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    target: Target,
+}
+
+impl Inspect {
+    pub async fn details(self) -> Result<()> {
+        let (client, id) = self.target.find().await?;
+        let info = serde_json::to_value(client.get(&id).await?)?;
+        // A terminal is seen by others, and a token is only of use to a program.
+        let is_shown = |(name, value): &(&String, &Value)| !value.is_null() && !name.ends_with("AccessToken");
+        let row =
+            |(name, value): (&String, &Value)| [name.clone(), value.as_str().map_or(value.to_string(), str::to_owned)];
+        self.output.print(&info, || {
+            table(["FIELD", "VALUE"], info.as_object().into_iter().flatten().filter(is_shown).map(row))
+        })
+    }
+
+    pub async fn log(self) -> Result<()> {
+        let (client, id) = self.target.find_even_ended().await?;
+        self.output.list(&client.log(&id).await?, ["TIME", "SOURCE", "MESSAGE"], |entry| {
+            [
+                format!("{:.0}", entry.timestamp),
+                entry.fields.get("source").cloned().unwrap_or_default(),
+                entry.message.clone(),
+            ]
+        })
+    }
+}

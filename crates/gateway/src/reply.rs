@@ -1,0 +1,91 @@
+//! Successful replies whose type says their status, so that the OpenAPI document can too.
+
+use std::convert::Infallible;
+
+use aenv_api::{NEXT_TOKEN_HEADER, template::PullEvent};
+use aenv_catalog::Cursor;
+use aide::{OperationOutput, generate::GenContext, openapi};
+use axum::{
+    Json,
+    body::Body,
+    response::{IntoResponse, Response},
+};
+use http::{StatusCode, header::CONTENT_TYPE};
+use schemars::JsonSchema;
+use serde::Serialize;
+use tokio::sync::mpsc;
+
+const LINES: &str = "application/x-ndjson";
+
+pub struct Created<T>(pub T);
+pub struct Accepted<T>(pub T);
+/// 201 if something had to be done, else 200.
+pub struct Ensured<T> {
+    pub value: T,
+    pub is_new: bool,
+}
+/// The part of a list that comes before the cursor.
+pub struct Page<T>(pub Vec<T>, pub Option<Cursor>);
+/// One JSON object a line, as they happen.
+pub struct Events(pub mpsc::Receiver<PullEvent>);
+
+impl<T: Serialize> IntoResponse for Created<T> {
+    fn into_response(self) -> Response {
+        (StatusCode::CREATED, Json(self.0)).into_response()
+    }
+}
+
+impl<T: IntoResponse> IntoResponse for Accepted<T> {
+    fn into_response(self) -> Response {
+        (StatusCode::ACCEPTED, self.0).into_response()
+    }
+}
+
+impl<T: Serialize> IntoResponse for Ensured<T> {
+    fn into_response(self) -> Response {
+        (if self.is_new { StatusCode::CREATED } else { StatusCode::OK }, Json(self.value)).into_response()
+    }
+}
+
+impl<T: Serialize> IntoResponse for Page<T> {
+    fn into_response(self) -> Response {
+        (self.1.map(|next| [(NEXT_TOKEN_HEADER, next.to_string())]), Json(self.0)).into_response()
+    }
+}
+
+impl IntoResponse for Events {
+    fn into_response(mut self) -> Response {
+        let line = |event| Ok::<_, Infallible>(format!("{}\n", serde_json::json!(event)));
+        let lines = futures::stream::poll_fn(move |context| self.0.poll_recv(context).map(|event| event.map(line)));
+        ([(CONTENT_TYPE, LINES)], Body::from_stream(lines)).into_response()
+    }
+}
+
+/// Documents a reply as being like another, under the given statuses.
+macro_rules! document {
+    ($([$($generics:tt)*] $reply:ty => $statuses:expr, $like:ty $(, $change:expr)?;)*) => {$(
+        impl<$($generics)*> OperationOutput for $reply {
+            type Inner = ();
+
+            fn inferred_responses(context: &mut GenContext, operation: &mut openapi::Operation) -> Vec<(Option<u16>, openapi::Response)> {
+                let response = <$like>::operation_response(context, operation)$(.map($change))?.unwrap_or_default();
+                $statuses.map(|status| (status, response.clone())).into()
+            }
+        }
+    )*};
+}
+
+document! {
+    [T: JsonSchema] Created<T> => [Some(201)], Json<T>;
+    [T: OperationOutput] Accepted<T> => [Some(202)], T;
+    [T: JsonSchema] Ensured<T> => [Some(200), Some(201)], Json<T>;
+    [T: JsonSchema] Page<T> => [Some(200)], Json<Vec<T>>, |list| openapi::Response {
+        description: format!("A page. If there is another, the header {NEXT_TOKEN_HEADER} has its `nextToken`."),
+        ..list
+    };
+    [] Events => [Some(200)], Json<PullEvent>, |event| openapi::Response {
+        content: event.content.into_values().map(|media| (LINES.to_owned(), media)).collect(),
+        ..event
+    };
+    [] crate::error::Error => [None], Json<crate::error::Failure>;
+}
