@@ -82,8 +82,10 @@ def test_a_start_continues_the_clients_trace_and_the_log_names_its_sandbox(serve
 
 
 @pytest.mark.timeout(20 * PATIENCE)
-def test_every_route_answers_as_the_openapi_document_says(server, static, tmp_path):
+def test_every_route_answers_as_the_openapi_document_says(new_server, registry, tmp_path):
     """Requests are generated from the document. Most name things that exist, so that they get past the 404."""
+    server, static = new_server.start("--allow-registries", registry.address), "static"
+    server.cli("pull", registry.image(static), "--memory", "256")
     document = server.api("GET", "/openapi.json", 200).json()
     assert len(document["paths"]) > 40
     build = server.api("GET", f"/templates/{static}/builds", 200).json()[0]["buildID"]

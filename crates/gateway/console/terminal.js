@@ -48,7 +48,7 @@ export async function terminal(signal, place, { sandboxID, envdAccessToken }) {
     return send(`/process.Process/${method}`, { method: 'POST', headers, body, ...options })
   }
   const tell = (method, message) => call(method, 'application/json', JSON.stringify({ process, ...message }))
-  const start = { process: { cmd: '/bin/sh', args: ['-c', SHELL], envs: { TERM: 'vt102' } }, pty: { size: SIZE }, ...process }
+  const start = { process: { cmd: '/bin/sh', args: ['-c', SHELL], envs: { TERM: 'vt100' } }, pty: { size: SIZE }, ...process }
   const response = await call('Start', 'application/connect+json', frame(start), { signal })
   signal.addEventListener('abort', () => tell('SendSignal', { signal: 'SIGNAL_SIGHUP' }).catch(() => {}))
 

@@ -3,12 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use aenv_node::{Node, Phases};
-use axum::{
-    Extension,
-    extract::State,
-    response::{IntoResponse, Response},
-};
-use http::header::CONTENT_TYPE;
+use axum::{Extension, extract::State, response::Response};
 use prometheus_client::{
     metrics::{
         counter::{ConstCounter, Counter},
@@ -23,6 +18,7 @@ use crate::{
     Gateway,
     cluster::Cluster,
     error::{Code, Result},
+    reply::OpenMetrics,
 };
 
 type Labels<const N: usize> = [(&'static str, String); N];
@@ -66,7 +62,7 @@ impl Metrics {
     }
 }
 
-pub async fn of_node(State(node): State<Node>, Extension(gateway): Extension<Arc<Gateway>>) -> Result<Response> {
+pub async fn of_node(State(node): State<Node>, Extension(gateway): Extension<Arc<Gateway>>) -> Result<OpenMetrics> {
     let (mut registry, info) = (gateway.metrics.registry(), node.info().await);
     let endings = Family::<Labels<1>, Counter>::default();
     for (cause, count) in node.endings() {
@@ -112,7 +108,7 @@ pub async fn of_node(State(node): State<Node>, Extension(gateway): Extension<Arc
 pub async fn of_gateway(
     State(cluster): State<Arc<Cluster>>,
     Extension(gateway): Extension<Arc<Gateway>>,
-) -> Result<Response> {
+) -> Result<OpenMetrics> {
     let (mut registry, nodes) = (gateway.metrics.registry(), Family::<Labels<1>, Gauge>::default());
     for node in cluster.nodes() {
         nodes.get_or_create(&[("status", format!("{:?}", node.status).to_lowercase())]).inc();
@@ -126,8 +122,8 @@ pub async fn of_gateway(
     encode(&registry)
 }
 
-fn encode(registry: &Registry) -> Result<Response> {
+fn encode(registry: &Registry) -> Result<OpenMetrics> {
     let mut text = String::new();
     prometheus_client::encoding::text::encode(&mut text, registry).map_err(std::io::Error::other)?;
-    Ok(([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text).into_response())
+    Ok(OpenMetrics(text))
 }

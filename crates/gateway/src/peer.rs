@@ -23,6 +23,7 @@ use crate::{
     error::{Error, Refusal, Result},
     extract::Name,
     metrics,
+    reply::OpenMetrics,
 };
 
 pub const HEADER: &str = "aenv-peer";
@@ -127,7 +128,7 @@ async fn check(
 }
 
 /// The one thing that a node tells the holder of an API key.
-async fn scrape(node: Node, gateway: Arc<Gateway>, headers: HeaderMap) -> Result<Response> {
+async fn scrape(node: Node, gateway: Arc<Gateway>, headers: HeaderMap) -> Result<OpenMetrics> {
     gateway.keys.refresh().await;
     gateway.keys.check(&headers).await?;
     metrics::of_node(State(node), Extension(gateway)).await

@@ -16,6 +16,7 @@ use serde::Serialize;
 use tokio::sync::mpsc;
 
 const LINES: &str = "application/x-ndjson";
+const OPEN_METRICS: &str = "application/openmetrics-text";
 
 pub struct Created<T>(pub T);
 pub struct Accepted<T>(pub T);
@@ -28,6 +29,7 @@ pub struct Ensured<T> {
 pub struct Page<T>(pub Vec<T>, pub Option<Cursor>);
 /// One JSON object a line, as they happen.
 pub struct Events(pub mpsc::Receiver<PullEvent>);
+pub struct OpenMetrics(pub String);
 
 impl<T: Serialize> IntoResponse for Created<T> {
     fn into_response(self) -> Response {
@@ -61,6 +63,17 @@ impl IntoResponse for Events {
     }
 }
 
+impl IntoResponse for OpenMetrics {
+    fn into_response(self) -> Response {
+        ([(CONTENT_TYPE, format!("{OPEN_METRICS}; version=1.0.0; charset=utf-8"))], self.0).into_response()
+    }
+}
+
+fn retype(response: openapi::Response, kind: &str) -> openapi::Response {
+    let content = response.content.into_values().map(|media| (kind.to_owned(), media)).collect();
+    openapi::Response { content, ..response }
+}
+
 /// Documents a reply as being like another, under the given statuses.
 macro_rules! document {
     ($([$($generics:tt)*] $reply:ty => $statuses:expr, $like:ty $(, $change:expr)?;)*) => {$(
@@ -83,9 +96,7 @@ document! {
         description: format!("A page. If there is another, the header {NEXT_TOKEN_HEADER} has its `nextToken`."),
         ..list
     };
-    [] Events => [Some(200)], Json<PullEvent>, |event| openapi::Response {
-        content: event.content.into_values().map(|media| (LINES.to_owned(), media)).collect(),
-        ..event
-    };
+    [] Events => [Some(200)], Json<PullEvent>, |event| retype(event, LINES);
+    [] OpenMetrics => [Some(200)], String, |text| retype(text, OPEN_METRICS);
     [] crate::error::Error => [None], Json<crate::error::Failure>;
 }

@@ -98,8 +98,8 @@ pub async fn list_snapshots(
     Ok(Page(items, found.next))
 }
 
-pub async fn pull(State(node): State<Node>, Body(request): Body<wire::Pull>) -> Events {
-    make(node, Source::Registry { image: request.image, credentials: request.credentials }, request.template)
+pub async fn pull(State(node): State<Node>, Body(request): Body<wire::Pull>) -> Result<Events> {
+    Ok(make(node, Source::Registry { image: request.image, credentials: request.credentials }, request.template))
 }
 
 pub async fn import(

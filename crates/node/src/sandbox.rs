@@ -222,6 +222,7 @@ impl Sandbox {
             }
             _ => {}
         }
+        tracing::info!(snapshot = %snapshot.id, "running");
         self.run = Some(run);
         self.record = record.clone();
         self.open();
@@ -324,6 +325,7 @@ impl Sandbox {
             return Err(self.carry_on(memory, "pause", error).await);
         }
         phases.mark("catalog");
+        tracing::info!("paused");
         self.run = None;
         if memory && !is_moving {
             Pool::stock(&self.services, Stock::Blank(shape));
@@ -420,6 +422,7 @@ impl Sandbox {
             record.history.push(Event { time: record.end_at, text: self.console(), is_console: true });
         }
         self.change(record, None).await?;
+        tracing::info!(code = ending.code(), "ended");
         *self.services.endings.lock().entry(ending.code()).or_default() += 1;
         self.open_link.send_replace(None);
         self.run = None;
@@ -428,7 +431,7 @@ impl Sandbox {
 
     /// Ends a sandbox whose guest is gone, even if that cannot be recorded.
     pub async fn fail(&mut self, ending: Ending, cause: String) {
-        tracing::warn!("ended: {cause}");
+        tracing::warn!("failed: {cause}");
         if let Err(error) = self.end(ending, cause.clone()).await {
             tracing::error!("cannot record its end: {error}");
             self.open_link.send_replace(None);
