@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 from e2b import AsyncSandbox, AsyncTemplate, BuildException, SandboxException, Template, TemplateBuildStatus
 
-from harness import PATIENCE, images, outside, wait_for
+from harness import LONG, PATIENCE, images, outside, wait_for
 from harness.guest import create, run, succeeds
 
 RANDOM = "cat /proc/sys/kernel/random/uuid"
@@ -139,10 +139,11 @@ def test_only_what_changed_runs_again(server, name):
     changed = values("b")
     assert changed[0] == first
     assert changed[1] != second
-    assert values("a", memory_mb=192) == [first, second]
-    forced = values("a", force_last=True)
-    assert forced[0] == first
-    assert forced[1] != second
+    if LONG:
+        assert values("a", memory_mb=192) == [first, second]
+        forced = values("a", force_last=True)
+        assert forced[0] == first
+        assert forced[1] != second
     assert server.api("GET", "/snapshots", 200).json() == listed
 
 

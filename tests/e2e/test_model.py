@@ -43,7 +43,7 @@ def test_a_random_life_matches_the_model(server, seed):
     dice, living, snapshots = random.Random(seed), [Modelled(create())], {}
     moves = ["write"] * 4 + ["pause", "resume", "snapshot", "fork", "rollback", "start", "delete", "forget"]
     # Dealt rather than drawn, so that every move is made.
-    for move in (move for _ in range(15 if LONG else 5) for move in dice.sample(moves, len(moves))):
+    for move in (move for _ in range(15 if LONG else 2) for move in dice.sample(moves, len(moves))):
         one = dice.choice(living)
         route = f"/sandboxes/{one.sandbox.sandbox_id}"
         earlier = dice.choice(list(snapshots)) if snapshots else None

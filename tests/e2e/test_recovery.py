@@ -140,6 +140,7 @@ def test_a_crash_at_any_step_loses_nothing_that_was_acknowledged(server):
 
 @pytest.mark.host_only
 @pytest.mark.timeout(20 * PATIENCE)
+@pytest.mark.long
 def test_a_crash_while_the_cache_evicts_gives_no_wrong_byte(server):
     counter, settings = steps.Steps(binary(), steps.PWRITE, "/cache/"), {"AENV_CACHE_SIZE": "8MiB"}
     server.stop()
@@ -149,7 +150,7 @@ def test_a_crash_while_the_cache_evicts_gives_no_wrong_byte(server):
     with tmpfs(server.home / "cache", "16M"), server.configured(within=counter, **settings):
         trials = Trials(server, counter, settings)
         digest = server.cli("exec", trials.id, "md5sum", "/usr/bin/git").stdout
-        assert all(trials.run("eviction", 1 if LONG else 5, 16 if LONG else 2))
+        assert all(trials.run("eviction", 1, 16))
         reread = "echo 3 >/proc/sys/vm/drop_caches; md5sum /usr/bin/git"
         assert server.cli("exec", "-u", "root", trials.id, "sh", "-c", reread).stdout == digest
 

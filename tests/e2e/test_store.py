@@ -9,7 +9,7 @@ import threading
 import pytest
 from e2b import Sandbox
 
-from harness import LONG, MIB, PATIENCE, catalog, host, images, s3, wait_for
+from harness import MIB, PATIENCE, catalog, host, images, s3, wait_for
 from harness.guest import ask_witness, run, start_witness
 from harness.server import assert_refused, binary
 
@@ -117,10 +117,11 @@ def test_a_new_server_carries_on_from_the_store_alone(new_server, registry, buck
 
 
 @pytest.mark.host_only
-@pytest.mark.timeout(10 * PATIENCE)
+@pytest.mark.long
+@pytest.mark.timeout(20 * PATIENCE)
 def test_sandboxes_run_over_a_hundred_times_the_cache(new_server, registry, bucket):
     server, dice = new_server, random.Random(2)
-    bound = (32 if LONG else 4) * MIB
+    bound = 32 * MIB
     server.start("--cache-size", str(bound), "--pool-size", "0", env=bucket.environment)
     contents = {}
     for name in "abcd":
