@@ -18,6 +18,8 @@ COPY aenv /usr/local/bin/aenv
 ARG HYPERVISOR=firecracker
 RUN aenv setup --home /usr/share/aenv --hypervisor "$HYPERVISOR" && chmod -R a+rX /usr/share/aenv
 ENV AENV_HOME=/var/lib/aenv AENV_LISTEN=0.0.0.0:8000 AENV_FIRECRACKER=/usr/share/aenv/bin/firecracker
+# Running sandboxes would end with the container.
+ENV AENV_DRAIN_ON_STOP=true
 EXPOSE 8000
 
 # tini collects the processes that outlive their parents.

@@ -7,7 +7,6 @@ x-settings: &settings
 x-node-settings: &node-settings
   <<: *settings
   AENV_STORE: s3://aenv/store
-  AENV_DRAIN_ON_STOP: "true"
   AENV_HYPERVISOR: ${AENV_HYPERVISOR:-auto}
   # The nodes share this machine, so each must be told its part.
   AENV_MEMORY_LIMIT: ${AENV_MEMORY_LIMIT:-4GiB}

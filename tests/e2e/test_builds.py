@@ -228,12 +228,13 @@ def test_dockers_meaning_with_stages(server, registry, name):
         entry.uid = 77
         tar.addfile(entry)
     script = {"name": "script", "text": '#!/bin/sh\necho "$WORD $GREETING $(id -un) $PWD" >made.txt; : >other\n'}
-    maker = [step("ARG", "WORD", "'a b'"), step("ARG", "GREETING", "hidden"), step("WORKDIR", "out")]
+    maker = [step("ARG", "WORD", "'a b'"), step("ARG", "GREETING", "replaced"), step("WORKDIR", "out")]
     maker.append(step("RUN", "/dev/pipes/script", documents=[script]))
     last = [
         step("ARG", "ONLY_HERE", "x"),
         step("ENV", "A", "${MISSING:-1}$ONLY_HERE", "B", '"$A"'),
         step("COPY", "/srv/*/out/*.txt", "/from-stage", fromStage=0),
+        step("COPY", "/usr/lib/modules", "/lib/modules", fromStage=0),
         step("ADD", "bundle", "plain", "/added", filesHash="docker"),
         step(
             "COPY", "/etc/document", documents=[{"name": "d", "text": "'$A'", "expand": True}], chown="5", chmod="640"
@@ -246,7 +247,7 @@ def test_dockers_meaning_with_stages(server, registry, name):
     job.start(docker=True, stages=stages, fromImage="scratch", steps=last).wait()
 
     sandbox = create(name)
-    assert sandbox.files.read("/from-stage") == "a b hello from the image daemon /srv/work/out\n"
+    assert sandbox.files.read("/from-stage") == "a b replaced daemon /srv/work/out\n"
     assert sandbox.files.read("/etc/document") == "'1x'"
     paths = ("/from-stage", "/added/inside/file", "/added/plain", "/etc/document")
     found = [(info.owner, info.group, info.mode) for info in map(sandbox.files.get_info, paths)]

@@ -2,12 +2,13 @@
 
 import random
 import signal
+import subprocess
 
 import pytest
 
 from harness import MIB, PATIENCE, SLOWNESS, wait_for
 from harness.relay import Relay
-from harness.server import assert_refused
+from harness.server import assert_refused, binary
 from harness.terminal import Terminal
 
 PROMPT = r"\$ "
@@ -127,3 +128,11 @@ def test_a_piped_shell_keeps_its_sandbox_alive(server):
 def test_the_shell_is_sh_where_there_is_no_bash(server, sandbox_id):
     server.cli("exec", "-u", "root", sandbox_id, "rm", "-f", "/bin/bash", "/usr/bin/bash")
     assert server.cli("connect", sandbox_id, stdin="echo $0\n").stdout == "sh\n"
+
+
+def test_a_signal_that_was_ignored_at_the_start_is_not_forwarded(server, sandbox):
+    command = ["nohup", binary(), "exec", sandbox.sandbox_id, "sh", "-c", "echo ready; sleep 2; echo finished"]
+    with subprocess.Popen(command, env=server.environment(), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as child:
+        assert child.stdout.readline() == b"ready\n"
+        child.send_signal(signal.SIGHUP)
+        assert (child.communicate(timeout=PATIENCE)[0], child.returncode) == (b"finished\n", 0)

@@ -116,6 +116,27 @@ def test_a_node_with_another_store_is_refused(cluster, supervise):
         assert "not the store that this cluster uses" in stranger.log.read_text()
 
 
+def test_a_server_that_joins_leaves_the_key_alone_and_keeps_no_sandbox_that_it_cannot_restore(cluster, supervise):
+    gateway, (sandbox, secret, _) = cluster.gateways[0], started(cluster)
+    sandbox.pause()
+    gateway.cli("store", "wait", sandbox.sandbox_id)
+    where = f"WHERE id = '{sandbox.sandbox_id}'"
+    change = "UPDATE snapshots SET manifest = replace(manifest, '{}', '{}')"
+    change += f" WHERE id IN (SELECT snapshot_id FROM sandboxes {where})"
+    cluster.database.value(change.format('"emulated"', '"another"'))
+    assert "cannot be restored" in gateway.api("POST", f"/sandboxes/{sandbox.sandbox_id}/connect", 400).text
+    assert cluster.database.value(f"SELECT node FROM sandboxes {where}") == ""
+    cluster.database.value(change.format('"another"', '"emulated"'))
+
+    with supervise(Member("serve", 31, cluster.nodes[0].settings | {"AENV_NODE_NAME": "both"})) as both:
+        both.start(AENV_DRAIN_ON_STOP="true")
+        assert both.json("key", "list") == gateway.json("key", "list")
+        assert not (both.home / "secrets/api-key").exists()
+        assert cluster.listed(both)["both"]["url"] == f"http://{both.address}:{both.port + 1}"
+        assert ask_witness(through(both, sandbox.sandbox_id)) == (secret, 2)
+        both.terminate()
+
+
 def test_a_template_built_on_one_node_starts_on_a_cold_one(cluster, tmp_path):
     gateway = cluster.gateways[1]
     (tmp_path / "input").write_text("uploaded")

@@ -86,6 +86,12 @@ def test_a_daemon_outlives_its_command(sandbox):
     assert wait_for(lambda: run(sandbox, "pgrep -x sleep || true"), "the daemon") == pid
 
 
+def test_output_that_a_filter_holds_at_the_exit_arrives(sandbox):
+    assert run(sandbox, "exec > >(sleep 1; sort | tee sorted); echo b; echo a") == "a\nb"
+    assert run(sandbox, "exec > >(cat); seq 100000").split() == [str(number + 1) for number in range(100000)]
+    assert run(sandbox, "(echo | sleep 7002 &); echo left") == "left"
+
+
 def test_reconnecting_yields_what_was_missed(sandbox):
     run(sandbox, "mkfifo /tmp/go")
     command = background(sandbox, "read </tmp/go; echo missed; touch /tmp/printed; read </tmp/go; echo heard; exit 3")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import PATIENCE, host, images, wait_for
+from harness import PATIENCE, host, images, is_listening, wait_for
 from harness.containers import PODMAN, container
 from harness.server import binary
 
@@ -111,9 +111,10 @@ def test_one_command_runs_the_server_in_a_container(mirror):
     with tempfile.TemporaryDirectory(dir="/var/tmp") as home:
         options = ["--privileged", "--volume=/dev:/dev", f"--volume={home}:/var/lib/aenv"]
         with container("aenv-test", None, *options, hypervisor="emulated", registry_mirror=mirror) as name:
-            wait_for(
-                lambda: shell(name, "curl -so /dev/null -w '%{http_code}' localhost:8000/ready || true") == "204", "it"
-            )
+            wait_for(lambda: is_listening(8000), "the server")
             quick_start(name)
-            # The container ends with the server, and takes this command with it.
-            subprocess.run([PODMAN, "exec", name, "aenv", "stop"], check=False)
+            host(PODMAN, "stop", f"--time={PATIENCE}", name)
+            host(PODMAN, "start", name)
+            wait_for(lambda: is_listening(8000), "the next server")
+            assert '"state": "paused"' in shell(name, "aenv list")
+            host(PODMAN, "stop", f"--time={PATIENCE}", name)

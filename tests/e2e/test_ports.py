@@ -84,6 +84,9 @@ def test_every_way_of_naming_a_port(server, serving):
 
     seen = server.api("GET", "/", headers={**e2b, "aenv-control": "1"}).json()["headers"]
     assert not {"x-api-key", "aenv-control"} & set(seen)
+    for token, arrives in ((server.key, False), ("its own", True)):
+        seen = server.request("GET", "/", headers={**e2b, "Authorization": f"Bearer {token}"}).json()["headers"]
+        assert ("authorization" in seen) == arrives
     assert server.api("GET", "/", headers={**e2b, "X-API-Key": "its own"}).json()["headers"]["x-api-key"] == "its own"
 
 

@@ -214,6 +214,7 @@ def test_a_full_disk_holds_writes_back_refuses_clearly_and_loses_nothing(server)
         time.sleep(1)
         for action in ("pause", "snapshots"):
             assert server.api("POST", f"{route}/{action}", 503).json()["error_code"] == "disk_full"
+        assert server.api("POST", f"{route}/snapshots", 503, json={"memory": False}).json()["error_code"] == "disk_full"
         assert "its disk" in server.api("POST", "/v2/sandboxes", 429, json={}).json()["message"]
         assert [each.pid for each in sandbox.commands.list()] == [writer.pid]
         assert doomed.kill()

@@ -189,3 +189,13 @@ def test_loopback_listeners_can_be_kept_private(server):
             server.api("GET", f"/sandboxes/{sandbox_id}/ports/{port}", headers=upgrade) for port in (7002, 7003, 7001)
         ]
     assert [reply.status_code for reply in replies] == [502, 502, 101]
+
+
+def test_an_upload_leaves_existing_directories_and_links_as_they_are(server, sandbox, tmp_path):
+    (tmp_path / "etc").mkdir(0o700)
+    (tmp_path / "etc/new").write_text("new")
+    run(sandbox, "echo old >file; ln -s file link")
+    server.cli("upload", sandbox.sandbox_id, f"{tmp_path}/.", "/")
+    server.cli("upload", sandbox.sandbox_id, tmp_path / "etc/new", "link")
+    assert run(sandbox, "stat -c '%U %a' /etc; readlink link; cat /etc/new file") == "root 755\nfile\nnewnew"
+    assert_refused(server.cli("download", sandbox.sandbox_id, "/proc/meminfo", tmp_path, check=False), "cat")

@@ -146,7 +146,7 @@ fn hypervisor(Choice { engine, binary, .. }: &Choice) -> Finding {
 
 /// Firecracker has built-in filters only for musl targets.
 fn seccomp(binary: &Path) -> Finding {
-    match fs_err::read(binary).map(|code| host::find_bytes(&code, b"GLIBC_").is_some()) {
+    match fs_err::read(binary).map(|code| memchr::memmem::find(&code, b"GLIBC_").is_some()) {
         Ok(false) => (Status::Ok, "this Firecracker is not a glibc build, which would have no filter".into()),
         Ok(true) => {
             let mend = "for the official release, unset AENV_FIRECRACKER and run `aenv setup`";

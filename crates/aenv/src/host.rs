@@ -61,11 +61,6 @@ pub fn find_program(name: &str) -> Option<PathBuf> {
         .find(|candidate| is_executable(candidate))
 }
 
-/// The offset of the first `needle` in `haystack`.
-pub fn find_bytes(haystack: &[u8], needle: &[u8]) -> Option<usize> {
-    haystack.windows(needle.len()).position(|window| window == needle)
-}
-
 fn is_executable(path: &Path) -> bool {
     path.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.permissions().mode() & 0o111 != 0)
 }
@@ -121,7 +116,7 @@ fn check_kvm_under(root: &Path, kernel: Option<&Path>) -> Result<()> {
 fn is_pvm_guest(kernel: &Path) -> bool {
     const MARKER: &[u8] = b"IKCFG_ST";
     let Some(image) = kernel.is_file().then(|| std::fs::read(kernel).ok()).flatten() else { return false };
-    let Some(start) = find_bytes(&image, MARKER) else { return false };
+    let Some(start) = memchr::memmem::find(&image, MARKER) else { return false };
     let mut config = String::new();
     flate2::read::GzDecoder::new(&image[start + MARKER.len()..]).take(4 << 20).read_to_string(&mut config).is_ok()
         && config.lines().any(|line| line == "CONFIG_PVM_GUEST=y")

@@ -20,6 +20,7 @@ mod migrate;
 mod output;
 #[cfg(feature = "server")]
 mod process;
+mod progress;
 #[cfg(all(test, feature = "server"))]
 mod reference;
 #[cfg(feature = "server")]
@@ -34,6 +35,8 @@ mod stop;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::output::note;
 
 const EXAMPLE: &str = "To begin:
   aenv auth
@@ -69,7 +72,7 @@ enum Command {
 
 fn main() -> ExitCode {
     run(Cli::parse().command).unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
+        note(&format!("error: {error:#}"));
         ExitCode::FAILURE
     })
 }

@@ -6,7 +6,7 @@ use aenv_catalog::{Catalog, Database};
 use aenv_node::Home;
 use anyhow::{Context, Result, ensure};
 
-use crate::{host, process::runtime, server::connect, settings::Settings};
+use crate::{host, output::note, process::runtime, server::connect, settings::Settings};
 
 pub fn run(settings: &Settings) -> Result<ExitCode> {
     host::require_root("moving the catalog")?;
@@ -23,7 +23,7 @@ pub fn run(settings: &Settings) -> Result<ExitCode> {
     })?;
     let (directory, kept) = (home.root().join("catalog"), home.root().join("catalog.migrated"));
     fs_err::rename(directory, &kept)?;
-    eprintln!("Copied {rows} rows. Start `aenv node` in this home, which is now node {node}, and `aenv gateway`.");
-    eprintln!("The old catalog is in {}.", kept.display());
+    note(&format!("Copied {rows} rows. Start `aenv node` in this home, which is now node {node}, and `aenv gateway`."));
+    note(&format!("The old catalog is in {}.", kept.display()));
     Ok(ExitCode::SUCCESS)
 }

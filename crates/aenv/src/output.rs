@@ -61,3 +61,8 @@ pub fn print_line(text: &str) -> Result<()> {
         result => result.context("cannot write to standard output"),
     }
 }
+
+/// Prints a line on standard error. Unlike `eprintln!`, it survives a closed pipe.
+pub fn note(text: &str) {
+    let _ = writeln!(io::stderr(), "{text}");
+}

@@ -18,6 +18,7 @@ use crate::{
     host,
     process::{init_logging, own_program, return_freed_memory, runtime, stop_on_signal, tell_systemd_ready},
     settings::Settings,
+    stop::pause_all,
 };
 
 pub const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
@@ -28,18 +29,25 @@ pub fn serve(settings: Settings) -> Result<ExitCode> {
     host::require_root("the server")?;
     run(&settings, async |stop| {
         let (home, tls) = (Home::lock(&settings.home)?, load_tls(&settings)?);
-        let (listener, api_key) = (listen(settings.listen).await?, Some(api_key(&settings, &home)?));
+        let listener = listen(settings.listen).await?;
         let Some(database) = &settings.database else {
-            let node = open_node(&settings, home, None).await?;
+            let (api_key, node) = (Some(api_key(&settings, &home)?), open_node(&settings, home, None).await?);
             let served = answer(&settings, listener, Role::Single(node.clone()), api_key, tls, stop).await;
+            if settings.drain_on_stop {
+                stop_on_signal()?.run_until_cancelled(pause_all(&node, false)).await;
+            }
             return close(node).await.and(served);
         };
-        // Other gateways reach this node only if it is told where it is.
-        let inner = match settings.advertise {
-            Some(_) => listen(SocketAddr::new(settings.listen.ip(), settings.listen.port().wrapping_add(1))).await?,
-            None => listen((Ipv4Addr::LOCALHOST, 0).into()).await?,
+        // Other gateways reach this node only if it knows where it is.
+        let address = settings.listen.ip();
+        let inner = match settings.advertise.is_some() || !(address.is_loopback() || address.is_unspecified()) {
+            true => listen(SocketAddr::new(address, settings.listen.port().wrapping_add(1))).await?,
+            false => listen((Ipv4Addr::LOCALHOST, 0).into()).await?,
         };
         let (catalog, stopped) = (connect(database).await?, CancellationToken::new());
+        // A generated key would replace the one that the cluster's clients have.
+        let needs_key = settings.api_key.is_some() || catalog.keys().await?.is_empty();
+        let api_key = needs_key.then(|| api_key(&settings, &home)).transpose()?;
         let node = async {
             let _stopped = stopped.drop_guard_ref();
             be_node(&settings, home, inner, stop.clone()).await

@@ -65,7 +65,7 @@ pub struct SettingsArgs {
     /// How long this node may be silent before it counts as lost [default: 30]
     #[arg(long, env = "AENV_LEASE", value_name = "SECONDS")]
     lease: Option<u32>,
-    /// Whether SIGTERM has this node drained, or leaves its sandboxes running [default: true in a Kubernetes pod]
+    /// Whether SIGTERM drains a node, and pauses a single server's sandboxes [default: true in a Kubernetes pod]
     #[arg(long, env = "AENV_DRAIN_ON_STOP", value_name = "true|false", hide_possible_values = true)]
     drain_on_stop: Option<bool>,
     /// Bound on cache/ in the home, such as 20GiB [default: a quarter of the free disk]

@@ -13,6 +13,7 @@ use rustix::{
 
 use crate::{
     host,
+    output::note,
     process::{own_program, runtime},
     server::AGENT,
     settings::SettingsArgs,
@@ -44,30 +45,35 @@ pub fn stop(StopArgs { settings, force }: StopArgs) -> Result<ExitCode> {
     let home = Home::lock(&settings.home)?;
     let Some(config) = Config::last_used(&home) else {
         home.deactivate()?;
-        eprintln!("Stopped.");
+        note("Stopped.");
         return Ok(ExitCode::SUCCESS);
     };
     runtime()?.block_on(async {
         let node =
             Node::open(home, Config { pool_size: 0, stopping: true, program: own_program(), agent: AGENT, ..config })
                 .await?;
-        let pause = async |id: String| match node.pause(&id, true, Phases::start()).await {
-            Ok(()) => eprintln!("Paused {id}."),
-            Err(error) if matches!(error.kind, ErrorKind::NotFound | ErrorKind::Conflict) => {}
-            Err(error) if force && node.delete(&id).await.is_ok() => eprintln!("Deleted {id}: {error}"),
-            Err(error) => eprintln!("error: {error}"),
-        };
-        futures::stream::iter(node.running()).for_each_concurrent(8, pause).await;
+        pause_all(&node, force).await;
         let unstored = node.catalog().unstored_count().await?;
         if unstored > 0 {
-            eprintln!("{unstored} snapshots are only in this home so far. The next server stores them.");
+            note(&format!("{unstored} snapshots are only in this home so far. The next server stores them."));
         }
         let left = node.close().await?;
         ensure!(
             left == 0,
             "{left} sandboxes are still running; mend the cause and stop again, or delete them with --force"
         );
-        eprintln!("Stopped.");
+        note("Stopped.");
         Ok(ExitCode::SUCCESS)
     })
+}
+
+/// With `force`, deletes those that cannot be paused.
+pub async fn pause_all(node: &Node, force: bool) {
+    let pause = async |id: String| match node.pause(&id, true, Phases::start()).await {
+        Ok(()) => note(&format!("Paused {id}.")),
+        Err(error) if matches!(error.kind, ErrorKind::NotFound | ErrorKind::Conflict) => {}
+        Err(error) if force && node.delete(&id).await.is_ok() => note(&format!("Deleted {id}: {error}")),
+        Err(error) => note(&format!("error: {error}")),
+    };
+    futures::stream::iter(node.running()).for_each_concurrent(8, pause).await;
 }

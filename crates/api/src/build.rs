@@ -130,7 +130,7 @@ pub struct Step {
 /// What a step does, and what its `args` are: first in E2B's meaning, then with [`Plan::docker`].
 ///
 /// A *word* is text as a Dockerfile has it, with its quotes and `$`. The server passes it through [`expand`] with the
-/// stage's variables as they were before the step: the `ARG`s, and over them the `ENV`s and the image's own. [`quote`]
+/// stage's variables as they were before the step: the image's own, and over them each `ENV` and `ARG` in turn. [`quote`]
 /// makes a word of literal text.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "UPPERCASE")]

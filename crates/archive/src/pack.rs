@@ -19,6 +19,9 @@ use crate::{MAX_REMEMBERED, PATH_OVERHEAD, at};
 /// is what lies in those directories below `source` that `hollow` lists. After a failure the tar has no end marker.
 pub fn pack(source: &Path, name: &Path, hollow: &[PathBuf], output: &mut dyn Write) -> io::Result<()> {
     let source = source.canonicalize().map_err(at(source))?;
+    if source.starts_with("/proc") && source.is_file() {
+        return Err(at(&source)(io::Error::other("its size is unknown until it is read; use `cat`")));
+    }
     // Dropping a builder would write the end marker. It owns nothing.
     let mut packer = Packer { tar: ManuallyDrop::new(Builder::new(output)), linked: HashMap::new(), remembered: 0 };
     let mut open = Vec::new();

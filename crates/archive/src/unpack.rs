@@ -37,6 +37,8 @@ pub enum Rules<'a> {
         owner: &'a dyn Fn(Owner, Owner) -> (u32, u32),
         /// Whether an entry for `.` gives the destination its mode, owner and time.
         restore_top: bool,
+        /// Whether the directories below it that exist already get theirs.
+        restore_existing: bool,
     },
     /// It writes nothing outside `top`, which is one name in the destination or empty for all of it. No link is
     /// followed, set-ID bits and owners are dropped, and devices and pipes are left out.
@@ -191,9 +193,13 @@ impl Unpacker<'_> {
     fn make_directory(&mut self, parent: &OwnedFd, name: &OsStr, path: &Path, wanted: Attributes) -> io::Result<()> {
         match fs::mkdirat(parent, name, Mode::RWXU) {
             Err(Errno::EXIST) => match open_directory(parent, name, OFlags::NOFOLLOW) {
-                // If this is not permitted, then filling or finishing the directory says so.
+                Ok(_) if matches!(self.rules, Rules::Trusted { restore_existing: false, .. }) => return Ok(()),
                 Ok(directory) => {
-                    let _ = fs::fchmod(&directory, Mode::from_raw_mode(fs::fstat(&directory)?.st_mode) | Mode::RWXU);
+                    // A read-only mount stays as it is. After any other failure, filling or finishing it says so.
+                    let mode = Mode::from_raw_mode(fs::fstat(&directory)?.st_mode) | Mode::RWXU;
+                    if fs::fchmod(&directory, mode) == Err(Errno::ROFS) {
+                        return Ok(());
+                    }
                 }
                 // A link such as `/lib` stays, and so do the attributes of what it points to.
                 Err(_) => return self.open(path, false).map(drop),

@@ -48,7 +48,11 @@ fn packed(source: &Path, name: &str) -> Vec<u8> {
 
 fn trusted(mut tar: &[u8], destination: &Path) -> io::Result<u64> {
     let us = (geteuid().as_raw(), getegid().as_raw());
-    unpack(&mut tar, destination, Rules::Trusted { implied_owner: us, owner: &|_, _| us, restore_top: false })
+    unpack(
+        &mut tar,
+        destination,
+        Rules::Trusted { implied_owner: us, owner: &|_, _| us, restore_top: false, restore_existing: true },
+    )
 }
 
 fn confined(mut tar: &[u8], destination: &Path, top: &str) -> io::Result<u64> {

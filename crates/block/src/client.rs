@@ -61,6 +61,8 @@ impl Client {
             version <= VERSION,
             "the running block server is newer than this aenv; run the newer `aenv stop` first"
         );
+        // An earlier server may have died while it had read-ahead off.
+        drop(client.without_read_ahead());
         Ok(client)
     }
 

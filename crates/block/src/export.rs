@@ -6,7 +6,7 @@ use std::{
     ops::Range,
     path::{Path, PathBuf},
     sync::{
-        Arc,
+        Arc, LazyLock,
         atomic::{AtomicBool, Ordering},
     },
     time::{Duration, Instant},
@@ -154,7 +154,7 @@ impl Export {
             Kind::Disk | Kind::Sink => {
                 if let Contents::Writable(disk) = &*contents {
                     // The new value would not know of a failure that the old one is yet to report.
-                    disk.sync()?;
+                    self.sync(disk);
                 }
                 let [data, journal, _] = self.writable_files();
                 Contents::Writable(Arc::new(Disk::recover(layers, self.size, &data, &journal)?))
@@ -226,7 +226,7 @@ impl Export {
         match without_waiting(|| self.with_disk(|disk| write(disk, data))) {
             Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::StorageFull) => {
                 let data = data.to_vec();
-                self.defer(move |export| {
+                self.defer_write(move |export| {
                     let edges = export.fetch_edges(offset..offset + data.len() as u64);
                     export.acknowledge(edges.and_then(|()| export.with_room(|disk| write(disk, &data))), done);
                 });
@@ -265,13 +265,17 @@ impl Export {
         }
     }
 
+    /// Says whether it worked. A failure is kept where the next worker finds it too.
+    fn sync(&self, disk: &Disk) -> bool {
+        disk.sync().inspect_err(|error| self.lose_write(error)).is_ok()
+    }
+
     fn sync_behind(&self) {
         loop {
-            // The disk remembers a failure, and reports it when it is sealed.
-            let synced = self.with_disk(|disk| Ok(disk.clone())).and_then(|disk| disk.sync().map(|()| disk));
+            let synced = self.with_disk(|disk| Ok(disk.clone())).ok().filter(|disk| self.sync(disk));
             let mut syncing = self.syncing.lock();
             let waiting = syncing.take().unwrap_or_default();
-            let again = synced.is_ok_and(|disk| disk.unsynced_bytes() >= SYNC_FROM);
+            let again = synced.is_some_and(|disk| disk.unsynced_bytes() >= SYNC_FROM);
             *syncing = again.then(Vec::new);
             drop(syncing);
             waiting.into_iter().for_each(|acknowledge| acknowledge());
@@ -289,7 +293,7 @@ impl Export {
         let range = range.start.min(self.size)..range.end.min(self.size);
         match without_waiting(|| self.with_disk(|disk| disk.discard(range.clone()))) {
             Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::StorageFull) => {
-                self.defer(move |export| {
+                self.defer_write(move |export| {
                     let edges = export.fetch_edges(range.clone());
                     done(export.log(edges.and_then(|()| export.with_room(|disk| disk.discard(range.clone())))));
                 });
@@ -322,6 +326,13 @@ impl Export {
     fn defer(self: &Arc<Self>, job: impl FnOnce(Arc<Self>) + Send + 'static) {
         let export = self.clone();
         self.pool.run(self.id, move || job(export));
+    }
+
+    /// These may wait for room, which must hold up no read.
+    fn defer_write(self: &Arc<Self>, job: impl FnOnce(Arc<Self>) + Send + 'static) {
+        static WRITERS: LazyLock<Arc<Pool>> = LazyLock::new(Arc::default);
+        let export = self.clone();
+        WRITERS.run(self.id, move || job(export));
     }
 
     /// Waits while the host's disk is full. A guest would take the error for damage to its own, and lose the data.

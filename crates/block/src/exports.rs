@@ -244,11 +244,17 @@ impl Exports {
     /// The owners of disks on which a read has failed for good.
     pub fn owners_of_failed_disks(&self) -> BTreeSet<String> {
         let records = self.records.lock();
-        let has_failed =
-            |id: &ExportId| self.get(*id).is_some_and(|export| export.failure_since(self.started).is_some());
-        let failed =
-            records.by_id.iter().filter(|(id, record)| record.is_lost || record.kind == Kind::Disk && has_failed(id));
-        failed.flat_map(|(_, record)| record.owners.iter().cloned()).collect()
+        let mut failed = BTreeSet::new();
+        for (id, record) in &records.by_id {
+            // A read-only one is shared, and an owner that joined later has not met the failure.
+            let disk = self.get(*id).filter(|_| matches!(record.kind, Kind::Disk | Kind::ReadOnlyDisk));
+            let has_failed = |owner: &&String| {
+                let joined = *record.joined.get(*owner).unwrap_or(&self.started);
+                record.is_lost || disk.as_ref().is_some_and(|disk| disk.failure_since(joined).is_some())
+            };
+            failed.extend(record.owners.iter().filter(has_failed).cloned());
+        }
+        failed
     }
 
     /// Drops the blobs' locations, once the exports that use them have their own copies.

@@ -127,5 +127,9 @@ fn open_cache(storage: &Storage) -> Result<Cache> {
 
 /// Whether a variable belongs in [`Storage::environment`].
 pub fn is_passed_on(name: &str) -> bool {
-    name.starts_with("AWS_") || name.starts_with("SSL_CERT_") || name.to_ascii_lowercase().ends_with("_proxy")
+    // The first two say where Docker's logins are.
+    ["HOME", "DOCKER_CONFIG"].contains(&name)
+        || name.starts_with("AWS_")
+        || name.starts_with("SSL_CERT_")
+        || name.to_ascii_lowercase().ends_with("_proxy")
 }

@@ -6,7 +6,7 @@ use aenv_api::observation::Ending;
 use jiff::Timestamp;
 use uuid::Uuid;
 
-use crate::{Catalog, Released, Result, Sandbox, query::first};
+use crate::{Catalog, Released, Result, Sandbox, change::Change, query::first};
 
 /// How long a node that has gone stays in the list.
 const REMEMBER_GONE: Duration = Duration::from_secs(24 * 3600);
@@ -35,18 +35,12 @@ impl Catalog {
     pub async fn evict(&self, node: &str, beats: Option<i64>) -> Result<bool> {
         let mark = "UPDATE nodes SET state = 'gone', epoch = epoch + 1
             WHERE id = $1 AND beats = COALESCE($2, beats) AND state <> 'gone'";
-        let end = "UPDATE sandboxes SET state = 'ended', ending = $2, detail = $3, end_at = $4
-            WHERE node = $1 AND state = 'running'";
         let fail = "UPDATE jobs SET status = 'error', failure = $2, updated_at = $3, wanted_at = $3
             WHERE status = 'building' AND node = $1";
         let (is_evicted, _) = transact!(self, |change| {
             let (is_evicted, now) = (change.run(sql!(mark, node, beats)).await?, Timestamp::now());
             if is_evicted {
-                let cause = format!("its node, {node}, was lost");
-                change.run(sql!(end, node, Ending::NodeLost.code(), &cause, now)).await?;
-                change
-                    .run(sql!("UPDATE sandboxes SET node = NULL, generation = generation + 1 WHERE node = $1", node))
-                    .await?;
+                let cause = change.take_sandboxes(node).await?;
                 change.run(sql!(fail, node, &format!("{cause}; build it again"), now)).await?;
             }
             is_evicted
@@ -67,6 +61,11 @@ impl Catalog {
         let forget = "DELETE FROM nodes WHERE state = 'gone' AND renewed_at < $1
             AND NOT EXISTS (SELECT 1 FROM unstored WHERE node = nodes.id)";
         let (blobs, _) = transact!(self, |change| {
+            // A transaction that began within a node's lease can commit after its eviction.
+            let strays = format!("{GONE} AND EXISTS (SELECT 1 FROM sandboxes WHERE node = nodes.id)");
+            for node in change.all::<String>(sql!(strays), first).await? {
+                change.take_sandboxes(&node).await?;
+            }
             change.run(sql!(&roots, self.node())).await?;
             let holds = sql!(format!("DELETE FROM holds WHERE node IN ({GONE}) RETURNING blob_id"));
             let blobs: Vec<Uuid> = change.all(holds, first).await?;
@@ -74,5 +73,17 @@ impl Catalog {
             blobs
         })?;
         Ok(Released { builds: Vec::new(), blobs })
+    }
+}
+
+impl Change<'_> {
+    /// Ends a node's running sandboxes and frees the others. Returns the cause that they were given.
+    async fn take_sandboxes(&mut self, node: &str) -> Result<String> {
+        let end = "UPDATE sandboxes SET state = 'ended', ending = $2, detail = $3, end_at = $4
+            WHERE node = $1 AND state = 'running'";
+        let cause = format!("its node, {node}, was lost");
+        self.run(sql!(end, node, Ending::NodeLost.code(), &cause, Timestamp::now())).await?;
+        self.run(sql!("UPDATE sandboxes SET node = NULL, generation = generation + 1 WHERE node = $1", node)).await?;
+        Ok(cause)
     }
 }

@@ -7,7 +7,9 @@ use aenv_api::{
     key::{CreatedKey, Key, NewKey},
     node::{NodeInfo, NodeUsage},
     observation::LogEntry,
-    sandbox::{Connect, Fork, ForkResult, ListQuery, NewSandbox, Pause, Rollback, Sandbox, SandboxInfo, SetTimeout},
+    sandbox::{
+        Connect, Fork, ForkResult, ListQuery, NewSandbox, Pause, Refresh, Rollback, Sandbox, SandboxInfo, SetTimeout,
+    },
     template::{NewSnapshot, NewTemplate, Pull, Snapshot, Template, TemplateQuery},
 };
 use reqwest::{Body, Method, RequestBuilder, Response, header::CONTENT_TYPE};
@@ -100,6 +102,11 @@ impl Client {
     /// Moves the deadline to `seconds` from now.
     pub async fn set_timeout(&self, id: &str, seconds: u64) -> Result<()> {
         self.post(&["sandboxes", id, "timeout"], &SetTimeout { timeout: seconds }).await.map(drop)
+    }
+
+    /// Like [`Self::set_timeout`], but never brings the deadline forward.
+    pub async fn refresh(&self, id: &str, seconds: u64) -> Result<()> {
+        self.post(&["sandboxes", id, "refreshes"], &Refresh { duration: Some(seconds) }).await.map(drop)
     }
 
     /// Fails with status 409 if the sandbox is paused already.

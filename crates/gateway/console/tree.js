@@ -15,12 +15,18 @@ function arrange(sandboxes, snapshots) {
   for (const { snapshotID, sandboxID, names } of snapshots) {
     Object.assign(entry(snapshotID), { parent: entry(sandboxID), label: () => ['snapshot ', code(names.join(' ') || snapshotID)] })
   }
-  for (const { sandboxID, templateID, parentID, alias, state } of sandboxes) {
-    // A name may have moved on to a snapshot of this very sandbox.
-    const snapshot = named.get(alias)?.sandboxID === sandboxID ? undefined : named.get(alias)
+  for (const { sandboxID, templateID, parentID, alias, state, startedAt } of sandboxes) {
+    // A name may have moved on to a later snapshot.
+    const snapshot = new Date(named.get(alias)?.createdAt) < new Date(startedAt) ? named.get(alias) : undefined
     const parent = entry(parentID ?? snapshot?.snapshotID ?? templateID)
     if (!parentID && !snapshot && alias) parent.label = () => ['template ', element('strong', {}, alias)]
     Object.assign(entry(sandboxID), { parent, label: () => [parentID && 'fork ', sandboxLink(sandboxID), ' ', styled(state, state)] })
+  }
+  // A resume moves a sandbox's start past the snapshots that descend from it.
+  for (const each of entries.values()) {
+    const above = new Set()
+    for (let at = each.parent; at && !above.has(at); at = at.parent) above.add(at)
+    if (above.has(each)) each.parent = undefined
   }
   for (const each of entries.values()) (each.parent?.children ?? roots).push(each)
   return roots

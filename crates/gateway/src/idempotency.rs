@@ -1,21 +1,17 @@
 //! `Idempotency-Key`: however often a request is repeated, and however soon, it makes one sandbox.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Weak},
-};
+use std::sync::Arc;
 
 use aenv_catalog::{Idempotency, Sandbox as Record};
-use aenv_node::{Create, Node, Phases};
+use aenv_node::{Create, Node, Phases, Turns};
 use http::{HeaderMap, StatusCode};
 use sha2::{Digest, Sha256};
-use tokio::sync::Mutex;
 
 use crate::error::{Error, Result};
 
 /// A lock for each key whose request is under way. Those that are done are in the catalog, with their sandboxes.
 #[derive(Default)]
-pub struct Keys(parking_lot::Mutex<HashMap<String, Weak<Mutex<()>>>>);
+pub struct Keys(Arc<Turns>);
 
 pub fn read(headers: &HeaderMap, request: &impl serde::Serialize) -> Result<Option<Idempotency>> {
     let Some(key) = headers.get("idempotency-key") else { return Ok(None) };
@@ -35,10 +31,10 @@ impl Keys {
         let Some(idempotency) = request.options.idempotency.clone() else {
             return Ok(node.create(request, phases).await?);
         };
-        let lock = self.lock(&idempotency.key);
+        let turns = self.0.clone();
         // A client that gives up and repeats its request must find the lock still held.
         let once = tokio::spawn(async move {
-            let _turn = lock.lock().await;
+            let _turn = turns.take(idempotency.key.clone()).await;
             let earlier = async || node.catalog().sandbox_with_key(&idempotency.key).await;
             let record = match earlier().await? {
                 Some(record) => record,
@@ -55,13 +51,5 @@ impl Keys {
             Ok(record)
         });
         once.await?
-    }
-
-    fn lock(&self, key: &str) -> Arc<Mutex<()>> {
-        let mut locks = self.0.lock();
-        locks.retain(|_, lock| lock.strong_count() > 0);
-        let lock = locks.get(key).and_then(Weak::upgrade).unwrap_or_default();
-        locks.insert(key.to_owned(), Arc::downgrade(&lock));
-        lock
     }
 }

@@ -45,6 +45,11 @@ fn digest(key: &[u8]) -> String {
     hex::encode(Sha256::digest(key))
 }
 
+/// Prometheus sends its key this way.
+fn bearer(authorization: &HeaderValue) -> Option<HeaderValue> {
+    HeaderValue::from_bytes(authorization.as_bytes().strip_prefix(b"Bearer ")?).ok()
+}
+
 impl Keys {
     /// `own` replaces the key that the last server was started with.
     pub async fn open(catalog: &Catalog, own: Option<&str>) -> aenv_catalog::Result<Self> {
@@ -80,9 +85,7 @@ impl Keys {
 
     /// Fails unless a request has a key that works, which another gateway may have made just now.
     pub async fn check(&self, headers: &HeaderMap) -> Result<()> {
-        // Prometheus sends it this way.
-        let bearer = || HeaderValue::from_bytes(headers.get(AUTHORIZATION)?.as_bytes().strip_prefix(b"Bearer ")?).ok();
-        let given = headers.get(API_KEY_HEADER).cloned().or_else(bearer);
+        let given = headers.get(API_KEY_HEADER).cloned().or_else(|| bearer(headers.get(AUTHORIZATION)?));
         if self.catalog.is_shared() && given.as_ref().is_some_and(|given| !self.contains(given)) {
             self.refresh().await;
         }
@@ -99,6 +102,9 @@ impl Keys {
     pub fn remove_from(&self, headers: &mut HeaderMap) {
         if headers.get_all(API_KEY_HEADER).iter().any(|given| self.contains(given)) {
             headers.remove(API_KEY_HEADER);
+        }
+        if headers.get_all(AUTHORIZATION).iter().filter_map(bearer).any(|given| self.contains(&given)) {
+            headers.remove(AUTHORIZATION);
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use aenv_api::agent::process::DEFAULT_PATH;
 use aenv_api::control::ProcessDefaults;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -10,7 +11,6 @@ use crate::Error;
 
 /// The bound on an index, manifest or configuration, each of which is held in memory.
 const MAX_DOCUMENT_SIZE: u64 = 8 << 20;
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub fn parse<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> Result<T, Error> {
     serde_json::from_slice(bytes).map_err(|error| {

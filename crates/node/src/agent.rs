@@ -36,7 +36,7 @@ pub async fn init(link: &Link, init: &Init) -> Result<()> {
 }
 
 pub async fn call(link: &Link, path: &str, body: &(impl Serialize + Sync)) -> Result<()> {
-    send(link, Request::post(path).header(control::HEADER, control::VERSION), serde_json::to_vec(body)?).await
+    send(link, Request::post(path).header(control::HEADER, control::VERSION), serde_json::to_vec(body)?).await.map(drop)
 }
 
 /// Runs a command the way the SDKs do, so that all it needs is in the guest's memory. Only for a guest without a token.
@@ -45,16 +45,23 @@ pub async fn rehearse(link: &Link) -> Result<()> {
     let process = process::ProcessConfig { cmd: "/bin/bash".to_owned(), args: arguments, ..Default::default() };
     let start = process::StartRequest { process, stdin: Some(false), ..Default::default() };
     let request = Request::post(process::START).header(CONTENT_TYPE, connect::STREAM_CONTENT_TYPE);
-    send(link, request.header(connect::TIMEOUT_HEADER, 20_000), connect::encode_message(&start)).await
+    let mut decoder = connect::Decoder::default();
+    decoder.push(&send(link, request.header(connect::TIMEOUT_HEADER, 20_000), connect::encode_message(&start)).await?);
+    while let Ok(Some(connect::Frame::Message(process::EventResponse { event }))) = decoder.next_frame() {
+        if let process::Event::End(end) = event {
+            ensure!(end.signal.is_none(), "bash ended with {}", end.error.unwrap_or_default());
+        }
+    }
+    Ok(())
 }
 
-async fn send(link: &Link, request: Builder, body: Vec<u8>) -> Result<()> {
+async fn send(link: &Link, request: Builder, body: Vec<u8>) -> Result<axum::body::Bytes> {
     let exchange = async {
         let response = link.send(AGENT_PORT, request.body(Body::from(body))?).await?;
         let status = response.status();
         let body = Limited::new(response, LONGEST_REPLY).collect().await.map_err(|error| anyhow!(error))?.to_bytes();
         ensure!(status.is_success(), "it answered {status}: {}", String::from_utf8_lossy(&body).escape_debug());
-        Ok(())
+        Ok(body)
     };
     let result =
         tokio::time::timeout(TIMEOUT, exchange).await.unwrap_or_else(|_| Err(anyhow!("no answer in {TIMEOUT:?}")));

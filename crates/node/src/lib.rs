@@ -47,6 +47,7 @@ use aenv_api::template::{NewTemplate, PullEvent};
 use aenv_catalog::{Build, Catalog, OnTimeout, Options, Reference, Sandbox as Record};
 use futures::future::join_all;
 use tokio::sync::mpsc;
+use tokio_util::task::TaskTracker;
 
 pub use crate::{
     access::Entrance,
@@ -61,6 +62,7 @@ pub use crate::{
     pull::Source,
     sandbox::Connect,
     services::{Config, MODULES_SIZE},
+    turns::Turns,
 };
 use crate::{density::Ticket, run::Supply, services::Services, tasks::Tasks};
 
@@ -83,6 +85,8 @@ pub struct Node {
     services: Arc<Services>,
     tasks: Tasks,
     builds: Arc<build::Builds>,
+    /// Has a token for each pull, and each create that has no sandbox yet.
+    accepted: TaskTracker,
 }
 
 impl Node {
@@ -102,7 +106,7 @@ impl Node {
             tokio::spawn(storage::collect_periodically(services.clone()));
         }
         let builds = build::Builds::open(services.clone(), build_limits).await;
-        let node = Self { services, tasks, builds };
+        let node = Self { services, tasks, builds, accepted: TaskTracker::new() };
         tokio::spawn(node.clone().expire_paused());
         node.take_part(stopping);
         if !stopping {
@@ -144,7 +148,9 @@ impl Node {
     /// Makes a template of an image, reporting progress to `events`.
     pub async fn pull(&self, source: Source, template: NewTemplate, events: mpsc::Sender<PullEvent>) -> Result<Build> {
         let services = self.services.clone();
-        self.services.detach(async move { pull::pull(&services, source, template, events).await }).await
+        self.services
+            .detach(self.accepted.track_future(async move { pull::pull(&services, source, template, events).await }))
+            .await
     }
 
     /// Deletes a template or a snapshot. Sandboxes that came from it are unaffected.
@@ -160,6 +166,7 @@ impl Node {
     }
 
     pub async fn create(&self, request: Create, phases: Phases) -> Result<Record> {
+        let _accepted = self.accepted.token();
         names::check_environment(&request.env)?;
         names::check_metadata(&request.metadata)?;
         sandbox::options::check(&request.options)?;

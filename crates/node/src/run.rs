@@ -26,9 +26,12 @@ use crate::{
     trace,
 };
 
+/// How long a guest that is being taken over waits for the database.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(600);
+
 const RECORD_VERSION: u32 = 1;
 /// How long a build waits for room.
-const BUILD_PATIENCE: Duration = Duration::from_secs(600);
+pub const BUILD_PATIENCE: Duration = Duration::from_secs(600);
 
 /// Where a run's machine comes from.
 #[derive(Clone, Copy, PartialEq)]
@@ -137,7 +140,16 @@ impl Run {
     pub async fn adopt(services: &Arc<Services>, lease: Lease, is_served: bool) -> Result<Remains> {
         let record = fs_err::read(services.home.run_records().join(&lease.name));
         let record: RunRecord = serde_json::from_slice(&record.context("the host restarted")?)?;
-        let origin = Pinned::locate(services, Snapshot { id: record.origin_id, manifest: record.origin }).await?;
+        let (origin, began) = (Snapshot { id: record.origin_id, manifest: record.origin }, std::time::Instant::now());
+        // A failure ends the guest, which the database's absence is no reason for.
+        let origin = loop {
+            match Pinned::locate(services, origin.clone()).await {
+                Err(error) if error.kind == crate::ErrorKind::Unavailable && began.elapsed() < LONGEST_OUTAGE => {
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+                located => break located?,
+            }
+        };
         if record.is_reloading {
             return Ok(Remains::Saved(origin));
         }

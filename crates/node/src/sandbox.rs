@@ -341,10 +341,14 @@ impl Sandbox {
                 let disk = snapshot.flushed(&self.services).await?;
                 Ok(Arc::new(disk.disk_only(disk.shape())))
             }
-            (None, Some(run)) => match run.capture(memory, Then::Continue, phases).await {
-                Ok(snapshot) => Ok(Arc::new(snapshot)),
-                Err(error) => Err(self.carry_on(memory, "snapshot", error.into()).await),
-            },
+            (None, Some(run)) => {
+                // A guest that waits for the full disk could not be told to carry on.
+                run.check_capture()?;
+                match run.capture(memory, Then::Continue, phases).await {
+                    Ok(snapshot) => Ok(Arc::new(snapshot)),
+                    Err(error) => Err(self.carry_on(memory, "snapshot", error.into()).await),
+                }
+            }
             (None, None) => Err(Error::no_sandbox(&self.record.id, None)),
         }
     }

@@ -123,8 +123,15 @@ impl Tasks {
     ) -> Result<T> {
         self.visit(id, |sandbox| {
             Box::pin(async {
+                let was_ours = sandbox.is_ours();
                 sandbox.claim().await?;
-                request(sandbox).await
+                let result = request(sandbox).await;
+                if (!was_ours || result.is_err())
+                    && let Err(error) = sandbox.let_go_if_unfit().await
+                {
+                    tracing::warn!("cannot leave it to other nodes: {error}");
+                }
+                result
             })
         })
         .await

@@ -20,7 +20,7 @@ use crate::{
     Phases, Result, agent,
     blobs::sync,
     capture::Then,
-    run::{Run, Supply},
+    run::{BUILD_PATIENCE, Run, Supply},
     services::Services,
     snapshot::{Pinned, reference},
 };
@@ -42,9 +42,13 @@ pub async fn finish_template(mut run: Run) -> Result<Pinned> {
     // A trial start shows that the snapshot works, and what a start touches.
     let mut manifest = booted.manifest.clone();
     let mut run = {
+        let ticket = services.admission.admit(BUILD_PATIENCE).await?;
         let _turn = services.turns.take("trace".to_owned()).await;
         let _exact = services.block.without_read_ahead();
-        Run::start(services, Arc::new(booted), Supply::Fresh, &Phases::start()).await?
+        let run =
+            Run::start_under(services, Arc::new(booted), Supply::Fresh, &Default::default(), &Phases::start()).await?;
+        ticket.spend();
+        run
     };
     // Twice, since no two starts touch quite the same pages.
     for _ in 0..2 {
@@ -67,7 +71,7 @@ pub async fn finish_template(mut run: Run) -> Result<Pinned> {
 async fn rehearse(run: &Run) {
     if let Err(error) = run.while_alive(agent::rehearse(&run.link)).await {
         // The image's user may not exist, say, and commands can still name another.
-        tracing::info!("a trial command failed: {error:#}");
+        tracing::warn!("a trial command failed: {error:#}");
     }
 }
 

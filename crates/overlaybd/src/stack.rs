@@ -74,19 +74,6 @@ impl Stack {
             Some(range)
         })
     }
-
-    /// Whether every byte of `range` has an entry, of data or zeroed, so that no layer below could show through.
-    pub fn covers(&self, range: Range<u64>) -> bool {
-        let mut extents = self.index.after(range.start).iter();
-        let mut reached = range.start;
-        while reached < range.end {
-            match extents.next() {
-                Some(extent) if extent.start <= reached => reached = extent.end(),
-                _ => return false,
-            }
-        }
-        true
-    }
 }
 
 impl fmt::Debug for Stack {

@@ -26,7 +26,6 @@ pub struct LayerWriter {
     extents: Vec<Extent>,
     /// Where the data ends in the file.
     end: u64,
-    data_bytes: u64,
     /// Set once the file has fallen out of step with the index.
     failed: bool,
 }
@@ -45,7 +44,7 @@ impl LayerWriter {
         file.rewind()?;
         let mut out = BufWriter::with_capacity(BUFFER, file);
         out.write_all(&Header { flags: HEADER | DATA_FILE | SEALED, size, id, ..Header::default() }.encode())?;
-        Ok(Self { out, id, size, extents: Vec::new(), end: HEADER_SIZE, data_bytes: 0, failed: false })
+        Ok(Self { out, id, size, extents: Vec::new(), end: HEADER_SIZE, failed: false })
     }
 
     /// Stores `data` as the bytes at `offset`.
@@ -84,11 +83,6 @@ impl LayerWriter {
             start = end;
         }
         self.send(&mut slices)
-    }
-
-    /// Bytes of data stored so far, which leaves out zeroed ranges, the header and the index.
-    pub fn bytes_written(&self) -> u64 {
-        self.data_bytes
     }
 
     /// Writes the index and trailer, and returns the file without syncing it.
@@ -140,7 +134,6 @@ impl LayerWriter {
         let padding = &ZEROS[..(position - self.end) as usize];
         self.map(range, Some(position));
         self.end = position + data.len() as u64;
-        self.data_bytes += data.len() as u64;
         [IoSlice::new(padding), IoSlice::new(data)]
     }
 

@@ -79,13 +79,14 @@ impl Qemu {
             let khz = host::timestamp_counter_khz().await;
             arguments += &format!(" tsc_early_khz={khz} tsc=reliable no_timer_check mitigations=off");
         }
+        // A page that the guest has given back returns with its snapshot's contents, so it must not count as zeroed.
         command.args([
             "-kernel",
             root::KERNEL,
             "-initrd",
             root::INITRAMFS,
             "-append",
-            &format!("{arguments} {}", boot.arguments),
+            &format!("{arguments} {} init_on_free=0", boot.arguments),
         ]);
         Ok(command)
     }

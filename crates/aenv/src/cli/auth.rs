@@ -12,6 +12,7 @@ use clap::Args;
 use serde::{Deserialize, Serialize};
 
 use super::terminal;
+use crate::output::note;
 
 const DEFAULT_URL: &str = "http://127.0.0.1:8000";
 
@@ -132,7 +133,7 @@ impl Auth {
         Client::new(&url, &api_key)?.nodes().await?;
         let login = Login { url, api_key };
         let path = login.store()?;
-        terminal::note(&format!("Stored the key for {} in {}", login.url, path.display()));
+        note(&format!("Stored the key for {} in {}", login.url, path.display()));
         Ok(())
     }
 }

@@ -11,8 +11,11 @@ use anyhow::{Context, Result, bail};
 use clap::Args;
 use indicatif::HumanBytes;
 
-use super::{auth::Server, pull, template::Settings, terminal::note};
-use crate::output::Output;
+use super::{auth::Server, pull, template::Settings};
+use crate::{
+    output::{Output, note},
+    progress::spinner,
+};
 
 #[derive(Args)]
 pub struct Build {
@@ -49,7 +52,9 @@ impl Build {
         });
         let options =
             dockerfile::Options { context: self.context, arguments: arguments.collect(), target: self.target };
+        let reading = spinner("Reading the context");
         let mut recipe = dockerfile::read(&self.dockerfile, &options)?;
+        drop(reading);
         recipe.notices.iter().for_each(|notice| note(&format!("warning: {notice}")));
 
         let NewTemplate { name, cpu_count, memory_mb, start_cmd, ready_cmd, probe } =
@@ -63,7 +68,10 @@ impl Build {
 
         let client = self.server.client()?;
         let request = NewBuild { name, cpu_count, memory_mb, ..NewBuild::default() };
-        let build = client.build(&request, &recipe, |size| note(&format!("Sending {}", HumanBytes(size)))).await?;
+        let sending = spinner("Sending the context");
+        let announce = |size| sending.suspend(|| note(&format!("Sending {}", HumanBytes(size))));
+        let build = client.build(&request, &recipe, announce).await?;
+        drop(sending);
         follow(&client, &build.template_id, &build.build_id.to_string(), self.output).await
     }
 }

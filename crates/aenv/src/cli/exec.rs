@@ -21,10 +21,12 @@ use super::{
     pull, report,
     sandbox::Target,
     session::{FAILURE, Session},
-    terminal::note,
     values,
 };
-use crate::output::Output;
+use crate::{
+    output::{Output, note},
+    progress::during,
+};
 
 /// Not a login shell, whose profile would replace the image's `PATH`.
 const SHELL: &str = "command -v bash >/dev/null && exec bash; exec sh";
@@ -64,16 +66,18 @@ impl Settings {
 async fn boot(client: &Client, sandbox: NewSandbox, disk_size_mb: Option<u64>) -> aenv_client::Result<Sandbox> {
     let image = sandbox.template_id.clone().unwrap_or_default();
     let credentials = pull::credentials(pull::registry(&image));
-    client
-        .create_cold(&ColdSandbox {
+    during(
+        "Fetching and booting the image",
+        client.create_cold(&ColdSandbox {
             image,
             credentials,
             disk_size_mb,
             extra_boot_args: None,
             attached_drives: None,
             sandbox,
-        })
-        .await
+        }),
+    )
+    .await
 }
 
 #[derive(Args)]
@@ -111,8 +115,11 @@ impl Start {
             env_vars: Some(self.env.into_iter().collect()),
             ..self.settings.request(&self.template, self.timeout)
         };
-        let sandbox =
-            if self.cold { boot(&client, request, self.disk).await? } else { client.create(&request).await? };
+        let sandbox = if self.cold {
+            boot(&client, request, self.disk).await?
+        } else {
+            during("Starting", client.create(&request)).await?
+        };
         if self.detach {
             self.output.print(&sandbox, || sandbox.sandbox_id.clone())?;
             return Ok(ExitCode::SUCCESS);
@@ -155,12 +162,8 @@ async fn attach(client: &Client, sandbox: &Sandbox) -> Result<u8> {
 
 /// Failures are left to the session, which meets them too.
 async fn keep_alive(client: &Client, id: &str) -> Infallible {
-    let request = sandbox::Connect { timeout: Some(LEASE_SECONDS), ..Default::default() };
     loop {
-        // Connecting never shortens a deadline, but it would undo somebody's pause.
-        if client.get(id).await.is_ok_and(|info| info.state == State::Running) {
-            let _ = client.connect(id, &request).await;
-        }
+        let _ = client.refresh(id, LEASE_SECONDS).await;
         tokio::time::sleep(Duration::from_secs(LEASE_SECONDS / 4)).await;
     }
 }
@@ -235,7 +238,7 @@ impl Run {
     pub async fn run(self) -> Result<u8> {
         // If this process is killed, the short timeout ends the sandbox.
         let (client, request) = (self.server.client()?, self.settings.request(&self.image, Some(LEASE_SECONDS)));
-        let sandbox = match client.create(&request).await {
+        let sandbox = match during("Starting", client.create(&request)).await {
             Err(error) if error.status() == Some(404) => {
                 note(&format!("There is no template {}; booting the image of that name", self.image));
                 boot(&client, request, None).await?

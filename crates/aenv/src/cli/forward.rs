@@ -12,8 +12,8 @@ use tokio::{
     task::JoinSet,
 };
 
-use super::{exec::awake, sandbox::Target, terminal::note};
-use crate::output::Output;
+use super::{exec::awake, sandbox::Target};
+use crate::output::{Output, note};
 
 const BUFFER_SIZE: usize = 64 << 10;
 

@@ -4,7 +4,8 @@ use aenv_api::key::NewKey;
 use anyhow::Result;
 use clap::Subcommand;
 
-use super::{auth::Server, store::Common, terminal::note, values};
+use super::{auth::Server, store::Common, values};
+use crate::output::note;
 
 #[derive(Subcommand)]
 pub enum Command {

@@ -24,6 +24,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Subcommand;
 
+use crate::output::note;
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Check and store a server's URL and API key
@@ -150,6 +152,6 @@ impl Command {
 
 /// Reports a failure that does not end the command, in the form that `main` uses for those that do.
 fn report(error: &anyhow::Error) -> ExitCode {
-    terminal::note(&format!("error: {error:#}"));
+    note(&format!("error: {error:#}"));
     ExitCode::FAILURE
 }

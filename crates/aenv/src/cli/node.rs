@@ -8,7 +8,8 @@ use anyhow::{Context, Result, bail};
 use clap::Subcommand;
 use indicatif::HumanBytes;
 
-use super::{store::Common, terminal::note};
+use super::store::Common;
+use crate::output::note;
 
 #[derive(Subcommand)]
 pub enum Command {

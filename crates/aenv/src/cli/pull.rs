@@ -10,13 +10,16 @@ use aenv_client::{Client, PullEvents};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use docker_credential::{CredentialRetrievalError, DockerCredential};
-use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use indicatif::{HumanBytes, ProgressBar};
 use reqwest::Body;
 use tokio::io::AsyncRead;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
-use super::{auth::Server, template::Settings, terminal::note};
-use crate::output::Output;
+use super::{auth::Server, template::Settings};
+use crate::{
+    output::{Output, note},
+    progress,
+};
 
 const CHUNK_SIZE: usize = 256 * 1024;
 
@@ -72,6 +75,8 @@ async fn import(
     // A refusal in the middle of an upload would show only as a broken connection.
     client.nodes().await?;
     note(&format!("Sending {}", source.display()));
+    let size = source.metadata().ok().filter(|metadata| metadata.is_file()).map(|metadata| metadata.len());
+    let archive = progress::bytes(size).wrap_async_read(Box::pin(archive));
     Ok(client.import(&template, Body::wrap_stream(ReaderStream::with_capacity(archive, CHUNK_SIZE))).await?)
 }
 
@@ -157,9 +162,7 @@ impl Progress {
                     self.layer = None;
                     let detail = if cached { "already here".into() } else { HumanBytes(total).to_string() };
                     note(&format!("Layer {number}/{count} {digest:.19} {detail}"));
-                    let style = ProgressStyle::with_template("{bar:40} {bytes}/{total_bytes} {bytes_per_sec}");
-                    let bar = ProgressBar::new(total).with_style(style.expect("the template is valid"));
-                    self.layer = Some((number, bar));
+                    self.layer = Some((number, progress::bytes(Some(total))));
                 }
                 if let Some((_, bar)) = &self.layer {
                     bar.set_position(done);

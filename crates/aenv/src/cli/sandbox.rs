@@ -7,8 +7,8 @@ use aenv_client::Client;
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 
-use super::{auth::Server, report, terminal::note, values};
-use crate::output::Output;
+use super::{auth::Server, report, values};
+use crate::output::{Output, note};
 
 /// The sandbox that a command acts on.
 #[derive(Args)]

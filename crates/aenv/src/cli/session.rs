@@ -4,6 +4,7 @@ use std::{
     convert::Infallible,
     env,
     io::{self, IsTerminal},
+    task::Poll,
     time::{Duration, Instant},
 };
 
@@ -17,6 +18,7 @@ use aenv_api::{
 };
 use aenv_client::{Agent, Client, Error, Events};
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use futures::{Stream, StreamExt};
 use tokio::{
     io::{AsyncWrite, AsyncWriteExt},
     signal::unix::{SignalKind, signal},
@@ -24,12 +26,14 @@ use tokio::{
 };
 
 use super::terminal::{self, CONTROL_C, CONTROL_D, RawMode};
+use crate::output::note;
 
 /// The exit code for a failure of ours, as opposed to the program's.
 pub const FAILURE: u8 = 125;
 /// What a shell reports for a program whose reader has gone.
 const CLOSED_PIPE: u8 = 141;
 const RETRY_DELAY: Duration = Duration::from_millis(200);
+const LAST_OUTPUT_WITHIN: Duration = Duration::from_secs(5);
 /// The Ctrl-C that kills a program which ignored the earlier ones.
 const KILLING_INTERRUPT: u32 = 3;
 
@@ -146,7 +150,7 @@ impl<'a> Session<'a> {
                     let news = format!("sandbox {id} was paused; `aenv resume {id}` continues it");
                     ensure!(!is_late, news);
                     if std::mem::take(&mut announce) {
-                        terminal::note(&format!("\r\nWaiting: {news}\r"));
+                        note(&format!("\r\nWaiting: {news}\r"));
                     }
                 }
                 Err(error) if error.status() == Some(404) => bail!("sandbox {id} has ended: {error}"),
@@ -251,24 +255,28 @@ impl<'a> Session<'a> {
 
     /// Takes over the signals at once, and forwards them while the future is polled.
     fn forward_signals(&self) -> Result<impl Future<Output = Result<Infallible>>> {
-        let mut interrupt = signal(SignalKind::interrupt())?;
-        let mut terminate = signal(SignalKind::terminate())?;
-        let mut hangup = signal(SignalKind::hangup())?;
+        let mut interrupt = unless_ignored(SignalKind::interrupt())?;
+        let mut terminate = unless_ignored(SignalKind::terminate())?;
+        let mut hangup = unless_ignored(SignalKind::hangup())?;
         Ok(async move {
             let mut interrupts = 0;
             loop {
                 let forwarded = tokio::select! {
-                    _ = interrupt.recv() => {
+                    _ = interrupt.next() => {
                         interrupts += 1;
                         if interrupts < KILLING_INTERRUPT { Signal::Interrupt } else { Signal::Kill }
                     }
                     // An interactive shell ignores SIGTERM.
-                    _ = terminate.recv() => if self.terminal { Signal::Hangup } else { Signal::Terminate },
-                    _ = hangup.recv() => Signal::Hangup,
+                    _ = terminate.next() => if self.terminal { Signal::Hangup } else { Signal::Terminate },
+                    _ = hangup.next() => Signal::Hangup,
                 };
                 match self.agent.signal(&self.process(), forwarded).await {
-                    // The agent refuses when the process has just ended, and then its result is on the way.
-                    Ok(()) | Err(Error::Agent(_)) => {}
+                    Ok(()) => {}
+                    // The process has ended. Its result is on the way, unless nobody reads the output before it.
+                    Err(Error::Agent(_)) => {
+                        sleep(LAST_OUTPUT_WITHIN).await;
+                        bail!("the command has ended, but its output was not read to the end");
+                    }
                     Err(error) => return Err(error).context("cannot stop the command, which may still be running"),
                 }
             }
@@ -284,6 +292,20 @@ impl<'a> Session<'a> {
             resize.recv().await;
         }
     }
+}
+
+/// A signal that this process was started to ignore, as by `nohup`, stays so.
+fn unless_ignored(kind: SignalKind) -> io::Result<impl Stream<Item = ()> + Unpin> {
+    // SAFETY: all zeros is a valid `sigaction`, and without a new action the call only fills that in.
+    let is_ignored = unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(kind.as_raw_value(), std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    };
+    let mut signal = (!is_ignored).then(|| signal(kind)).transpose()?;
+    Ok(futures::stream::poll_fn(move |context| {
+        signal.as_mut().map_or(Poll::Pending, |signal| signal.poll_recv(context))
+    }))
 }
 
 async fn write(stream: &mut (impl AsyncWrite + Unpin), bytes: Base64) -> io::Result<()> {

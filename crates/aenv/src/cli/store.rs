@@ -12,8 +12,11 @@ use clap::{Args, Subcommand};
 use indicatif::HumanBytes;
 use serde_json::Value;
 
-use super::{auth::Server, pull, report, terminal::note, values};
-use crate::output::Output;
+use super::{auth::Server, pull, report, values};
+use crate::{
+    output::{Output, note},
+    progress::during,
+};
 
 #[derive(Args)]
 pub struct Common {
@@ -55,7 +58,7 @@ impl Store {
     pub async fn run(self) -> Result<ExitCode> {
         match self {
             Self::Import(Common { output, server }) => {
-                let added = server.client()?.import_store().await?;
+                let added = during("Reading the store", server.client()?.import_store()).await?;
                 let (templates, snapshots, paused) = (added.templates, added.snapshots, added.paused_sandboxes);
                 output.print(&added, || {
                     format!("Added {templates} templates, {snapshots} snapshots and {paused} paused sandboxes.")
@@ -63,7 +66,9 @@ impl Store {
                 return Ok(added.errors.iter().fold(ExitCode::SUCCESS, |_, error| report(&anyhow!("{error}"))));
             }
             Self::Gc { dry_run, grace, common } => {
-                let counts = common.server.client()?.collect(&Collect { dry_run, grace }).await?;
+                let counts =
+                    during("Looking for unused data", common.server.client()?.collect(&Collect { dry_run, grace }))
+                        .await?;
                 common.output.print(&counts, || {
                     let amount = |blobs, bytes| {
                         format!("{} blobs of {}", number(&counts, blobs), HumanBytes(number(&counts, bytes)))
@@ -78,7 +83,8 @@ impl Store {
                 let sandboxes = client.list(&ListQuery { prefix: Some(name.clone()), ..ListQuery::default() }).await?;
                 let is_sandbox = sandboxes.iter().any(|info| info.sandbox.sandbox_id == name);
                 let saved = if is_sandbox { Saved::PausedSandbox(&name) } else { Saved::Template(&name) };
-                let status = client.wait_until_stored(saved, |cause| note(&format!("Still trying: {cause}"))).await?;
+                let status = client.wait_until_stored(saved, |cause| note(&format!("Still trying: {cause}")));
+                let status = during("Uploading", status).await?;
                 common.output.print(&status, || format!("{name} is stored."))?;
             }
         }
@@ -122,8 +128,8 @@ pub struct Push {
 impl Push {
     pub async fn run(self) -> Result<()> {
         let request = storage::Push { credentials: pull::credentials(pull::registry(&self.image)), image: self.image };
-        note(&format!("Pushing {} to {}", self.snapshot, request.image));
-        let pushed = self.common.server.client()?.push(&self.snapshot, &request).await?;
+        let message = format!("Pushing {} to {}", self.snapshot, request.image);
+        let pushed = during(message, self.common.server.client()?.push(&self.snapshot, &request)).await?;
         self.common.output.print(&pushed, || pushed.image_ref.clone())
     }
 }

@@ -6,8 +6,8 @@ use aenv_api::template::{NewTemplate, TemplateQuery};
 use anyhow::Result;
 use clap::{Args, Subcommand};
 
-use super::{auth::Server, build::Watch, report, terminal::note, values};
-use crate::output::Output;
+use super::{auth::Server, build::Watch, report, values};
+use crate::output::{Output, note};
 
 #[derive(Subcommand)]
 pub enum Command {

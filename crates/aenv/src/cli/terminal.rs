@@ -3,11 +3,13 @@
 use std::{
     io::{self, Read, Write},
     thread,
+    time::Duration,
 };
 
 use aenv_api::agent::process::PtySize;
 use anyhow::{Context, Result, bail};
 use crossterm::terminal;
+use rustix::{process::getpgrp, termios::tcgetpgrp};
 use tokio::sync::mpsc;
 
 pub const CONTROL_C: u8 = 3;
@@ -36,17 +38,16 @@ pub fn size() -> PtySize {
     size.map_or(PtySize { cols: 80, rows: 24 }, |size| PtySize { cols: size.columns, rows: size.rows })
 }
 
-/// Prints a line on standard error. Unlike `eprintln!`, it survives a closed pipe.
-pub fn note(text: &str) {
-    let _ = writeln!(io::stderr(), "{text}");
-}
-
 /// Standard input as it arrives. A thread of its own reads it, because such a read cannot be cancelled.
 pub fn input() -> mpsc::Receiver<io::Result<Vec<u8>>> {
     let (sender, receiver) = mpsc::channel(1);
     thread::spawn(move || {
         let mut buffer = vec![0; 256 * 1024];
         loop {
+            // Reading its terminal would stop a background job.
+            while tcgetpgrp(io::stdin()).is_ok_and(|foreground| foreground != getpgrp()) {
+                thread::sleep(Duration::from_millis(200));
+            }
             let chunk = match io::stdin().read(&mut buffer) {
                 Ok(0) => return,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,

@@ -10,12 +10,13 @@ use aenv_archive::{Rules, pack, unpack};
 use aenv_client::Agent;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Args, builder::NonEmptyStringValueParser};
-use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use indicatif::HumanBytes;
 use reqwest::Body;
 use tokio::task::spawn_blocking;
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
-use super::{exec::awake, sandbox::Target, terminal::note};
+use super::{exec::awake, sandbox::Target};
+use crate::{output::note, progress};
 
 const CHUNK_SIZE: usize = 256 << 10;
 
@@ -55,10 +56,15 @@ impl Upload {
         let source = fs_err::metadata(&self.local)?;
         ensure!(source.is_dir() || source.is_file(), "{:?} is neither a file nor a directory", self.local);
         let agent = self.sandbox.agent().await?;
-        let found = agent.stat(&self.remote).await?.map(|entry| entry.kind == FileType::Directory);
-        let (directory, top) = placement(&self.local, source.is_dir(), self.remote.as_ref(), found)?;
+        let found = agent.stat(&self.remote).await?;
+        // If it is a link, the file behind it is the one to replace.
+        let behind =
+            found.as_ref().filter(|entry| entry.kind == FileType::File).and_then(|entry| entry.symlink_target.as_ref());
+        let is_directory = found.as_ref().map(|entry| entry.kind == FileType::Directory);
+        let (directory, top) =
+            placement(&self.local, source.is_dir(), behind.unwrap_or(&self.remote).as_ref(), is_directory)?;
 
-        let bar = progress(Some(estimate(&self.local, &source)));
+        let bar = progress::bytes(Some(estimate(&self.local, &source)));
         let (reader, writer) = tokio::io::duplex(CHUNK_SIZE);
         let mut writer = BufWriter::with_capacity(CHUNK_SIZE, bar.wrap_write(SyncIoBridge::new(writer)));
         let name = Path::new(".").join(&top);
@@ -108,7 +114,7 @@ impl Download {
         let archive = agent.get_archive(&self.remote, &Path::new(".").join(&top).to_string_lossy()).await?;
         fs_err::create_dir_all(&directory)?;
 
-        let bar = progress(source.size.parse().ok().filter(|_| !is_directory));
+        let bar = progress::bytes(source.size.parse().ok().filter(|_| !is_directory));
         let pieces = futures::stream::try_unfold(archive, |mut archive| async move {
             let piece =
                 archive.next().await.map_err(|error| io::Error::new(io::ErrorKind::ConnectionAborted, error))?;
@@ -164,14 +170,6 @@ fn estimate(path: &Path, metadata: &std::fs::Metadata) -> u64 {
 }
 
 /// Shown only on a terminal.
-fn progress(total: Option<u64>) -> ProgressBar {
-    let (bar, template) = match total {
-        Some(total) => (ProgressBar::new(total), "{bar:40} {bytes}/{total_bytes} {bytes_per_sec}"),
-        None => (ProgressBar::no_length(), "{bytes} {bytes_per_sec}"),
-    };
-    bar.with_style(ProgressStyle::with_template(template).expect("the template is valid"))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

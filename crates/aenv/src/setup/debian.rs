@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use tokio::process::Command;
 
 use super::{capture, remove_tree, tool};
+use crate::output::note;
 
 const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 const PUBLIC_ARCHIVE: &str = "http://deb.debian.org/debian";
@@ -59,7 +60,7 @@ pub async fn fetch_kernel(staging: &Path) -> Result<PathBuf> {
     let state = staging.join("apt");
     let mut failures = String::new();
     for source in sources(&String::from_utf8_lossy(&targets)) {
-        eprintln!("Looking for the guest kernel in Debian's {} suite", source.suite);
+        note(&format!("Looking for the guest kernel in Debian's {} suite", source.suite));
         remove_tree(&state)?;
         match download(&source, &state).await {
             Ok(package) => return Ok(package),
@@ -103,8 +104,12 @@ async fn download(source: &Source, state: &Path) -> Result<PathBuf> {
         .find(|name| name.starts_with("linux-image-6.12."))
         .with_context(|| format!("{} does not lead to a 6.12 kernel", source.metapackage))?;
 
-    eprintln!("Downloading {package}");
-    capture(apt("apt-get", state)?.args(["download", package]).current_dir(&downloads)).await?;
+    note(&format!("Downloading {package}"));
+    crate::progress::during(
+        "Downloading",
+        capture(apt("apt-get", state)?.args(["download", package]).current_dir(&downloads)),
+    )
+    .await?;
     Ok(fs_err::read_dir(&downloads)?.next().context("apt-get downloaded nothing")??.path())
 }
 

@@ -5,6 +5,8 @@ use std::{io, os::unix::fs::PermissionsExt, path::Path, time::Duration};
 use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
+use crate::output::note;
+
 /// Several times the size of a release, so that a server which never stops cannot fill memory.
 const MAX_ARCHIVE: usize = 128 << 20;
 
@@ -24,8 +26,8 @@ pub const PINNED: Release = Release {
 /// Puts the release's binary at `destination`, by way of `staging`.
 pub async fn install(release: &Release<'_>, staging: &Path, destination: &Path) -> Result<()> {
     let Release { url, sha256, member } = *release;
-    eprintln!("Downloading {url}");
-    let archive = download(url).await.with_context(|| {
+    note(&format!("Downloading {url}"));
+    let archive = crate::progress::during("Downloading", download(url)).await.with_context(|| {
         format!("cannot download {url} (check the network, or fetch it another way and set AENV_FIRECRACKER)")
     })?;
     let found = hex::encode(Sha256::digest(&archive));

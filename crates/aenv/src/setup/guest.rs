@@ -15,6 +15,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use super::{capture, remove_tree, tool};
+use crate::output::note;
 
 const BOOT_MODULES: [&str; 6] =
     ["virtio_mmio", "virtio_blk", "failover", "net_failover", "virtio_net", "virtio_balloon"];
@@ -33,7 +34,7 @@ pub fn installed_release(home: &Path) -> Option<String> {
 
 /// Unpacks `package` under `staging` and moves the result into `home`.
 pub async fn install(package: &Path, staging: &Path, home: &Path) -> Result<()> {
-    eprintln!("Unpacking the guest kernel");
+    note("Unpacking the guest kernel");
     let (unpacked, guest) = (staging.join("package"), staging.join("guest"));
     capture(tool("dpkg-deb", "dpkg")?.arg("--extract").arg(package).arg(&unpacked)).await?;
     let (release, modules) = index_modules(&unpacked, &staging.join("root")).await?;

@@ -20,6 +20,7 @@ use tokio::{
 pub use self::guest::installed_release;
 use crate::{
     host,
+    output::note,
     settings::{HypervisorChoice, Settings},
 };
 
@@ -45,7 +46,7 @@ pub fn run(settings: &Settings) -> Result<ExitCode> {
         result?;
     }
     let release = installed_release(home).context("the guest kernel has gone; run `aenv setup` again")?;
-    eprintln!("{} is set up, with guest kernel {release}", home.display());
+    note(&format!("{} is set up, with guest kernel {release}", home.display()));
     Ok(ExitCode::SUCCESS)
 }
 
@@ -83,7 +84,7 @@ async fn install(home: &Path, with_firecracker: bool) -> Result<()> {
 fn lock(home: &Path) -> std::io::Result<std::fs::File> {
     let lock = std::fs::File::open(home)?;
     if lock.try_lock().is_err() {
-        eprintln!("Waiting for another `aenv setup` of {}", home.display());
+        note(&format!("Waiting for another `aenv setup` of {}", home.display()));
         lock.lock()?;
     }
     Ok(lock)

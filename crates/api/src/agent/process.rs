@@ -8,6 +8,9 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Empty;
 
+/// What a command gets if neither it nor its image sets `PATH`.
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
 /// [`StartRequest`] to a stream of [`EventResponse`].
 pub const START: &str = "/process.Process/Start";
 /// [`ConnectRequest`] to a stream of [`EventResponse`].

@@ -24,9 +24,16 @@ impl Agent {
         }
     }
 
-    /// Merges a plain or gzip tar into `directory`, which is made if it is missing. The files become the user's.
+    /// Merges a plain or gzip tar into `directory`, which is made if it is missing. The files become the user's, and
+    /// directories that exist keep their owners and modes.
     pub async fn put_archive(&self, directory: &str, tar: impl Into<Body>) -> Result<()> {
-        finish(self.archive(Method::PUT, directory)?.header(CONTENT_TYPE, "application/x-tar").body(tar)).await
+        finish(
+            self.archive(Method::PUT, directory)?
+                .query(&[("directories", "keep")])
+                .header(CONTENT_TYPE, "application/x-tar")
+                .body(tar),
+        )
+        .await
     }
 
     /// A tar of the file or tree at `path`, whose top entry is called `name`. The guest decides what it holds.

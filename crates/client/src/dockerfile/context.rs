@@ -67,7 +67,12 @@ impl Context {
         let mut children = vec![PathBuf::from(first)];
         if first.contains(WILDCARDS) {
             let matcher = matcher(first).map_err(io::Error::other)?;
-            children = self.list(real)?.into_iter().filter(|child| matcher.is_match(child)).collect();
+            // As on the server, a name such as `[id].tsx` also matches itself.
+            children = self
+                .list(real)?
+                .into_iter()
+                .filter(|child| child == Path::new(first) || matcher.is_match(child))
+                .collect();
         }
         let mut has_match = false;
         for child in children {

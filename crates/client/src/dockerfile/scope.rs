@@ -18,10 +18,13 @@ impl Scope {
         is_known.then(|| expand(word, &self.known)).transpose()
     }
 
-    pub fn set_argument(&mut self, name: &str, value: Option<String>) {
-        if !self.environment.contains(name) {
+    /// Says whether the argument has any effect.
+    pub fn set_argument(&mut self, name: &str, value: Option<String>) -> bool {
+        let is_free = !self.environment.contains(name);
+        if is_free {
             self.set(name, value);
         }
+        is_free
     }
 
     pub fn set_environment(&mut self, name: &str, value: Option<String>) {

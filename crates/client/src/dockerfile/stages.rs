@@ -244,8 +244,9 @@ impl Translator<'_> {
         let mut steps = Vec::new();
         for (name, default) in declarations(instruction)? {
             let given = self.options.arguments.get(name).map(|value| quote(value));
-            if let Some(word) = given.or(default).or_else(|| self.globals.get(name).map(|value| quote(value))) {
-                scope.set_argument(name, scope.value(&word)?);
+            if let Some(word) = given.or(default).or_else(|| self.globals.get(name).map(|value| quote(value)))
+                && scope.set_argument(name, scope.value(&word)?)
+            {
                 steps.push(step(StepKind::Arg, vec![name.into(), word]));
             }
         }

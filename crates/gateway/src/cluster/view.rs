@@ -6,6 +6,7 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
+    time::{Duration, Instant},
 };
 
 use aenv_api::node::{NodeInfo, NodeStatus};
@@ -29,6 +30,8 @@ pub struct Peer {
     pub connection: Arc<Connection>,
     /// The bytes that this gateway has sent its way, and that its report may not show yet.
     pub placed: AtomicU64,
+    /// When it was last seen to have renewed its lease.
+    heard_at: Instant,
 }
 
 impl View {
@@ -45,6 +48,9 @@ impl View {
                 placed: old
                     .map_or(0, |old| old.placed.load(Relaxed) >> u32::from(old.member.beats != member.beats))
                     .into(),
+                heard_at: old
+                    .filter(|old| old.member.beats == member.beats)
+                    .map_or_else(Instant::now, |old| old.heard_at),
                 member: member.clone(),
             });
             if peer.is_ready() {
@@ -78,10 +84,12 @@ impl Peer {
         status(&self.member) == NodeStatus::Ready && self.member.report.info.limit_bytes > 0
     }
 
-    /// The share of its memory that new sandboxes cannot have.
+    /// The share of its memory that new sandboxes cannot have. One that has missed two renewals is fuller than any other.
     pub fn fullness(&self) -> f64 {
         let NodeInfo { limit_bytes, available_bytes, .. } = self.member.report.info;
-        1.0 + (self.placed.load(Relaxed) as f64 - available_bytes as f64) / limit_bytes.max(1) as f64
+        let is_silent = self.heard_at.elapsed() > Duration::from_secs(self.member.report.lease_seconds.into()) / 2;
+        (if is_silent { 100.0 } else { 1.0 })
+            + (self.placed.load(Relaxed) as f64 - available_bytes as f64) / limit_bytes.max(1) as f64
     }
 }
 

@@ -24,11 +24,13 @@ const GZIP_MAGIC: [u8; 3] = [0x1f, 0x8b, 8];
 /// Merges the request's tar into a directory.
 pub async fn put_archive(call: Call) -> Result<Reply> {
     let (path, owners, user) = (call.query("path").unwrap_or_default(), call.query("owners"), call.user());
+    let keep_directories = call.query("directories").as_deref() == Some("keep");
     let Call { identity, body, .. } = call;
     blocking(move || {
         let mut body = BodyReader::new(body);
-        let result =
-            identity.caller(user.as_deref()).and_then(|caller| receive(&caller, &path, owners.as_deref(), &mut body));
+        let result = identity
+            .caller(user.as_deref())
+            .and_then(|caller| receive(&caller, &path, owners.as_deref(), keep_directories, &mut body));
         body.drain();
         result
     })
@@ -36,7 +38,13 @@ pub async fn put_archive(call: Call) -> Result<Reply> {
     Ok(reply::empty(StatusCode::NO_CONTENT))
 }
 
-fn receive(caller: &Caller, path: &str, owners: Option<&str>, body: &mut dyn Read) -> Result<()> {
+fn receive(
+    caller: &Caller,
+    path: &str,
+    owners: Option<&str>,
+    keep_directories: bool,
+    body: &mut dyn Read,
+) -> Result<()> {
     let keep = match owners {
         None => false,
         Some("keep") => true,
@@ -57,7 +65,12 @@ fn receive(caller: &Caller, path: &str, owners: Option<&str>, body: &mut dyn Rea
         false => (user.uid, user.gid),
     };
     let path = caller.path(path);
-    let rules = Rules::Trusted { implied_owner: (user.uid, user.gid), owner: &owner, restore_top: !path.exists() };
+    let rules = Rules::Trusted {
+        implied_owner: (user.uid, user.gid),
+        owner: &owner,
+        restore_top: !path.exists(),
+        restore_existing: !keep_directories,
+    };
     make_directories(&path, Some(user)).or_reply(format_args!("make the directory {}", path.display()))?;
     unpack(&mut BufReader::with_capacity(32 << 10, stream), &path, rules).map(drop).or_reply("unpack the archive")
 }

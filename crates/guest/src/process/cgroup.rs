@@ -107,9 +107,16 @@ impl Cgroup {
         self.counter("memory.events", "oom_kill").is_some_and(|kills| kills > 0)
     }
 
+    pub fn processes(&self) -> Vec<u32> {
+        self.read("cgroup.procs").unwrap_or_default().lines().flat_map(str::parse).collect()
+    }
+
     fn counter(&self, file: &str, name: &str) -> Option<u64> {
-        let file = openat(&self.directory, file, OFlags::CLOEXEC, Mode::empty()).ok()?;
-        counter(&io::read_to_string(File::from(file)).ok()?, name)
+        counter(&self.read(file)?, name)
+    }
+
+    fn read(&self, file: &str) -> Option<String> {
+        io::read_to_string(File::from(openat(&self.directory, file, OFlags::CLOEXEC, Mode::empty()).ok()?)).ok()
     }
 }
 

@@ -5,7 +5,7 @@ use std::ffi::CString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
-use aenv_api::agent::process::ProcessConfig;
+use aenv_api::agent::process::{DEFAULT_PATH, ProcessConfig};
 
 use crate::agent::{Caller, Identity};
 use crate::boot::HOSTNAME;
@@ -13,7 +13,6 @@ use crate::error::{Result, invalid};
 
 /// The variable from which a login shell gets back the `PATH` that `/etc/profile` overwrote.
 pub const SAVED_PATH: &str = "AENV_LOGIN_PATH";
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// A command in the form that the kernel takes.
 pub struct Command {

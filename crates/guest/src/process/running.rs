@@ -1,6 +1,7 @@
 //! One command, from its start to its result.
 
 use std::cell::{Cell, OnceCell, RefCell};
+use std::time::Duration;
 
 use aenv_api::agent::process::{EndEvent, Input, PtySize, Selector, Signal};
 use rustix::process::{self, Pid, WaitStatus, kill_process_group};
@@ -11,6 +12,9 @@ use super::cgroup::Cgroup;
 use super::output::{CAPACITY, Output, Stream};
 use super::stdio::{self, End, Sources};
 use crate::error::{Code, Context, Error, Result, invalid};
+
+const FILTER_CHECK: Duration = Duration::from_millis(50);
+const MOST_FILTER_CHECKS: u32 = 100;
 
 /// A command that is running or has ended.
 pub struct Process {
@@ -85,6 +89,7 @@ impl Process {
             }
         };
         tokio::pin!(expiry);
+        let input = self.input.borrow().as_ref().and_then(|end| rustix::fs::fstat(end).ok()).map(|pipe| pipe.st_ino);
         let mut open = true;
         let status = loop {
             if let Some(status) = self.status.get() {
@@ -104,11 +109,41 @@ impl Process {
                 }
             }
         };
+        if open && !self.is_terminal && !self.killed.get() {
+            self.await_filters(sources, input).await;
+        }
         sources.drain(keep);
         self.input.take();
         self.result.get_or_init(|| self.describe(status));
         self.changed.notify_waiters();
         (self.cgroup.take(), self.killed.get())
+    }
+
+    /// A filter such as the `tee` of `exec > >(tee log)` ends just after the command, and has the last of its output. It
+    /// differs from a daemon in that its input has ended.
+    async fn await_filters(&self, sources: &mut Sources, own_input: Option<u64>) {
+        let keep = |stream, bytes: &[u8]| self.output.borrow_mut().push(stream, bytes);
+        let processes = || self.cgroup.borrow().as_ref().map(Cgroup::processes).unwrap_or_default();
+        let (mut checks, mut next) = (0, Instant::now() + FILTER_CHECK);
+        while checks < MOST_FILTER_CHECKS {
+            let has_room = self.output.borrow().has_room();
+            tokio::select! {
+                biased;
+                () = self.resume.notified() => {}
+                () = sleep_until(next), if has_room => {
+                    if !processes().into_iter().any(|pid| stdio::is_at_end_of_input(pid, own_input)) {
+                        return;
+                    }
+                    (checks, next) = (checks + 1, Instant::now() + FILTER_CHECK);
+                }
+                open = sources.read(keep), if has_room => {
+                    self.changed.notify_waiters();
+                    if !open {
+                        return;
+                    }
+                }
+            }
+        }
     }
 
     fn describe(&self, status: WaitStatus) -> EndEvent {

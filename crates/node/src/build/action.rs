@@ -6,7 +6,7 @@ use std::{
 };
 
 use aenv_api::{
-    agent::process::ProcessConfig,
+    agent::process::{DEFAULT_PATH, ProcessConfig},
     build::{DOCUMENTS_DIRECTORY, Step, StepKind, expand, expand_document},
 };
 use serde::Serialize;
@@ -20,9 +20,6 @@ use super::{
     stage::State,
 };
 use crate::{Error, Result, names};
-
-/// What the agent gives a command that has no `PATH`.
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// A change to a disk. It holds all that the outcome depends on, since it is the key to the cache.
 #[derive(Serialize)]
@@ -68,8 +65,8 @@ pub fn interpret(step: &Step, docker: bool, state: &mut State) -> Result<Option<
     let user = state.defaults.user.clone().filter(|user| !user.is_empty()).unwrap_or_else(|| ROOT.to_owned());
     let workdir = state.defaults.workdir.as_deref().filter(|path| !path.is_empty()).or(docker.then_some("/"));
     let workdir = workdir.map(|path| absolute("/", path));
-    let mut environment = state.arguments.clone();
-    environment.extend(state.defaults.env.clone());
+    let mut environment = state.defaults.env.clone();
+    environment.extend(state.arguments.clone());
     let mut variables = environment.clone();
     variables.entry("PATH".to_owned()).or_insert_with(|| DEFAULT_PATH.to_owned());
     if !docker {
@@ -94,6 +91,7 @@ pub fn interpret(step: &Step, docker: bool, state: &mut State) -> Result<Option<
             let pairs = arguments.as_chunks().0.iter().map(|[name, value]| Ok((word(name)?, word(value)?)));
             let pairs = pairs.collect::<Result<BTreeMap<_, _>>>()?;
             names::check_environment(&pairs)?;
+            state.arguments.retain(|name, _| !pairs.contains_key(name));
             if step.kind == StepKind::Env { &mut state.defaults.env } else { &mut state.arguments }.extend(pairs);
             None
         }

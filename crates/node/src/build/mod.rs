@@ -173,7 +173,10 @@ impl Builds {
         let shape = Shape { cpus: job.cpus, memory_mib: job.memory_mib };
         let last = Stages::new(self, plan, shape, log).build().await?;
         log.begin("finalize", "Starting the template");
-        let startup = startup.or(last.startup);
+        let startup = match (startup, last.startup) {
+            (Some(own), Some(base)) => Some(Startup { command: own.command.or(base.command), ..own }),
+            (own, base) => own.or(base),
+        };
         let manifest = Manifest { defaults: last.defaults, image: last.image, startup, ..last.disk.manifest.clone() };
         startup::make_template(&self.services, manifest, &|line| log.output(line)).await
     }

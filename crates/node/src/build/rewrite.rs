@@ -131,6 +131,15 @@ fn each_entry(tar: &File, mut visit: impl FnMut(&Path, &mut Entry) -> io::Result
         let mut entry = entry.map_err(|_| io::Error::other("the archive is damaged, or is not a tar"))?;
         left.set(aenv_image::DISK_SIZE);
         if entry.header().entry_type() != EntryType::XGlobalHeader {
+            if entry
+                .pax_extensions()?
+                .into_iter()
+                .flatten()
+                .flatten()
+                .any(|record| record.key_bytes().starts_with(b"GNU.sparse."))
+            {
+                return Err(io::Error::other("the archive has a sparse file in PAX format; pack it without --sparse"));
+            }
             visit(&relative(&entry.path()?)?, &mut entry)?;
         }
         io::copy(&mut entry, &mut io::sink())?;

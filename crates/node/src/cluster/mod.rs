@@ -31,13 +31,14 @@ pub enum Room {
 
 impl Node {
     pub async fn info(&self) -> Result<NodeInfo> {
-        let (services, running) = (&self.services, self.tasks.entrances());
+        // In the order in which work passes from one count to the next.
+        let (accepted, services, running) = (self.accepted.len(), &self.services, self.tasks.entrances());
         let (running_sandboxes, running_builds) = (self.running().len(), self.catalog().started_jobs().await?);
         let unstored_snapshots = self.catalog().unstored_count().await?;
         Ok(NodeInfo {
             status: match services.tenure.is_draining() {
                 false => NodeStatus::Ready,
-                true if running_sandboxes + running_builds + unstored_snapshots == 0 => NodeStatus::Drained,
+                true if accepted + running_sandboxes + running_builds + unstored_snapshots == 0 => NodeStatus::Drained,
                 true => NodeStatus::Draining,
             },
             running_sandboxes,
@@ -83,6 +84,13 @@ impl Node {
             Some(entrance) if entrance.record.generation == generation => return Ok(()),
             None if !as_running || self.tasks.has(id) => {}
             _ => return Err(Error::moved(id)),
+        }
+        // It may be on its way out, and a body that is streamed cannot follow it afterwards.
+        if self.services.tenure.is_draining() && self.tasks.has(id) {
+            let has_left = self.tasks.visit(id, |it| Box::pin(async { Ok(it.record().is_moving && !it.is_ours()) }));
+            if has_left.await? {
+                return Err(Error::moved(id));
+            }
         }
         let Some(Err(refusal)) = room.map(|room| self.accept(room)) else { return Ok(()) };
         let own =

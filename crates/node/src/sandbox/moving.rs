@@ -39,6 +39,19 @@ impl Sandbox {
         Ok(!self.is_running())
     }
 
+    /// Requests go to a sandbox's node, so one that cannot restore its memory must not keep it.
+    pub async fn let_go_if_unfit(&mut self) -> Result<()> {
+        let catalog = &self.services.catalog;
+        let Some(id) = self.record.state.snapshot().filter(|_| catalog.is_shared() && !self.is_running()) else {
+            return Ok(());
+        };
+        let memory = catalog.snapshot(id).await?.and_then(|snapshot| snapshot.manifest.memory);
+        if memory.is_some_and(|memory| self.services.hypervisor.obstacle(&memory.host).is_some()) {
+            self.let_go().await?;
+        }
+        Ok(())
+    }
+
     /// Leaves a running sandbox in the store, for another node to start. After a failure it goes on here.
     pub async fn depart(&mut self) -> Result<()> {
         if self.is_running() {

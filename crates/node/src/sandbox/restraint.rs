@@ -21,6 +21,7 @@ impl Sandbox {
 
     pub async fn shrink(&mut self) -> Result<()> {
         let Some(run) = &mut self.run else { return Ok(()) };
+        run.check_capture()?;
         let snapshot = match run.save_for_shrink().await {
             Ok(snapshot) => snapshot,
             Err(error) => {

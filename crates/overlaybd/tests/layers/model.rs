@@ -135,8 +135,6 @@ proptest! {
         let data: Vec<u64> = stack.data_ranges().flat_map(|range| range.start / 512..range.end / 512).collect();
         prop_assert_eq!(data, (0..220).filter(|&sector| top[sector as usize] == Some(true)).collect::<Vec<_>>());
         for (offset, length) in probes {
-            let covered = (offset..offset + length).all(|byte| top[byte as usize / 512].is_some());
-            prop_assert_eq!(stack.covers(offset..offset + length), covered);
             let mut bytes = vec![0xee; length as usize];
             stack.read_at(&mut bytes, offset).unwrap();
             prop_assert!(bytes == model[offset as usize..][..bytes.len()]);

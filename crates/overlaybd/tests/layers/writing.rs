@@ -22,9 +22,9 @@ fn sparse_writes_store_only_pages_with_content() {
     let below = open(build(size, |writer| writer.write(0, &vec![9; memory.len()]).unwrap()));
     let layer = build(size, |writer| {
         writer.write_sparse(0, &memory).unwrap();
-        assert_eq!(writer.bytes_written(), size / 2);
     });
     assert!(check_format(&layer).iter().all(|(_, position)| position % 8 == 0));
+    assert!((layer.len() as u64) < size * 3 / 4);
     let layer = open(layer);
     assert_eq!((layer.data_bytes(), layer.info().zeroed_bytes), (size / 2, size / 2));
     assert!(read_stack(&[below, layer]) == memory);
@@ -52,9 +52,12 @@ fn an_index_may_exceed_a_million_entries() {
         (0..entries).for_each(|entry| writer.write_zeros(entry * 1024..entry * 1024 + 512).unwrap());
     }));
     assert_eq!(layer.info().entries, entries);
-    let stack = Stack::new(vec![layer]).unwrap();
-    for offset in (0..entries).step_by(997).chain([entries - 1]).map(|entry| entry * 1024) {
-        assert!(stack.covers(offset..offset + 512) && !stack.covers(offset..offset + 513));
+    let offsets = (0..entries).step_by(997).chain([entries - 1]).map(|entry| entry * 1024);
+    let below = open(build(1 << 30, |writer| offsets.clone().for_each(|at| writer.write(at, &[9; 1024]).unwrap())));
+    let (stack, mut edge) = (Stack::new(vec![below, layer]).unwrap(), [1; 2]);
+    for offset in offsets {
+        stack.read_at(&mut edge, offset + 511).unwrap();
+        assert_eq!(edge, [0, 9]);
     }
 }
 
