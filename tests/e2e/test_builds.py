@@ -148,6 +148,7 @@ def test_only_what_changed_runs_again(server, name):
 
 
 @pytest.mark.host_only
+@pytest.mark.long
 def test_a_failed_step_is_named_and_leaves_no_template(name):
     template = Template().from_template("base").set_envs({"A": "1"}).run_cmd("seq 250; echo the cause >&2; exit 3")
     log = []
@@ -163,6 +164,7 @@ def test_a_failed_step_is_named_and_leaves_no_template(name):
 
 
 @pytest.mark.host_only
+@pytest.mark.long
 def test_names_and_tags_start_only_finished_builds(server, name):
     async def scenario():
         def version(number, wait):
@@ -206,6 +208,7 @@ def test_names_and_tags_start_only_finished_builds(server, name):
 
 
 @pytest.mark.host_only
+@pytest.mark.long
 def test_a_private_image_without_a_shell_takes_files(server, registry, name, tmp_path):
     (tmp_path / "note").write_text("copied")
     with images.serve(registry.directory, private=True) as address:

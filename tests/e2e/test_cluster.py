@@ -116,6 +116,7 @@ def test_a_node_with_another_store_is_refused(cluster, supervise):
         assert "not the store that this cluster uses" in stranger.log.read_text()
 
 
+@pytest.mark.long
 def test_a_server_that_joins_leaves_the_key_alone_and_keeps_no_sandbox_that_it_cannot_restore(cluster, supervise):
     gateway, (sandbox, secret, _) = cluster.gateways[0], started(cluster)
     sandbox.pause()
@@ -132,6 +133,7 @@ def test_a_server_that_joins_leaves_the_key_alone_and_keeps_no_sandbox_that_it_c
         both.start(AENV_DRAIN_ON_STOP="true")
         assert both.json("key", "list") == gateway.json("key", "list")
         assert not (both.home / "secrets/api-key").exists()
+        wait_for(lambda: "both" in cluster.listed(both), "its node to join")
         assert cluster.listed(both)["both"]["url"] == f"http://{both.address}:{both.port + 1}"
         assert ask_witness(through(both, sandbox.sandbox_id)) == (secret, 2)
         both.terminate()
@@ -165,6 +167,7 @@ def test_a_sandbox_resumes_where_it_was_paused_or_else_elsewhere(cluster):
         assert run(sandbox, "cat log").split() == [str(number) for number in range(cycle + 1)]
 
 
+@pytest.mark.long
 def test_a_full_node_refuses_and_another_is_asked(cluster):
     sandbox, secret, node = started(cluster)
     (paused,) = sandbox.fork()

@@ -91,6 +91,7 @@ def test_code_is_interrupted_when_its_client_leaves(interpreter):
     assert interpreter.run_code("kept", timeout=PATIENCE).text == "1"
 
 
+@pytest.mark.long
 def test_a_context_has_its_own_kernel(interpreter):
     interpreter.run_code("only_here = 1")
     context = interpreter.create_code_context(cwd="/tmp/a b")

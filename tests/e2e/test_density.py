@@ -64,6 +64,7 @@ def test_an_idle_sandbox_shrinks_and_keeps_its_memory_timers_and_connections(ser
             assert (ask_witness(each), check(each, 10)) == ((secret, 3), digest)
 
 
+@pytest.mark.long
 def test_freed_memory_and_cold_files_go_back_to_the_host_and_can_be_used_again(server):
     with server.configured(**EAGER):
         sandbox = create()
@@ -146,6 +147,7 @@ def test_a_burst_gets_working_sandboxes_or_429_and_the_node_stays_in_service(ser
         assert server.machines_in_use() == 0
 
 
+@pytest.mark.long
 def test_a_server_that_dies_between_two_hypervisors_loses_no_sandbox(server):
     with server.configured(**EAGER):
         sandbox = create()
@@ -163,6 +165,7 @@ def test_a_server_that_dies_between_two_hypervisors_loses_no_sandbox(server):
         assert server.machines_in_use() == 1
 
 
+@pytest.mark.long
 def test_a_sandbox_is_bounded_in_cpu_threads_disk_and_network(server):
     with server.configured(AENV_DISK_RATE="4MiB", AENV_NETWORK_RATE="1MiB"):
         sandbox = create()

@@ -101,6 +101,7 @@ def test_a_step_runs_again_only_when_it_must(server, tmp_path):
     assert len({first, changed, mark({}, "--no-cache", *SIZE)}) == 3
 
 
+@pytest.mark.long
 def test_the_log_is_live_and_a_failure_names_its_line(server, tmp_path):
     path = write(tmp_path, {"Dockerfile": "FROM template://base\n\nRUN echo $((6 * 7)); \\\n  sleep 3; exit 9"})
     with server.spawn("build", path, "--name", "failing", *SIZE) as build:

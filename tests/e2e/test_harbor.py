@@ -21,6 +21,7 @@ def harbor():
     return program
 
 
+@pytest.mark.long
 def test_the_oracle_scores_one_and_a_wrong_solution_zero(harbor, server, registry, tmp_path):
     task = shutil.copytree(Path(__file__).parent / "harbor-task", tmp_path / "task")
     dockerfile, solution = task / "environment/Dockerfile", task / "solution/solve.sh"

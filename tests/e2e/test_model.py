@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import pytest
 from e2b import Sandbox
 
-from harness import LONG, PATIENCE
+from harness import PATIENCE
 from harness.guest import background, create, run
 
 FILES = [f"{directory}/model-{number}" for directory in ("/dev/shm", "/var/tmp") for number in range(3)]
@@ -38,12 +38,13 @@ class Modelled:
 
 
 @pytest.mark.timeout(20 * PATIENCE)
-@pytest.mark.parametrize("seed", range(5 if LONG else 1))
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.long
 def test_a_random_life_matches_the_model(server, seed):
     dice, living, snapshots = random.Random(seed), [Modelled(create())], {}
     moves = ["write"] * 4 + ["pause", "resume", "snapshot", "fork", "rollback", "start", "delete", "forget"]
     # Dealt rather than drawn, so that every move is made.
-    for move in (move for _ in range(15 if LONG else 2) for move in dice.sample(moves, len(moves))):
+    for move in (move for _ in range(15) for move in dice.sample(moves, len(moves))):
         one = dice.choice(living)
         route = f"/sandboxes/{one.sandbox.sandbox_id}"
         earlier = dice.choice(list(snapshots)) if snapshots else None

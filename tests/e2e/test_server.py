@@ -82,6 +82,7 @@ def test_a_damaged_layer_fails_only_its_sandbox(server, sandbox):
 
 
 @pytest.mark.host_only
+@pytest.mark.long
 def test_two_homes_coexist(server, sandbox, new_server, registry):
     new_server.start()
     new_server.cli("pull", registry.image("static"), "--memory", "256")

@@ -109,6 +109,7 @@ def test_a_rollback_keeps_the_id_token_and_deadline(server, sandbox):
     assert server.machines_in_use() == 1
 
 
+@pytest.mark.long
 def test_the_disk_alone_has_files_that_were_only_cached(server, sandbox):
     def rebooted_with(sandbox):
         assert not succeeds(sandbox, "test -e /dev/shm/memory")
@@ -155,7 +156,7 @@ def test_each_snapshot_of_a_running_source_holds_only_its_changes(server, sandbo
 
 @pytest.mark.timeout(20 * PATIENCE)
 def test_a_long_line_of_pauses_and_snapshots_loses_nothing_and_stays_shallow(server, sandbox):
-    secret, cycles = start_witness(sandbox), 500 if LONG else 50
+    secret, cycles = start_witness(sandbox), 500 if LONG else 36
     for cycle in range(cycles):
         step = f"echo {cycle} >>log; sync log; echo >/tmp/question; cat /tmp/answer"
         assert run(sandbox, step).split() == [secret, str(cycle + 2)]

@@ -45,6 +45,7 @@ def stored_bytes(server):
 
 @pytest.mark.host_only
 @pytest.mark.timeout(10 * PATIENCE)
+@pytest.mark.long
 def test_a_new_server_carries_on_from_the_store_alone(new_server, registry, bucket):
     server, dice = new_server, random.Random(1)
     with s3.Proxy(bucket) as proxy:
@@ -158,6 +159,7 @@ def test_sandboxes_run_over_a_hundred_times_the_cache(new_server, registry, buck
     assert server.json("cache", "status")["fetchedBytes"] > 4 * bound
 
 
+@pytest.mark.long
 def test_an_image_starts_cold_with_drives_that_outlast_a_pause(server, registry):
     registry.layout.add("data", {"set": None, "set/one": b"1\n", "other": b"2\n"}, {})
     registry.push("data")
@@ -207,6 +209,7 @@ def test_an_image_serves_as_a_template_and_is_prepared_once(server, registry):
 
 
 @pytest.mark.host_only
+@pytest.mark.long
 def test_a_pushed_snapshot_is_read_in_place_from_its_registry(server, sandbox, registry, new_server):
     run(sandbox, "echo only cached so far >note")
     taken = sandbox.create_snapshot().snapshot_id
