@@ -13,7 +13,7 @@ use crate::lsmt::{self, DATA_FILE, HEADER, HEADER_SIZE, Header, MAX_SIZE, SEALED
 use crate::stack::recorded_size;
 use crate::{Layer, PAGE, SECTOR, Stack};
 
-/// Writes of this length or more skip the buffer. The kernel caches large writes in large units, which read faster too.
+/// Writes of this length or more skip the buffer.
 const BUFFER: usize = 1 << 20;
 
 static ZEROS: [u8; PAGE as usize] = [0; PAGE as usize];
