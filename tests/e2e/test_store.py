@@ -45,7 +45,6 @@ def stored_bytes(server):
 
 @pytest.mark.host_only
 @pytest.mark.timeout(10 * PATIENCE)
-@pytest.mark.long
 def test_a_new_server_carries_on_from_the_store_alone(new_server, registry, bucket):
     server, dice = new_server, random.Random(1)
     with s3.Proxy(bucket) as proxy:
