@@ -1,9 +1,8 @@
 //! The roles that listen: `aenv serve`, `aenv node` and `aenv gateway`.
 
 use std::{
-    io::Write,
     net::{Ipv4Addr, SocketAddr},
-    os::unix::fs::{MetadataExt, OpenOptionsExt},
+    os::unix::fs::MetadataExt,
     process::ExitCode,
 };
 
@@ -225,11 +224,7 @@ fn default_cache_size(home: &Home) -> Result<u64> {
 fn api_key(settings: &Settings, home: &Home) -> Result<String> {
     let path = home.secrets().join("api-key");
     if settings.api_key.is_none() && !path.exists() {
-        let partial = path.with_extension("partial");
-        let mut file = std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
-        writeln!(file, "{}", aenv_api::id::api_key())?;
-        file.sync_all()?;
-        fs_err::rename(partial, &path)?;
+        aenv_store::replace_file(&path, format!("{}\n", aenv_api::id::api_key()), aenv_store::Outlast::Host)?;
         tracing::info!("generated an API key in {}", path.display());
     }
     let key = settings.api_key.clone().map_or_else(|| fs_err::read_to_string(&path), Ok)?;

@@ -21,9 +21,9 @@ impl Allowance {
         self.0.set(MAX_HEADERS_SIZE);
     }
 
-    /// Allows an entry's data, which is never held in memory.
-    pub fn expect_data(&self) {
-        self.0.set(u64::MAX);
+    /// Allows `most` bytes of an entry's data, which is never held in memory.
+    pub fn expect_data(&self, most: u64) {
+        self.0.set(most);
     }
 }
 
@@ -34,7 +34,9 @@ impl Read for Input<'_> {
             return Err(io::Error::new(ErrorKind::UnexpectedEof, "the archive is cut short, or is not a tar"));
         }
         let left = self.allowance.0.get().checked_sub(count as u64);
-        self.allowance.0.set(left.ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "a tar header is too large"))?);
+        self.allowance
+            .0
+            .set(left.ok_or_else(|| io::Error::new(ErrorKind::InvalidData, "a tar header or file is too large"))?);
         Ok(count)
     }
 }

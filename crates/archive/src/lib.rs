@@ -7,6 +7,7 @@ mod unpack;
 use std::io;
 use std::path::Path;
 
+pub use input::{Allowance, Input};
 pub use pack::pack;
 pub use unpack::{Owner, Rules, unpack};
 

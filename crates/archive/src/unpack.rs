@@ -62,7 +62,7 @@ pub fn unpack(stream: &mut dyn Read, destination: &Path, rules: Rules) -> io::Re
             ErrorKind::Other if error.raw_os_error().is_none() => invalid("the archive is damaged, or is not a tar"),
             _ => error,
         })?;
-        allowance.expect_data();
+        allowance.expect_data(u64::MAX);
         if entry.header().entry_type() != EntryType::XGlobalHeader {
             let path = unpacker.relative(&entry.path()?)?;
             unpacker.apply(&path, &mut entry).map_err(at(&destination.join(&path)))?;

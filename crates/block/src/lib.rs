@@ -24,11 +24,9 @@ mod ublk;
 mod worker;
 
 use std::{
-    io::{self, Write},
+    io,
     path::{Path, PathBuf},
 };
-
-use fs_err::os::unix::fs::OpenOptionsExt;
 
 pub use client::Client;
 pub use keeper::run as run_keeper;
@@ -76,10 +74,7 @@ impl Paths {
 
 /// Replaces a file that the next worker reads. It may hold credentials.
 fn write_record(path: &Path, value: &impl serde::Serialize) -> io::Result<()> {
-    let partial = path.with_extension("partial");
-    let mut file = fs_err::OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
-    file.write_all(&serde_json::to_vec(value)?)?;
-    fs_err::rename(partial, path)
+    aenv_store::replace_file(path, serde_json::to_vec(value)?, aenv_store::Outlast::Process)
 }
 
 fn kernel_version() -> [u32; 3] {

@@ -25,7 +25,7 @@ pub use error::{Error, ErrorKind};
 pub use format::format_disk;
 pub use image::{Image, LayerDescriptor};
 pub use overlaybd::OverlaybdLayer;
-pub use push::{PushLayer, PushProgress, push};
+pub use push::{PushLayer, push};
 
 /// The size of every image's filesystem.
 pub const DISK_SIZE: u64 = 64 << 30;

@@ -26,21 +26,6 @@ const PIECE_SIZE: usize = 1 << 20;
 /// Gives the path of a sealed layer. [`push`] never removes the file, and is done with it before it asks for the next.
 pub type PushLayer = Box<dyn FnOnce() -> BoxFuture<'static, io::Result<PathBuf>> + Send>;
 
-/// How far one layer's upload has come.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct PushProgress {
-    /// The layer's place in the stack, from 0 at the bottom.
-    pub index: usize,
-    /// Of the blob as the registry keeps it.
-    pub digest: String,
-    /// Bytes sent.
-    pub done: u64,
-    /// The length of the blob.
-    pub total: u64,
-    /// The registry had the blob already, so nothing is sent.
-    pub present: bool,
-}
-
 /// Uploads `layers`, bottom first, and tags them as `reference`. Returns that name, pinned by digest.
 ///
 /// Without `credentials`, this host's Docker or Podman login is used. The directory `scratch` needs room for twice the
@@ -51,7 +36,6 @@ pub async fn push(
     layers: Vec<PushLayer>,
     defaults: &ProcessDefaults,
     scratch: &Path,
-    mut progress: impl FnMut(PushProgress) + Send,
 ) -> Result<String, Error> {
     let reference = registry::parse_reference(reference)?;
     let publish = async {
@@ -68,19 +52,15 @@ pub async fn push(
             let (file, digest, total) = prepared.map_err(|error| {
                 Error::internal(format!("cannot prepare layer {}: {error}; check the server's disk", index + 1))
             })?;
-            let mut report =
-                |done, present| progress(PushProgress { index, digest: digest.clone(), done, total, present });
-            if registry.has_blob(&digest).await? {
-                report(total, true);
-            } else {
-                registry.put_blob(&digest, total, pieces(file), |done| report(done, false)).await?;
+            if !registry.has_blob(&digest).await? {
+                registry.put_blob(&digest, total, pieces(file)).await?;
             }
             descriptors.push(overlaybd::describe(&digest, total));
         }
         let config = Bytes::from(configuration(defaults, &descriptors).to_string());
         let (digest, size) = (digest::of(&config), config.len() as u64);
         if !registry.has_blob(&digest).await? {
-            registry.put_blob(&digest, size, stream::iter([Ok(config)]), drop).await?;
+            registry.put_blob(&digest, size, stream::iter([Ok(config)])).await?;
         }
         let config = json!({"mediaType": CONFIG_TYPE, "digest": digest, "size": size});
         let manifest = json!({"schemaVersion": 2, "mediaType": MANIFEST_TYPE, "config": config, "layers": descriptors});

@@ -148,26 +148,22 @@ impl Registry {
         in_time(self.client.blob_exists(&self.reference, digest)).await
     }
 
-    /// `progress` gets the number of bytes sent so far.
     pub async fn put_blob(
         &self,
         digest: &str,
         size: u64,
         pieces: impl Stream<Item = io::Result<Bytes>> + Send + 'static,
-        mut progress: impl FnMut(u64),
     ) -> Result<(), Error> {
-        let (counter, mut sent) = tokio::sync::watch::channel(0);
-        let counted = pieces.inspect_ok(move |piece| counter.send_modify(|count| *count += piece.len() as u64));
+        let (sending, mut sent) = tokio::sync::watch::channel(());
+        let watched = pieces.inspect_ok(move |_| sending.send_replace(()));
         let mut upload =
-            std::pin::pin!(self.client.push_blob_stream(&self.reference, counted.err_into(), digest, Some(size)));
+            std::pin::pin!(self.client.push_blob_stream(&self.reference, watched.err_into(), digest, Some(size)));
         loop {
             tokio::select! {
                 biased;
-                Ok(()) = sent.changed() => {
-                    let count = *sent.borrow_and_update();
-                    progress(count);
-                }
-                result = &mut upload => return result.map(|_| progress(size)).map_err(explain),
+                // Each piece starts the time limit anew.
+                Ok(()) = sent.changed() => {}
+                result = &mut upload => return result.map(drop).map_err(explain),
                 () = tokio::time::sleep(UPLOAD_TIMEOUT) => return Err(unreachable(&io::Error::from(io::ErrorKind::TimedOut))),
             }
         }

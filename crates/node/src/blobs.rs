@@ -1,11 +1,6 @@
 //! Getting at blobs, which are on this host's disk, in the store or a registry, or both.
 
-use std::{
-    collections::BTreeMap,
-    io::{self, Write},
-    os::unix::fs::OpenOptionsExt,
-    path::PathBuf,
-};
+use std::{collections::BTreeMap, io, path::PathBuf};
 
 use aenv_api::template::RegistryCredentials;
 use aenv_store::{LocalBlobs, Location, Pin};
@@ -100,11 +95,8 @@ impl Logins {
     pub fn remember(&self, repository: &str, login: RegistryCredentials) -> io::Result<()> {
         let mut logins = self.by_repository.lock();
         logins.insert(repository.to_owned(), login);
-        let partial = self.path.with_extension("partial");
-        let mut file = std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
-        file.write_all(&serde_json::to_vec(&serde_json::json!({"version": LOGINS_VERSION, "logins": *logins}))?)?;
-        file.sync_all()?;
-        fs_err::rename(partial, &self.path)
+        let file = serde_json::json!({"version": LOGINS_VERSION, "logins": *logins});
+        aenv_store::replace_file(&self.path, file.to_string(), aenv_store::Outlast::Host)
     }
 
     fn find(&self, location: &Location) -> Option<RegistryCredentials> {

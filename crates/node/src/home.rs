@@ -52,10 +52,7 @@ impl Home {
     pub fn node_id(&self) -> Result<String> {
         let path = self.root.join("node-id");
         if !path.exists() {
-            let mut file = tempfile::NamedTempFile::new_in(&self.root)?;
-            writeln!(file, "{}", aenv_api::id::short())?;
-            file.as_file().sync_all()?;
-            file.persist(&path)?;
+            aenv_store::replace_file(&path, format!("{}\n", aenv_api::id::short()), aenv_store::Outlast::Host)?;
         }
         let id = fs_err::read_to_string(&path)?.trim().to_owned();
         anyhow::ensure!(!id.is_empty(), "{} is empty; delete it, and this host joins as a new node", path.display());

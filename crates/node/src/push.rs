@@ -22,7 +22,7 @@ impl Node {
         let layers =
             manifest.disk.layers.iter().map(|layer| local_file(services.clone(), layer.id, manifest.disk.size, &copy));
         let scratch = services.home.local();
-        Ok(aenv_image::push(&request.image, request.credentials, layers.collect(), &manifest.defaults, &scratch, drop)
+        Ok(aenv_image::push(&request.image, request.credentials, layers.collect(), &manifest.defaults, &scratch)
             .await?)
     }
 }

@@ -237,9 +237,7 @@ impl Run {
             is_reloading: self.is_reloading,
         };
         let path = self.services.home.run_records().join(&self.machine.lease.name);
-        let partial = path.with_extension("partial");
-        fs_err::write(&partial, serde_json::to_vec(&record)?)?;
-        Ok(fs_err::rename(partial, path)?)
+        Ok(aenv_store::replace_file(&path, serde_json::to_vec(&record)?, aenv_store::Outlast::Process)?)
     }
 
     /// Gives the guest the time, fresh randomness and the identity of `sandbox`, or none while a template is made.

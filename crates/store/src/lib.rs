@@ -11,6 +11,7 @@ mod location;
 pub mod manifest;
 mod pins;
 mod remote;
+mod replace;
 mod store;
 
 pub use cache::{Cache, CacheStatus};
@@ -20,4 +21,5 @@ pub use location::Location;
 pub use manifest::Manifest;
 pub use pins::{Doomed, Pin, Pins};
 pub use remote::{Remote, RemoteBlob, without_waiting};
+pub use replace::{Outlast, replace_file};
 pub use store::{CollectOptions, CollectReport, Root, Store};

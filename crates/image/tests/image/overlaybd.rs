@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use aenv_api::control::ProcessDefaults;
 use aenv_image::ErrorKind::{Internal, InvalidInput};
-use aenv_image::{Error, OverlaybdLayer, PushLayer, PushProgress};
+use aenv_image::{Error, OverlaybdLayer, PushLayer};
 use aenv_overlaybd::{Layer, LayerWriter, Stack, zfile};
 use futures::FutureExt;
 use serde_json::{Value, json};
@@ -31,20 +31,14 @@ fn defaults() -> ProcessDefaults {
     ProcessDefaults { env, user: Some("app:staff".into()), workdir: Some("/work".into()) }
 }
 
-/// The pinned name, and the last report on each layer.
-async fn push(name: &str, login: Option<&str>, paths: &[PathBuf]) -> Result<(String, Vec<PushProgress>), Error> {
+async fn push(name: &str, login: Option<&str>, paths: &[PathBuf]) -> Result<String, Error> {
     let layer = |path: PathBuf| Box::new(move || async move { Ok(path) }.boxed()) as PushLayer;
     let (layers, scratch) = (paths.iter().cloned().map(layer).collect(), tempfile::tempdir().unwrap());
     let (reference, credentials) = (format!("{HOST}/{name}"), credentials(login));
     let task = tokio::spawn(async move {
-        let mut last = Vec::new();
-        let note = |report: PushProgress| {
-            last.truncate(report.index);
-            last.push(report);
-        };
-        let pinned = aenv_image::push(&reference, credentials, layers, &defaults(), scratch.path(), note).await;
+        let pinned = aenv_image::push(&reference, credentials, layers, &defaults(), scratch.path()).await;
         assert_eq!(scratch.path().read_dir().unwrap().count(), 0);
-        Ok((pinned?, last))
+        pinned
     });
     task.await.unwrap()
 }
@@ -58,10 +52,13 @@ async fn a_pushed_image_is_copied_by_skopeo_and_reads_back() {
     expected[4096..][..8192].fill(7);
     expected.resize(SIZE, 0);
 
-    let (_, first) = push("team/disk:base", None, &raw[..1]).await.unwrap();
-    let (pinned, second) = push("team/disk:v1", None, &raw).await.unwrap();
-    let reports = first.iter().chain(&second).map(|report| (report.present, report.done == report.total));
-    assert_eq!(Vec::from_iter(reports), [(false, true), (true, true), (false, true)]);
+    push("team/disk:base", None, &raw[..1]).await.unwrap();
+    // The registry writes a blob's link again with each upload.
+    let uploads = || shell(&home, "find storage -path '*/_layers/*' -name link -printf '%p %T@\\n'");
+    let first = String::from_utf8(uploads()).unwrap();
+    let pinned = push("team/disk:v1", None, &raw).await.unwrap();
+    let second = String::from_utf8(uploads()).unwrap();
+    assert_eq!((first.lines().filter(|line| second.contains(line)).count(), second.lines().count()), (2, 4));
 
     let copy = "skopeo --insecure-policy copy --src-tls-verify=false --dest-tls-verify=false --preserve-digests";
     shell(&home, &format!("{copy} docker://{pinned} dir:copy; {copy} dir:copy docker://{HOST}/copy"));
@@ -71,11 +68,12 @@ async fn a_pushed_image_is_copied_by_skopeo_and_reads_back() {
     let manifest: Value = serde_json::from_slice(&std::fs::read(home.join("copy/manifest.json")).unwrap()).unwrap();
     let (mut blobs, mut opened) = (Vec::new(), Vec::new());
     for (index, layer) in layers.iter().enumerate() {
-        let (digest, size) = (second[index].digest.clone(), second[index].total);
+        blobs.push(home.join("copy").join(&layer.digest["sha256:".len()..]));
+        let blob = std::fs::read(&blobs[index]).unwrap();
+        let (digest, size) = (digest(&blob), blob.len() as u64);
         assert_eq!(*layer, OverlaybdLayer { repository: format!("{HOST}/copy"), digest, size });
         assert_eq!(image.layers()[index].diff_id, layer.digest);
         assert_eq!(manifest["layers"][index]["annotations"][format!("{PREFIX}blob-size")], size.to_string());
-        blobs.push(home.join("copy").join(&layer.digest["sha256:".len()..]));
         let layer = Layer::open_file(&blobs[index]).unwrap();
         assert_eq!((layer.info().tar, layer.info().compression), (true, Some(zfile::Options::default())));
         opened.push(Arc::new(layer));
@@ -85,7 +83,7 @@ async fn a_pushed_image_is_copied_by_skopeo_and_reads_back() {
     assert!(disk == expected);
     assert_fails(Disk::tiny().apply(&image).await, InvalidInput, "overlaybd");
 
-    assert_eq!(push("team/disk:again", None, &blobs).await.unwrap().0, pinned);
+    assert_eq!(push("team/disk:again", None, &blobs).await.unwrap(), pinned);
     assert_fails(push(&pinned[HOST.len() + 1..], None, &raw).await, InvalidInput, "give a tag");
     assert_fails(push("empty", None, &[]).await, InvalidInput, "1 to 200 layers");
     assert_fails(push("other", None, &[home.join("config.yml")]).await, Internal, "cannot prepare layer 1");

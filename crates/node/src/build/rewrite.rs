@@ -1,19 +1,17 @@
 //! Reading tars from clients and guests, and writing the ones that a guest unpacks. Nothing is unpacked on the host.
 
 use std::{
-    cell::Cell,
     collections::BTreeMap,
     fs::File,
     io::{self, BufRead, BufReader, Read, Seek, Write},
     path::{Component, Path, PathBuf},
 };
 
+use aenv_archive::{Allowance, Input};
 use tar::{Archive, Builder, EntryType, Header};
 
 use super::{pattern::Pattern, uploads::LARGEST_UPLOAD};
 
-/// The `tar` crate holds an entry's headers in memory, whatever their size.
-const LONGEST_HEADERS: u64 = 1 << 20;
 const MOST_PICKED: usize = 100_000;
 
 /// Something that a pattern picks.
@@ -121,15 +119,16 @@ pub fn pack<'a>(files: impl IntoIterator<Item = (&'a str, u32, &'a [u8])>) -> io
     builder.into_inner()
 }
 
-type Entry<'a, 'b> = tar::Entry<'a, Rationed<'b>>;
+type Entry<'a, 'b> = tar::Entry<'a, Input<'b>>;
 
 fn each_entry(tar: &File, mut visit: impl FnMut(&Path, &mut Entry) -> io::Result<()>) -> io::Result<()> {
-    let left = Cell::new(LONGEST_HEADERS);
-    let mut archive = Archive::new(Rationed { stream: decompressed(tar)?, left: &left });
+    let (mut stream, allowance) = (decompressed(tar)?, Allowance::default());
+    allowance.expect_headers();
+    let mut archive = Archive::new(Input { stream: &mut stream, allowance: &allowance });
     for entry in archive.entries()? {
         // The crate's message would quote the header's bytes.
         let mut entry = entry.map_err(|_| io::Error::other("the archive is damaged, or is not a tar"))?;
-        left.set(aenv_image::DISK_SIZE);
+        allowance.expect_data(aenv_image::DISK_SIZE);
         if entry.header().entry_type() != EntryType::XGlobalHeader {
             if entry
                 .pax_extensions()?
@@ -143,27 +142,9 @@ fn each_entry(tar: &File, mut visit: impl FnMut(&Path, &mut Entry) -> io::Result
             visit(&relative(&entry.path()?)?, &mut entry)?;
         }
         io::copy(&mut entry, &mut io::sink())?;
-        left.set(LONGEST_HEADERS);
+        allowance.expect_headers();
     }
     Ok(())
-}
-
-/// A stream that gives no more than `left`, and may not end, since a whole tar says where it does.
-struct Rationed<'a> {
-    stream: Box<dyn Read + 'a>,
-    left: &'a Cell<u64>,
-}
-
-impl Read for Rationed<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.stream.read(buffer)?;
-        if count == 0 && !buffer.is_empty() {
-            return Err(io::Error::other("the archive is cut short"));
-        }
-        self.left
-            .set(self.left.get().checked_sub(count as u64).ok_or_else(|| io::Error::other("a file is too large"))?);
-        Ok(count)
-    }
 }
 
 fn relative(path: &Path) -> io::Result<PathBuf> {
