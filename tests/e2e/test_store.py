@@ -126,7 +126,7 @@ def test_sandboxes_run_over_a_hundred_times_the_cache(new_server, registry, buck
     contents = {}
     for name in "abcd":
         files = {f"data/{number}": dice.randbytes(MIB // 4) for number in range(100 * bound // MIB)}
-        contents[name] = {path: files[path] for path in dice.sample(sorted(files), 12)}
+        contents[name] = {path: files[path] for path in dice.sample(sorted(files), 96)}
         registry.layout.add(f"heavy-{name}", {"data": None, **files}, {}, "static")
         server.cli("pull", f"oci:{registry.layout.only(f'heavy-{name}')}", "--name", name, "--memory", "128")
     assert stored_bytes(server) > 100 * bound

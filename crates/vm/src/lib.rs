@@ -288,6 +288,8 @@ async fn cause(process: &Process, console: &Console) -> String {
     let status = process.ended().await;
     let output = console.tail();
     if let Some(panic) = output.lines().find_map(|line| line.split_once("Kernel panic - not syncing: ")) {
+        // The console goes with the machine, and only it says where the kernel was.
+        tracing::warn!(console = ?output, "a guest's kernel panicked");
         return format!("the guest's kernel panicked: {}", panic.1.trim());
     }
     if output.contains("Unexpected exit reason on vcpu run: Shutdown") {
