@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import os
 
 import pytest
 from e2b import (
@@ -41,6 +42,13 @@ def test_user_directory_and_variables(server):
         run(sandbox, "true", user="stranger")
     with pytest.raises(InvalidArgumentException, match="/nowhere"):
         run(sandbox, "true", cwd="/nowhere")
+
+
+def test_an_emulated_kernel_avoids_cmpxchg16b_and_programs_keep_it(sandbox):
+    # With it, QEMU 7.2 crashes a kernel now and then, which no test could wait for.
+    assert "cx16" not in run(sandbox, "grep ^flags /proc/cpuinfo").split()
+    if os.environ["AENV_HYPERVISOR"] == "emulated":
+        assert "x86-64-v2 (supported" in run(sandbox, "/lib64/ld-linux-x86-64.so.2 --help")
 
 
 def test_stdin(sandbox):

@@ -78,6 +78,9 @@ impl Qemu {
         if engine == Engine::Emulated {
             let khz = host::timestamp_counter_khz().await;
             arguments += &format!(" tsc_early_khz={khz} tsc=reliable no_timer_check mitigations=off");
+            // QEMU 7.2's CMPXCHG16B can leave stray bits in the flags, and the next interrupt then crashes the kernel,
+            // whose allocator uses it all the time. Programs still see the feature: x86-64-v2 images demand it.
+            arguments += " clearcpuid=141";
         }
         // A page that the guest has given back returns with its snapshot's contents, so it must not count as zeroed.
         command.args([
