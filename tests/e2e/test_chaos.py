@@ -43,6 +43,7 @@ class Client:
     def __init__(self, server, seed):
         self.server, self.dice, self.counts = server, random.Random(seed), collections.Counter()
         self.sandboxes, self.snapshots, self.numbers = [], {}, itertools.count()
+        self.steps, self.is_finished = 0, False
 
     def request(self, method, path, **body):
         deadline = time.monotonic() + 3 * PATIENCE
@@ -131,26 +132,40 @@ class Client:
             self.request("DELETE", f"/sandboxes/{sandbox.id}")
 
     def work(self, count):
-        for _ in range(count):
-            self.step()
-        while self.sandboxes:
-            try:
-                self.delete(self.sandboxes[0])
-            except Lost:
-                self.restore(self.sandboxes[0], {self.sandboxes[0].saved})
+        try:
+            while self.steps < count:
+                self.step()
+                self.steps += 1
+            while self.sandboxes:
+                try:
+                    self.delete(self.sandboxes[0])
+                except Lost:
+                    self.restore(self.sandboxes[0], {self.sandboxes[0].saved})
+                self.steps += 1
+        finally:
+            self.is_finished = True
         return self.counts
 
 
 def churn(server, seed, victims, settings):
     done, dice, kills = threading.Event(), random.Random(seed), collections.Counter()
+    clients = [Client(server, seed + number) for number in range(CLIENTS)]
+    interrupted = {}
+
+    def have_moved_on():
+        return all(client.is_finished or client.steps > steps for client, steps in interrupted.items())
 
     def kill():
         for victim in itertools.cycle(victims):
+            # A slow host would otherwise lose its server again before any repeated request was through.
+            if victim == "server":
+                wait_for(have_moved_on, "every client to finish a step", 3 * PATIENCE)
             if done.wait(dice.uniform(1, 6) if LONG else dice.uniform(0.5, 3)):
                 return
             kills[f"kills of {victim}"] += 1
             if victim == "server":
                 server.crash()
+                interrupted.update({client: client.steps for client in clients})
                 server.start(env=settings)
             elif pids := server.hypervisors() if victim == "hypervisor" else server.block_server()[1:]:
                 with contextlib.suppress(ProcessLookupError):
@@ -159,7 +174,7 @@ def churn(server, seed, victims, settings):
     with ThreadPoolExecutor(CLIENTS + 1) as threads:
         killer = threads.submit(kill)
         try:
-            work = threads.map(lambda n: Client(server, seed + n).work(OPERATIONS // CLIENTS // 2), range(CLIENTS))
+            work = threads.map(lambda client: client.work(OPERATIONS // CLIENTS // 2), clients)
             counts = sum(work, collections.Counter())
         finally:
             done.set()
@@ -193,7 +208,7 @@ def heap(server):
     return sum(int(status.split("RssAnon:")[1].split()[0]) for status in statuses) << 10
 
 
-@pytest.mark.timeout(OPERATIONS * 10)
+@pytest.mark.timeout(OPERATIONS * 30)
 def test_nothing_acknowledged_is_lost_and_nothing_leaks(server):
     can_replace_worker = tuple(map(int, os.uname().release.split(".")[:2])) >= (6, 9)
     with server.configured(AENV_IDLE_AFTER="2"):

@@ -7,7 +7,7 @@ import time
 
 # In the lab everything is emulated twice over. Time limits only turn hangs into failures, so they are generous.
 SLOWNESS = 15 if os.environ.get("AENV_TEST_LAB") == "1" else 1
-PATIENCE = 60 * SLOWNESS
+PATIENCE = max(180, 60 * SLOWNESS)
 MIB = 1 << 20
 LONG = os.environ.get("AENV_TEST_LONG") == "1"
 

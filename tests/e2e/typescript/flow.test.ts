@@ -10,7 +10,7 @@ import { AuthenticationError, CommandExitError, FileNotFoundError, FileType, San
 // Without this the SDK would turn to E2B's own service.
 assert.ok(process.env.E2B_API_URL, 'run the suite with scripts/test')
 
-const PATIENCE_MS = 60_000
+const PATIENCE_MS = 180_000
 
 async function scenario(name: string, body: (sandbox: Sandbox) => Promise<void>) {
   await test(name, { timeout: PATIENCE_MS }, async () => {
