@@ -43,7 +43,8 @@ def test_an_idle_sandbox_shrinks_and_keeps_its_memory_timers_and_connections(ser
         secret, digest = start_witness(sandbox), fill(sandbox, 12)
         held = usage(server, sandbox)["privateBytes"]
         request = "printf 'GET / HTTP/1.0\\r\\n\\r\\n' >&3; head -n 1 <&3"
-        ticks = "until read -r -t 1; do echo tick; done"
+        # Bash drops a line that comes as a `read` times out, so the one that ticks gets none.
+        ticks = "mkfifo never; until read -r -t 1 <>never; do echo tick; done & read -r; kill $!"
         caller = background(sandbox, f"exec 3<>/dev/tcp/{outside.PUBLIC_ADDRESS}/80; {ticks}; {request}", stdin=True)
         shrunk(server, sandbox)
         assert usage(server, sandbox)["privateBytes"] < held - 80 * MIB
