@@ -107,6 +107,26 @@ def test_children_that_fail_leave_nothing(server, sandbox):
     assert server.machines_in_use() == 3
 
 
+def test_a_child_that_dies_as_it_wakes_is_listed_by_the_time_of_its_end(server, sandbox):
+    # With its agent frozen, a child cannot finish waking. The agent's answer to the upload may be frozen with it.
+    freeze = """until [ -e /tmp/go ]; do sleep 0.1; done; cd /sys/fs/cgroup; mkdir ice
+        echo 1 >ice/cgroup.procs; echo 1 >ice/cgroup.freeze
+        until grep -q 'frozen 1' ice/cgroup.events; do sleep 0.1; done; echo '<0>agent on ice' >/dev/kmsg"""
+    background(sandbox, freeze, user="root").disconnect()
+    with ThreadPoolExecutor() as threads:
+        threads.submit(sandbox.files.write, "/tmp/go", "")
+        wait_for(lambda: "agent on ice" in server.cli("logs", sandbox.sandbox_id).stdout, "the agent to freeze")
+        fork = threads.submit(server.api, "POST", f"/sandboxes/{sandbox.sandbox_id}/fork", 201, json={"count": 1})
+        others = "SELECT id FROM sandboxes WHERE state = 'running' AND id <> ?"
+        ((child,),) = wait_for(lambda: catalog.query(server, others, sandbox.sandbox_id), "the child")
+        os.kill(server.machine_of(child)[1], signal.SIGKILL)
+        assert "error" in fork.result().json()[0]
+        sandbox.kill()
+    parent, ended = server.api("GET", "/sandboxes-ended?limit=2", 200).json()
+    assert (parent["sandboxID"], ended["sandboxID"]) == (sandbox.sandbox_id, child)
+    assert ended["code"] == "sandbox_start_failed" and "signal 9" in ended["cause"]
+
+
 @pytest.mark.parametrize(
     ("death", "cause"),
     [(None, "killed by signal 9"), ("echo c >/proc/sysrq-trigger", "panic"), ("echo b >/proc/sysrq-trigger", "reboot")],

@@ -113,12 +113,6 @@ impl State {
             Self::Ended { last, .. } => *last,
         }
     }
-
-    /// The state after an end.
-    pub fn end(&self, ending: Ending, cause: String) -> Self {
-        let last = self.snapshot().filter(|_| !matches!(self, Self::Ended { .. }));
-        Self::Ended { ending, cause, last: last.filter(|_| !ending.is_intended()) }
-    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -132,6 +126,13 @@ impl Sandbox {
     /// Whether it is paused, as clients see it.
     pub fn is_paused(&self) -> bool {
         matches!(self.state, State::Paused { .. }) && !self.is_moving
+    }
+
+    /// The record of a sandbox that ends now. Its deadline gives way to that time, by which it is listed and forgotten.
+    pub fn ended(&self, ending: Ending, cause: String) -> Self {
+        let can_be_restored = !matches!(self.state, State::Ended { .. }) && !ending.is_intended();
+        let state = State::Ended { ending, cause, last: self.state.snapshot().filter(|_| can_be_restored) };
+        Self { state, end_at: Timestamp::now(), is_moving: false, ..self.clone() }
     }
 
     /// When a paused sandbox's retention runs out.

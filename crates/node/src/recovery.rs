@@ -44,8 +44,7 @@ pub async fn recover(services: &Arc<Services>) -> Result<Vec<(Record, Remains)>>
     names.into_iter().for_each(|name| drop(lease(name)));
     for (record, cause) in lost {
         tracing::warn!(sandbox = record.id, "ended: {cause}");
-        let state = record.state.end(aenv_api::observation::Ending::NodeLost, cause);
-        let record = Record { state, end_at: jiff::Timestamp::now(), ..record };
+        let record = record.ended(aenv_api::observation::Ending::NodeLost, cause);
         match services.catalog.put_sandbox(&record, None).await {
             Ok(released) => services.release(released),
             Err(error) => tracing::error!(sandbox = record.id, "cannot record its end: {error}"),

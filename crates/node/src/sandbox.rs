@@ -88,6 +88,7 @@ pub fn child_record(parent: &Record) -> Record {
         state: not_started(),
         options: Options { idempotency: None, parent: Some(parent.id.clone()), ..options::issue(&parent.options) },
         history: Vec::new(),
+        started_at: Timestamp::now(),
         ..parent.clone()
     };
     child.note(format!("it was forked from sandbox {}", parent.id));
@@ -206,7 +207,8 @@ impl Sandbox {
             let (stored, greeted) = tokio::join!(self.store(&record, Some(&snapshot)), run.greet(Some(&record)));
             stored?;
             if let Err(error) = greeted {
-                self.store(&self.record, None).await?;
+                let cause = format!("it did not start: {error:#}");
+                self.change(self.record.ended(Ending::StartFailed, cause), None).await?;
                 return Err(error.into());
             }
         } else {
@@ -416,12 +418,7 @@ impl Sandbox {
 
     /// Ends the sandbox for good, in whatever state it is. Nothing of its snapshot is read.
     pub async fn end(&mut self, ending: Ending, cause: String) -> Result<()> {
-        let mut record = Record {
-            state: self.record.state.end(ending, cause),
-            end_at: Timestamp::now(),
-            is_moving: false,
-            ..self.record.clone()
-        };
+        let mut record = self.record.ended(ending, cause);
         if !ending.is_intended() {
             record.history.push(Event { time: record.end_at, text: self.console(), is_console: true });
         }
@@ -439,7 +436,7 @@ impl Sandbox {
         if let Err(error) = self.end(ending, cause.clone()).await {
             tracing::error!("cannot record its end: {error}");
             self.open_link.send_replace(None);
-            (self.run, self.record.state) = (None, self.record.state.end(ending, cause));
+            (self.run, self.record) = (None, self.record.ended(ending, cause));
         }
     }
 

@@ -79,7 +79,7 @@ async fn of_many_changes_at_once_all_succeed_and_the_last_removes_the_snapshot()
         let life = async |(index, node): (usize, &Catalog)| {
             let mut sandbox = running(node, &format!("{round}-{index}"), snapshot.id);
             let _ = node.put_sandbox(&sandbox, Some(snapshot)).await.unwrap();
-            sandbox.state = sandbox.state.end(Ending::Deleted, String::new());
+            sandbox = sandbox.ended(Ending::Deleted, String::new());
             let _ = node.put_sandbox(&sandbox, None).await.unwrap();
         };
         join_all(nodes.iter().cycle().take(24).enumerate().map(life)).await;

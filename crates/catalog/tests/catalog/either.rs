@@ -57,7 +57,7 @@ async fn a_snapshot_lives_while_anything_refers_to_it_and_each_change_is_queued(
     assert!(catalog.delete_builds(Reference::parse("task")).await.unwrap().blobs.is_empty());
     let [listed] = catalog.unstored().await.unwrap()[..] else { panic!("one snapshot changed") };
     let mut sandbox = catalog.sandbox(&entry.paused[0].id).await.unwrap().unwrap();
-    sandbox.state = sandbox.state.end(Ending::Deleted, String::new());
+    sandbox = sandbox.ended(Ending::Deleted, String::new());
     assert_eq!(catalog.put_sandbox(&sandbox, None).await.unwrap().blobs, [blob]);
 
     // The second change came after the listing.
@@ -170,7 +170,7 @@ async fn a_failed_sandbox_keeps_its_snapshot_until_it_is_forgotten(database: &Em
     let (snapshot, filter) =
         (sandbox.state.snapshot().unwrap(), SandboxFilter { id_prefix: Some("shp2".to_owned()), ..Default::default() });
     assert_eq!(catalog.sandboxes(&filter, None, 10).await.unwrap().items.len(), 1);
-    sandbox.state = sandbox.state.end(Ending::Failed, "a fault".to_owned());
+    sandbox = sandbox.ended(Ending::Failed, "a fault".to_owned());
     assert!(catalog.put_sandbox(&sandbox, None).await.unwrap().blobs.is_empty());
     assert!(!catalog.forget_ended(Timestamp::MAX).await.unwrap().blobs.is_empty());
     assert!(
