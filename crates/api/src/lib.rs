@@ -13,6 +13,7 @@ pub mod observation;
 pub mod sandbox;
 pub mod storage;
 pub mod template;
+pub mod wildcard;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

@@ -8,13 +8,14 @@ use std::{
     time::UNIX_EPOCH,
 };
 
+use aenv_api::wildcard::{Wildcard, fits, is_wildcard};
 use flate2::{Compression, write::GzEncoder};
 use sha2::{Digest, Sha256};
 use tar::{EntryType, Header};
 
 use super::{
     decode,
-    ignore::{Ignore, WILDCARDS, components, matcher},
+    ignore::{Ignore, components},
 };
 
 const MAX_LINKS: usize = 40;
@@ -65,14 +66,9 @@ impl Context {
             return Ok(false);
         }
         let mut children = vec![PathBuf::from(first)];
-        if first.contains(WILDCARDS) {
-            let matcher = matcher(first).map_err(io::Error::other)?;
-            // As on the server, a name such as `[id].tsx` also matches itself.
-            children = self
-                .list(real)?
-                .into_iter()
-                .filter(|child| child == Path::new(first) || matcher.is_match(child))
-                .collect();
+        if is_wildcard(first) {
+            Wildcard::new(first).map_err(io::Error::other)?;
+            children = self.list(real)?.into_iter().filter(|child| fits(first, child.as_os_str())).collect();
         }
         let mut has_match = false;
         for child in children {

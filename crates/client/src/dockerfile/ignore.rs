@@ -1,10 +1,8 @@
-//! Docker's patterns, and `.dockerignore`. Unlike Git's, a pattern is always anchored at the root.
+//! The rules of `.dockerignore`. Unlike Git's, a pattern is always anchored at the root.
 
 use std::path::Path;
 
-use globset::{GlobBuilder, GlobMatcher};
-
-pub const WILDCARDS: [char; 4] = ['*', '?', '[', '\\'];
+use aenv_api::wildcard::{Wildcard, is_wildcard};
 
 #[derive(Default)]
 pub struct Ignore {
@@ -12,10 +10,11 @@ pub struct Ignore {
 }
 
 struct Rule {
-    matcher: GlobMatcher,
+    wildcard: Wildcard,
     is_exception: bool,
     /// The leading components that have no wildcards.
     stem: String,
+    has_wildcards: bool,
 }
 
 impl Ignore {
@@ -28,15 +27,16 @@ impl Ignore {
             if parts.is_empty() {
                 continue;
             }
-            let stem: Vec<_> = parts.iter().copied().take_while(|part| !part.contains(WILDCARDS)).collect();
-            // Docker lets `**.log` reach any depth, where globset wants `**` to stand alone.
+            let stem: Vec<_> = parts.iter().copied().take_while(|part| !is_wildcard(part)).collect();
+            let has_wildcards = stem.len() < parts.len();
+            // Docker lets `**.log` reach any depth, where `**` otherwise has to stand alone.
             let parts = parts.iter().map(|part| match part.strip_prefix("**") {
                 Some(rest) if !rest.is_empty() => format!("**/*{rest}"),
                 _ => (*part).to_owned(),
             });
-            let matcher =
-                matcher(&parts.collect::<Vec<_>>().join("/")).map_err(|error| format!("{number}: {error}"))?;
-            rules.push(Rule { matcher, is_exception: exception.is_some(), stem: stem.join("/") });
+            let wildcard =
+                Wildcard::new(&parts.collect::<Vec<_>>().join("/")).map_err(|error| format!("{number}: {error}"))?;
+            rules.push(Rule { wildcard, is_exception: exception.is_some(), stem: stem.join("/"), has_wildcards });
         }
         Ok(Self { rules })
     }
@@ -44,7 +44,7 @@ impl Ignore {
     /// The last rule that matches the path, or a directory above it, decides.
     pub fn excludes(&self, path: &Path) -> bool {
         let paths = || path.ancestors().filter(|path| !path.as_os_str().is_empty());
-        let rule = self.rules.iter().rfind(|rule| paths().any(|path| rule.matcher.is_match(path)));
+        let rule = self.rules.iter().rfind(|rule| paths().any(|path| rule.wildcard.matches(path)));
         rule.is_some_and(|rule| !rule.is_exception)
     }
 
@@ -52,8 +52,7 @@ impl Ignore {
     pub fn may_spare_within(&self, directory: &Path) -> bool {
         let mut exceptions = self.rules.iter().filter(|rule| rule.is_exception);
         exceptions.any(|rule| {
-            let has_wildcards = rule.matcher.glob().glob() != rule.stem;
-            Path::new(&rule.stem).starts_with(directory) || (has_wildcards && directory.starts_with(&rule.stem))
+            Path::new(&rule.stem).starts_with(directory) || (rule.has_wildcards && directory.starts_with(&rule.stem))
         })
     }
 }
@@ -69,11 +68,4 @@ pub fn components(path: &str) -> Vec<&str> {
         }
     }
     parts
-}
-
-pub fn matcher(pattern: &str) -> Result<GlobMatcher, String> {
-    // Braces are ordinary letters to Docker.
-    let escaped = pattern.replace(r"\{", "{").replace(r"\}", "}").replace('{', r"\{").replace('}', r"\}");
-    let glob = GlobBuilder::new(&escaped).literal_separator(true).backslash_escape(true).build();
-    Ok(glob.map_err(|error| format!("{pattern} is not a valid pattern: {}", error.kind()))?.compile_matcher())
 }

@@ -150,6 +150,7 @@ fn refusals_name_their_line() {
 #[test]
 fn a_step_sends_only_what_it_names() {
     assert_eq!(sent(&context("pages/[id].tsx pages/b.tsx"), "COPY pages/[id].tsx /"), "pages/[id].tsx");
+    assert_eq!(sent(&context("a.txt ab.txt é.txt"), "COPY ?.txt /"), "a.txt é.txt");
     let directory = context("a.txt b.md d/c.txt d/e/f {g}");
     assert_eq!(sent(&directory, "COPY *.txt ./d/e/ none* /"), "a.txt d/e/f");
     assert_eq!(sent(&directory, r#"ADD ["/*/?.txt", "../{g}*", "/"]"#), "d/c.txt {g}");

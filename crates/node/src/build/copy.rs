@@ -6,7 +6,7 @@ use std::{
     path::PathBuf,
 };
 
-use aenv_api::agent::filesystem::FileType;
+use aenv_api::{agent::filesystem::FileType, wildcard};
 use axum::body::Body;
 use serde::Serialize;
 use tokio::task::spawn_blocking;
@@ -15,7 +15,7 @@ use tokio_util::io::{ReaderStream, SyncIoBridge};
 use super::{
     action::absolute,
     guest::{Guest, ROOT},
-    pattern::{self, Pattern},
+    pattern::Pattern,
     rewrite::{Picked, Placement, pack, rewrite, survey},
     uploads::{Uploads, spool},
 };
@@ -175,12 +175,12 @@ async fn find(guest: &Guest, pattern: &Pattern) -> Result<Vec<String>> {
     for wanted in &pattern.0 {
         let mut entries = Vec::new();
         for (directory, _) in found.iter().filter(|(_, kind)| *kind == FileType::Directory) {
-            match pattern::is_wildcard(wanted) {
+            match wildcard::is_wildcard(wanted) {
                 true => entries.extend(guest.list(directory).await?),
                 false => entries.extend(guest.stat(&absolute(directory, wanted), ROOT).await?),
             }
             // A link that dangles has nothing to copy.
-            entries.retain(|entry| entry.kind != FileType::Symlink && pattern::matches(wanted, entry.name.as_ref()));
+            entries.retain(|entry| entry.kind != FileType::Symlink && wildcard::fits(wanted, entry.name.as_ref()));
             if entries.len() > MOST_MATCHES {
                 return Err(Error::invalid(format!("over {MOST_MATCHES} files match {pattern}; copy their directory")));
             }

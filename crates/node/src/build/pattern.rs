@@ -1,11 +1,11 @@
 //! The wildcards in the sources of a `COPY`.
 
 use std::{
-    ffi::OsStr,
     fmt,
     path::{Path, PathBuf},
 };
 
+use aenv_api::wildcard::{fits, is_wildcard};
 use serde::Serialize;
 
 use super::action::absolute;
@@ -34,7 +34,7 @@ impl Pattern {
     /// Splits a relative path into the part that is picked and the part below that.
     pub fn split<'a>(&self, path: &'a Path) -> Option<(PathBuf, &'a Path)> {
         let mut names = path.iter();
-        let picked = self.0.iter().map(|wanted| names.next().filter(|name| matches(wanted, name)));
+        let picked = self.0.iter().map(|wanted| names.next().filter(|name| fits(wanted, name)));
         Some((picked.collect::<Option<_>>()?, names.as_path()))
     }
 }
@@ -43,27 +43,6 @@ impl fmt::Display for Pattern {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{:?}", if self.0.is_empty() { ".".to_owned() } else { self.0.join("/") })
     }
-}
-
-pub fn is_wildcard(text: &str) -> bool {
-    text.contains(['*', '?', '[', '\\'])
-}
-
-/// Whether one name fits. It always fits itself, since names such as `[id].tsx` are common.
-pub fn matches(wanted: &str, name: &OsStr) -> bool {
-    if name == wanted || !is_wildcard(wanted) {
-        return name == wanted;
-    }
-    let (mut letters, mut glob) = (wanted.chars().peekable(), String::new());
-    while let Some(letter) = letters.next() {
-        match letter {
-            '\\' => glob += &glob::Pattern::escape(&String::from_iter(letters.next())),
-            '[' if letters.next_if_eq(&'^').is_some() => glob += "[!",
-            '*' if glob.ends_with('*') => {}
-            _ => glob.push(letter),
-        }
-    }
-    glob::Pattern::new(&glob).is_ok_and(|glob| glob.matches(&name.to_string_lossy()))
 }
 
 #[cfg(test)]
