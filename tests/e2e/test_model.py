@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 import pytest
 from e2b import Sandbox
 
-from harness import PATIENCE
+from harness import PATIENCE, SLOWNESS
 from harness.guest import background, create, run
 
+# A round leaves one more sandbox running, and the lab's one CPU has to keep them all going.
+ROUNDS = 15 if SLOWNESS == 1 else 4
 FILES = [f"{directory}/model-{number}" for directory in ("/dev/shm", "/var/tmp") for number in range(3)]
 # Each file reaches the disk before its checksum is noted in memory, so a disk older than the memory shows.
 WRITER = """mkdir /var/tmp/heavy && cd /var/tmp/heavy && head -c 2M /dev/urandom >/dev/shm/source
@@ -44,7 +46,7 @@ def test_a_random_life_matches_the_model(server, seed):
     dice, living, snapshots = random.Random(seed), [Modelled(create())], {}
     moves = ["write"] * 4 + ["pause", "resume", "snapshot", "fork", "rollback", "start", "delete", "forget"]
     # Dealt rather than drawn, so that every move is made.
-    for move in (move for _ in range(15) for move in dice.sample(moves, len(moves))):
+    for move in (move for _ in range(ROUNDS) for move in dice.sample(moves, len(moves))):
         one = dice.choice(living)
         route = f"/sandboxes/{one.sandbox.sandbox_id}"
         earlier = dice.choice(list(snapshots)) if snapshots else None
