@@ -54,6 +54,8 @@ def test_malformed_requests(server):
     assert_error(server.api("POST", "/v2/sandboxes", json={"templateID": "absent"}), 404, "absent")
     assert_error(server.api("GET", "/v2/sandboxes", params={"limit": "many"}), 400)
     assert_error(server.api("GET", "/sandboxes/absent"), 404, "absent")
+    assert_error(server.api("GET", "/sandboxes/%ff"), 400, "UTF-8")
+    assert_error(server.api("GET", "/templates/base/builds/a%2Fb/status"), 404, "'a/b' of 'base'")
     assert_error(server.api("GET", "/no/such/route"), 404)
     assert server.api("GET", "/v2/sandboxes", 200).json() == []
 

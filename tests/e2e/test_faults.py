@@ -124,7 +124,8 @@ def test_a_child_that_dies_as_it_wakes_is_listed_by_the_time_of_its_end(server, 
         sandbox.kill()
     parent, ended = server.api("GET", "/sandboxes-ended?limit=2", 200).json()
     assert (parent["sandboxID"], ended["sandboxID"]) == (sandbox.sandbox_id, child)
-    assert ended["code"] == "sandbox_start_failed" and "signal 9" in ended["cause"]
+    assert ended["code"] == "sandbox_start_failed"
+    assert "signal 9" in ended["cause"]
 
 
 @pytest.mark.parametrize(

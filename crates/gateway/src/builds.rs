@@ -23,7 +23,7 @@ use serde::Deserialize;
 use crate::{
     Gateway,
     error::{Error, Result},
-    extract::{Body, Name, Query, decode, paging},
+    extract::{Body, Path, Query, paging},
     openapi::api,
     reply::{Accepted, Created, Page},
 };
@@ -56,11 +56,6 @@ pub fn catalog_routes() -> ApiRouter<Catalog> {
 /// The routes whose URLs carry their own authority.
 pub fn keyless_routes() -> Router<Node> {
     Router::new().route("/uploads/{hash}", put(upload))
-}
-
-/// The path's segment that has `after` others behind it.
-fn segment(uri: &Uri, after: usize) -> String {
-    decode(uri.path().rsplit('/').nth(after).unwrap_or_default())
 }
 
 fn no_template(name: &str) -> Error {
@@ -120,12 +115,11 @@ async fn announce_older(State(node): State<Node>, Body(request): Body<NewBuild>)
 async fn offer_upload(
     State(node): State<Node>,
     Extension(gateway): Extension<Arc<Gateway>>,
-    Name(name): Name,
+    Path((name, hash)): Path<(String, String)>,
     uri: Uri,
     headers: HeaderMap,
 ) -> Result<Created<Upload>> {
     find_template(node.catalog(), &name).await?;
-    let hash = segment(&uri, 0);
     let present = node.uploads().is_present(&hash).await?;
     // The client reaches this server by whatever way it just did.
     let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok()?.split(',').next());
@@ -144,12 +138,11 @@ struct UploadQuery {
 
 async fn upload(
     State(node): State<Node>,
+    Path(hash): Path<String>,
     Query(query): Query<UploadQuery>,
-    uri: Uri,
     headers: HeaderMap,
     body: axum::body::Body,
 ) -> Result<()> {
-    let hash = segment(&uri, 0);
     if !node.uploads().admits(&hash, &query.ticket) {
         return Err(Error::new(StatusCode::FORBIDDEN, "this upload URL is wrong or has expired; ask for a new one"));
     }
@@ -161,19 +154,22 @@ async fn upload(
     Ok(())
 }
 
-async fn start(State(node): State<Node>, Name(name): Name, uri: Uri, Body(plan): Body<Plan>) -> Result<Accepted<()>> {
-    node.start_build(find_job(node.catalog(), &name, &segment(&uri, 0)).await?, plan).await?;
+async fn start(
+    State(node): State<Node>,
+    Path((name, build)): Path<(String, String)>,
+    Body(plan): Body<Plan>,
+) -> Result<Accepted<()>> {
+    node.start_build(find_job(node.catalog(), &name, &build).await?, plan).await?;
     Ok(Accepted(()))
 }
 
 async fn progress(
     State(catalog): State<Catalog>,
-    Name(name): Name,
-    uri: Uri,
+    Path((name, build)): Path<(String, String)>,
     Query(query): Query<ProgressQuery>,
 ) -> Result<Json<Progress>> {
     // The status comes first, so that a final one is never paired with an unfinished log.
-    let Job { id, template_id, status, reason, .. } = find_job(&catalog, &name, &segment(&uri, 1)).await?;
+    let Job { id, template_id, status, reason, .. } = find_job(&catalog, &name, &build).await?;
     let limit = query.limit.unwrap_or(LOG_PAGE).min(LONGEST_LOG_PAGE);
     let log_entries = catalog.log(id, query.logs_offset, limit).await?;
     Ok(Json(Progress { template_id, build_id: id, status, logs: Vec::new(), log_entries, reason }))
@@ -181,7 +177,7 @@ async fn progress(
 
 async fn list(
     State(catalog): State<Catalog>,
-    Name(name): Name,
+    Path(name): Path<String>,
     Query(query): Query<BuildQuery>,
 ) -> Result<Page<BuildSummary>> {
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
@@ -201,7 +197,7 @@ async fn under_way(State(catalog): State<Catalog>) -> Result<Json<Vec<BuildCreat
     Ok(Json(catalog.building().await?.into_iter().map(|(name, job)| describe(job, name)).collect()))
 }
 
-async fn detail(State(catalog): State<Catalog>, Name(name): Name) -> Result<Json<TemplateDetail>> {
+async fn detail(State(catalog): State<Catalog>, Path(name): Path<String>) -> Result<Json<TemplateDetail>> {
     let template = find_template(&catalog, &name).await?;
     let history = catalog.history(&template.id).await?;
     let mut defaults = history.iter().filter(|job| job.tags.iter().any(|tag| tag == DEFAULT_TAG));
@@ -230,8 +226,7 @@ async fn live_builds(catalog: &Catalog, name: &str) -> Result<Vec<Job>> {
     if history.is_empty() { Err(no_template(name)) } else { Ok(history) }
 }
 
-async fn alias(State(catalog): State<Catalog>, uri: Uri) -> Result<Json<Alias>> {
-    let given = segment(&uri, 0);
+async fn alias(State(catalog): State<Catalog>, Path(given): Path<String>) -> Result<Json<Alias>> {
     let (name, tag) = given.split_once(':').map_or((given.as_str(), None), |(name, tag)| (name, Some(tag)));
     let has_tag = |job: &Job| tag.is_none_or(|tag| job.tags.iter().any(|own| own == tag) || job.id.to_string() == tag);
     let job = live_builds(&catalog, name).await?.into_iter().find(has_tag).ok_or_else(|| no_template(&given))?;
@@ -239,7 +234,7 @@ async fn alias(State(catalog): State<Catalog>, uri: Uri) -> Result<Json<Alias>> 
 }
 
 /// A tag that no finished build has yet is listed with the newest build that is to get it.
-async fn tags(State(catalog): State<Catalog>, Name(name): Name) -> Result<Json<Vec<Tag>>> {
+async fn tags(State(catalog): State<Catalog>, Path(name): Path<String>) -> Result<Json<Vec<Tag>>> {
     let mut builds = live_builds(&catalog, &name).await?;
     builds.sort_by_key(|job| job.status != Status::Ready);
     let mut tags = Vec::new();

@@ -10,7 +10,7 @@ use axum::{
 use http::{StatusCode, request::Parts};
 use percent_encoding::percent_decode_str;
 use schemars::JsonSchema;
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, de::DeserializeOwned};
 
 use crate::error::{Error, Result};
 
@@ -54,16 +54,34 @@ impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
     }
 }
 
-/// The path's segment after `sandboxes`, `templates`, `keys` or `nodes`.
-pub struct Name(pub String);
+/// The route's parameters.
+pub struct Path<T>(pub T);
 
-impl<S: Sync> FromRequestParts<S> for Name {
+impl<T: DeserializeOwned + Send, S: Send + Sync> FromRequestParts<S> for Path<T> {
     type Rejection = Error;
 
-    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
-        let path = parts.uri.path().strip_prefix("/v2").unwrap_or(parts.uri.path());
-        let name = decode(path.split('/').nth(2).unwrap_or_default());
-        Ok(Self(if path.starts_with("/sandboxes/") { sandbox_id(&name).to_owned() } else { name }))
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        let path = axum::extract::Path::from_request_parts(parts, state).await;
+        path.map(|path| Self(path.0)).map_err(|error| Error::invalid(error.body_text()))
+    }
+}
+
+/// A route's parameter that names a sandbox.
+#[derive(Deserialize)]
+#[serde(from = "String")]
+pub struct SandboxId(pub String);
+
+impl From<String> for SandboxId {
+    fn from(text: String) -> Self {
+        Self(sandbox_id(&text).to_owned())
+    }
+}
+
+impl<S: Send + Sync> FromRequestParts<S> for SandboxId {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        Ok(Path::from_request_parts(parts, state).await?.0)
     }
 }
 
@@ -98,4 +116,6 @@ impl<T: JsonSchema> OperationInput for Query<T> {
     }
 }
 
-impl OperationInput for Name {}
+impl<T> OperationInput for Path<T> {}
+
+impl OperationInput for SandboxId {}

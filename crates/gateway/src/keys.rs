@@ -21,7 +21,7 @@ use subtle::{Choice, ConstantTimeEq};
 use crate::{
     Gateway,
     error::{Error, Result},
-    extract::{Body, Name},
+    extract::{Body, Path},
     openapi::api,
     reply::Created,
 };
@@ -150,7 +150,7 @@ async fn create(
 async fn revoke(
     State(catalog): State<Catalog>,
     Extension(gateway): Extension<Arc<Gateway>>,
-    Name(id): Name,
+    Path(id): Path<String>,
 ) -> Result<NoContent> {
     // A client that hangs up must not leave a key revoked in the catalog and working here.
     let whole = tokio::spawn(async move {

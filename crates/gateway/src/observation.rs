@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     error::{Error, Result},
-    extract::{Name, Query, paging, sandbox_id},
+    extract::{Query, SandboxId, paging, sandbox_id},
     reply::Page,
 };
 
@@ -65,7 +65,7 @@ pub struct Period {
 
 pub async fn metrics(
     State(node): State<Node>,
-    Name(id): Name,
+    SandboxId(id): SandboxId,
     Query(period): Query<Period>,
 ) -> Result<Json<Vec<Metric>>> {
     let period = period.start.unwrap_or(i64::MIN)..=period.end.unwrap_or(i64::MAX);
@@ -142,7 +142,11 @@ pub struct Log {
     logs: Vec<LogEntry>,
 }
 
-pub async fn log(State(node): State<Node>, Name(id): Name, Query(query): Query<LogQuery>) -> Result<Json<Log>> {
+pub async fn log(
+    State(node): State<Node>,
+    SandboxId(id): SandboxId,
+    Query(query): Query<LogQuery>,
+) -> Result<Json<Log>> {
     Ok(Json(Log { logs: entries(&node, &id, query).await? }))
 }
 
@@ -162,7 +166,7 @@ struct LogLine {
 
 pub async fn log_with_lines(
     State(node): State<Node>,
-    Name(id): Name,
+    SandboxId(id): SandboxId,
     Query(query): Query<LogQuery>,
 ) -> Result<Json<LogWithLines>> {
     let log_entries = entries(&node, &id, query).await?;

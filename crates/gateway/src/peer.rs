@@ -21,7 +21,7 @@ use subtle::ConstantTimeEq;
 use crate::{
     Gateway,
     error::{Error, Refusal, Result},
-    extract::Name,
+    extract::SandboxId,
     metrics,
     reply::OpenMetrics,
 };
@@ -74,7 +74,7 @@ impl Credentials {
 
 /// The routes that only gateways use.
 pub fn routes() -> Router<Node> {
-    let arrive = async |State(node): State<Node>, Name(id): Name| -> Result<StatusCode> {
+    let arrive = async |State(node): State<Node>, SandboxId(id): SandboxId| -> Result<StatusCode> {
         node.receive(&id).await?;
         Ok(StatusCode::NO_CONTENT)
     };

@@ -30,7 +30,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     Gateway,
     error::{Error, Result},
-    extract::Name,
+    extract::{Path, SandboxId},
     target::{Target, parse_port},
     tls,
 };
@@ -108,8 +108,12 @@ async fn forward(node: &Node, gateway: &Gateway, target: &Target, mut request: R
 }
 
 /// `GET /sandboxes/{id}/ports/{port}`: turns the client's connection into one to that port.
-pub async fn tunnel(State(node): State<Node>, Name(id): Name, mut request: Request) -> Result<Response> {
-    let port = parse_port(request.uri().path().rsplit('/').next().unwrap_or_default())?;
+pub async fn tunnel(
+    State(node): State<Node>,
+    Path((SandboxId(id), port)): Path<(SandboxId, String)>,
+    mut request: Request,
+) -> Result<Response> {
+    let port = parse_port(&port)?;
     if port == AGENT_PORT {
         return Err(Error::invalid(format!("port {port} is the agent's, and cannot be forwarded")));
     }

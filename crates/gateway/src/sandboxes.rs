@@ -15,7 +15,7 @@ use http::HeaderMap;
 use crate::{
     Gateway,
     error::{Error, Result},
-    extract::{Body, Name, Query, decode, paging},
+    extract::{Body, Query, SandboxId, decode, paging},
     idempotency,
     peer::Errand,
     reply::{Created, Ensured, Page},
@@ -156,7 +156,7 @@ async fn start(
 
 pub async fn connect(
     node: State<Node>,
-    id: Name,
+    id: SandboxId,
     phases: Extension<Phases>,
     gateway: Shared,
     body: Body<wire::Connect>,
@@ -166,7 +166,7 @@ pub async fn connect(
 
 pub async fn resume(
     node: State<Node>,
-    id: Name,
+    id: SandboxId,
     phases: Extension<Phases>,
     gateway: Shared,
     body: Body<wire::Connect>,
@@ -196,19 +196,23 @@ async fn have_running(
     Ok(Ensured { value: describe(gateway, &record), is_new: resumed })
 }
 
-pub async fn get(State(catalog): State<Catalog>, gateway: Shared, Name(id): Name) -> Result<Json<wire::SandboxInfo>> {
+pub async fn get(
+    State(catalog): State<Catalog>,
+    gateway: Shared,
+    SandboxId(id): SandboxId,
+) -> Result<Json<wire::SandboxInfo>> {
     let record = catalog.sandbox(&id).await?.ok_or_else(|| aenv_node::Error::no_sandbox(&id, None))?;
     describe_fully(&gateway, record).await.map(Json)
 }
 
-pub async fn delete(State(node): State<Node>, Name(id): Name) -> Result<NoContent> {
+pub async fn delete(State(node): State<Node>, SandboxId(id): SandboxId) -> Result<NoContent> {
     node.delete(&id).await?;
     Ok(NoContent)
 }
 
 pub async fn set_timeout(
     State(node): State<Node>,
-    Name(id): Name,
+    SandboxId(id): SandboxId,
     Body(request): Body<wire::SetTimeout>,
 ) -> Result<NoContent> {
     node.set_timeout(&id, timeout(Some(request.timeout))?).await?;
@@ -217,7 +221,7 @@ pub async fn set_timeout(
 
 pub async fn refresh(
     State(node): State<Node>,
-    Name(id): Name,
+    SandboxId(id): SandboxId,
     Body(request): Body<wire::Refresh>,
 ) -> Result<NoContent> {
     node.refresh(&id, timeout(request.duration.or(Some(DEFAULT_REFRESH)))?).await?;
@@ -226,7 +230,7 @@ pub async fn refresh(
 
 pub async fn set_network(
     State(node): State<Node>,
-    Name(id): Name,
+    SandboxId(id): SandboxId,
     Body(update): Body<NetworkUpdate>,
 ) -> Result<NoContent> {
     unsupported::check_egress(&update.egress)?;
@@ -236,7 +240,7 @@ pub async fn set_network(
 
 pub async fn set_retention(
     State(node): State<Node>,
-    Name(id): Name,
+    SandboxId(id): SandboxId,
     Body(request): Body<wire::PausedRetention>,
 ) -> Result<NoContent> {
     node.set_retention(&id, request.paused_retention_seconds).await?;
@@ -245,7 +249,7 @@ pub async fn set_retention(
 
 pub async fn pause(
     State(node): State<Node>,
-    Name(id): Name,
+    SandboxId(id): SandboxId,
     Extension(phases): Extension<Phases>,
     Body(request): Body<wire::Pause>,
 ) -> Result<NoContent> {
@@ -258,7 +262,7 @@ pub async fn pause(
 
 pub async fn fork(
     State(node): State<Node>,
-    Name(id): Name,
+    SandboxId(id): SandboxId,
     Extension(phases): Extension<Phases>,
     gateway: Shared,
     errand: Option<Extension<Errand>>,
@@ -281,7 +285,7 @@ pub async fn fork(
 
 pub async fn rollback(
     State(node): State<Node>,
-    Name(id): Name,
+    SandboxId(id): SandboxId,
     Extension(phases): Extension<Phases>,
     gateway: Shared,
     Body(request): Body<wire::Rollback>,
@@ -291,7 +295,7 @@ pub async fn rollback(
 
 pub async fn restore(
     State(node): State<Node>,
-    Name(id): Name,
+    SandboxId(id): SandboxId,
     Extension(phases): Extension<Phases>,
     gateway: Shared,
     Body(request): Body<wire::Connect>,

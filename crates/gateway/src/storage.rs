@@ -13,7 +13,7 @@ use uuid::Uuid;
 
 use crate::{
     error::{Error, Result},
-    extract::{Body, Name, Query},
+    extract::{Body, Path, Query, SandboxId},
     openapi::api,
 };
 
@@ -35,7 +35,7 @@ pub async fn of(catalog: &Catalog, snapshot: Uuid) -> Result<Storage> {
 
 async fn of_sandbox(
     State(node): State<Node>,
-    Name(id): Name,
+    SandboxId(id): SandboxId,
     Query(query): Query<StorageQuery>,
 ) -> Result<Json<StorageStatus>> {
     let paused_as = async || match node.catalog().sandbox(&id).await?.map(|record| record.state) {
@@ -50,7 +50,7 @@ async fn of_sandbox(
 
 async fn of_template(
     State(node): State<Node>,
-    Name(name): Name,
+    Path(name): Path<String>,
     Query(query): Query<StorageQuery>,
 ) -> Result<Json<StorageStatus>> {
     let named = async || {
@@ -71,7 +71,7 @@ async fn wait<F: Future<Output = Result<Uuid>>>(
     Ok(Json(if find().await? == snapshot { status } else { StorageStatus { storage: Storage::Local, error: None } }))
 }
 
-async fn push(State(node): State<Node>, Name(name): Name, Body(request): Body<Push>) -> Result<Json<Pushed>> {
+async fn push(State(node): State<Node>, Path(name): Path<String>, Body(request): Body<Push>) -> Result<Json<Pushed>> {
     Ok(Json(Pushed { image_ref: node.push(&name, request).await? }))
 }
 

@@ -13,7 +13,7 @@ use tokio::{io::AsyncWriteExt, sync::mpsc};
 
 use crate::{
     error::{Error, Result},
-    extract::{Body, Name, Query, paging},
+    extract::{Body, Path, Query, SandboxId, paging},
     reply::{Created, Events, Page},
 };
 
@@ -69,14 +69,14 @@ pub async fn list(State(catalog): State<Catalog>, Query(query): Query<TemplateQu
     Ok(Page(found.items.into_iter().map(describe).collect(), found.next))
 }
 
-pub async fn delete(State(node): State<Node>, Name(name): Name) -> Result<NoContent> {
+pub async fn delete(State(node): State<Node>, Path(name): Path<String>) -> Result<NoContent> {
     node.delete_template(&name).await?;
     Ok(NoContent)
 }
 
 pub async fn create_snapshot(
     State(node): State<Node>,
-    Name(id): Name,
+    SandboxId(id): SandboxId,
     Extension(phases): Extension<Phases>,
     Body(request): Body<wire::NewSnapshot>,
 ) -> Result<Created<wire::Snapshot>> {

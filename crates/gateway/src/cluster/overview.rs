@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
-    extract::{Name, Query},
+    extract::{Path, Query},
     metrics,
     observation::{LatestMetrics, Several},
     openapi::api,
@@ -98,7 +98,7 @@ fn find<'a>(view: &'a View, name: &str) -> Result<&'a Member> {
 }
 
 /// `POST` has a node drained, and `DELETE` lets it take work again.
-async fn drain(State(cluster): Shared, method: Method, Name(name): Name) -> Result<Json<NodeInfo>> {
+async fn drain(State(cluster): Shared, method: Method, Path(name): Path<String>) -> Result<Json<NodeInfo>> {
     let (view, is_draining) = (cluster.look().await?, method == Method::POST);
     let member = find(&view, &name)?;
     let can_take_over =
