@@ -4,10 +4,7 @@ use std::{
     io::{BufRead, BufReader, Write},
     os::{
         fd::OwnedFd,
-        unix::{
-            fs::FileExt,
-            net::{SocketAddr, UnixListener, UnixStream},
-        },
+        unix::{fs::FileExt, net::UnixStream},
     },
     path::PathBuf,
     process::{Child, Command},
@@ -29,13 +26,12 @@ pub struct Peer {
 
 impl Peer {
     pub fn start(sample: &Sample) -> Result<Self> {
-        // Abstract, so that it is gone with the benchmark's network namespace.
-        let address = <SocketAddr as std::os::linux::net::SocketAddrExt>::from_abstract_name("monitor")?;
-        let listener = UnixListener::bind_addr(&address)?;
-        let monitor = BufReader::new(UnixStream::connect_addr(&address)?);
+        // Already connected: it can lose a connection that it accepts while its monitor moves to another thread.
+        let (ours, theirs) = UnixStream::pair()?;
+        let monitor = BufReader::new(ours);
         let process = Command::new("qemu-storage-daemon")
-            .args(["--chardev", "socket,id=monitor,fd=0,server=on,wait=off", "--monitor", "chardev=monitor"])
-            .stdin(OwnedFd::from(listener))
+            .args(["--chardev", "socket,id=monitor,fd=0", "--monitor", "chardev=monitor"])
+            .stdin(OwnedFd::from(theirs))
             .spawn()
             .context("cannot run qemu-storage-daemon; install the package qemu-system-common")?;
         let mut peer = Self { path: sample.path("qcow2-export"), version: String::new(), process, monitor };
