@@ -19,7 +19,7 @@ use crate::{Error, digest};
 
 const MAX_MEMBERS: usize = 10_000;
 const MAX_LINKS: usize = 8;
-const PIECE_SIZE: u64 = 1 << 20;
+const PIECE_SIZE: u64 = 128 << 10;
 
 pub struct Archive {
     file: Arc<File>,

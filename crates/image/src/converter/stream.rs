@@ -10,7 +10,7 @@ use crate::tarball::Compression;
 use crate::{DISK_SIZE, digest};
 
 const PIECE_SIZE: usize = 256 << 10;
-const QUEUE_LENGTH: usize = 16;
+const QUEUE_LENGTH: usize = 4;
 
 /// An empty piece marks the end, so that a thread's death cannot pass for it.
 type Piece = io::Result<Vec<u8>>;
