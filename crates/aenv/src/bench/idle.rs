@@ -18,6 +18,8 @@ use super::{
 const MIB: f64 = (1 << 20) as f64;
 /// For a guest to finish waking, and for the kernel's counts to catch up.
 const QUIET: Duration = Duration::from_secs(3);
+/// A guest grows once more about five seconds after it wakes. Those of both sides must be past that.
+const GROWN: Duration = Duration::from_secs(10);
 const HOLD: &str = "head -c 64M /dev/urandom >/dev/shm/held";
 
 pub async fn idle(bed: &Testbed) -> Result<Report> {
@@ -32,18 +34,18 @@ pub async fn idle(bed: &Testbed) -> Result<Report> {
         sleep(QUIET).await;
         let before = enclosure.unevictable_mib()?;
         let (guest, _) = bare.start().await?;
-        sleep(QUIET).await;
+        sleep(GROWN).await;
         theirs.push(enclosure.unevictable_mib()? - before);
         guest.end().await;
     }
     // The first pays for what all share.
     let mut sandboxes = vec![bed.start(TEMPLATE).await?.0];
-    sleep(QUIET).await;
+    sleep(GROWN).await;
     let before = enclosure.unevictable_mib()?;
     for _ in 0..count {
         sandboxes.push(bed.start(TEMPLATE).await?.0);
     }
-    sleep(QUIET).await;
+    sleep(GROWN).await;
     let (ours, theirs) = ((enclosure.unevictable_mib()? - before) / count as f64, Spread::of(theirs).p50);
     report.at_most("memory beyond the bare hypervisor's", "MiB", ours - theirs, 2.0);
     report.figure("unevictable memory of one, with the kernel's", ours, "MiB");
