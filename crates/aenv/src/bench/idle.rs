@@ -18,7 +18,7 @@ use super::{
 const MIB: f64 = (1 << 20) as f64;
 /// For a guest to finish waking, and for the kernel's counts to catch up.
 const QUIET: Duration = Duration::from_secs(3);
-/// A guest grows once more about five seconds after it wakes. Those of both sides must be past that.
+/// A guest may grow once more about five seconds after it wakes. Those of both sides must be past that.
 const GROWN: Duration = Duration::from_secs(10);
 const HOLD: &str = "head -c 64M /dev/urandom >/dev/shm/held";
 
