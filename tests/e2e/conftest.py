@@ -9,20 +9,23 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import LONG, PATIENCE, guest, images, isolation, outside  # noqa: E402
+from harness import LONG, PATIENCE, SEED, guest, images, isolation, outside, parts  # noqa: E402
+from harness.logs import journal  # noqa: E402
 from harness.server import Server  # noqa: E402
 
-# For each open server, how much of its log was written before the current test.
-LOGS = pytest.StashKey[dict]()
+REPLAY = f"AENV_TEST_SEED={SEED} makes the same random choices again"
 
 
 def pytest_configure(config):
-    config.stash[LOGS] = {}
     if config.option.collectonly or config.option.help:
         return
     if objection := isolation.objection():
         raise pytest.UsageError(f"{objection}; run the suite with scripts/test")
     isolation.enter()
+
+
+def pytest_report_header():
+    return REPLAY
 
 
 def pytest_collection_modifyitems(items):
@@ -33,38 +36,65 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.timeout(4 * PATIENCE))
 
 
+def pytest_runtestloop(session):
+    """Leaves the run to pytest, unless it is one of several parts."""
+    claims = os.environ.get("AENV_TEST_CLAIMS")
+    if not claims or session.testsfailed or session.config.option.collectonly:
+        return None
+    parts.run(session, Path(claims))
+    return True
+
+
+def check_logs():
+    if found := journal.take_unexpected():
+        advice = "A server logged a panic, or an error that the test does not declare with `expects_errors`:"
+        pytest.fail("\n".join([advice, *found[:20]]), pytrace=False)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    journal.begin(pattern for marker in item.iter_markers("expects_errors") for pattern in marker.args)
+
+
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item, call):
+def pytest_runtest_call():
+    yield
+    check_logs()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown():
+    yield
+    check_logs()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
     report = yield
-    logs = item.config.stash[LOGS]
-    for server, start in logs.items():
-        if report.failed:
-            text = server.log.read_bytes()[start:][-20_000:].decode(errors="replace")
-            report.sections.append((f"log of the server at {server.url}", text))
-        if call.when == "teardown":
-            logs[server] = server.log.stat().st_size
+    if report.failed:
+        journal.read_all()
+        report.sections += [(name, text[-20_000:]) for name, text in journal.texts.items()]
+        report.sections.append(("seed", REPLAY))
     return report
 
 
 @contextlib.contextmanager
-def opened(config, server):
-    config.stash[LOGS][server] = 0
+def opened(server):
+    journal.servers.append(server)
     try:
         yield server
     finally:
-        # The log goes with the home. Printed, it is shown if closing fails.
-        start = config.stash[LOGS].pop(server)
-        with server.log.open(errors="replace") as log:
-            try:
-                server.close()
-            finally:
-                print(log.read()[start:][-20_000:])
+        try:
+            server.close()
+        finally:
+            journal.read(server)
+            journal.servers.remove(server)
 
 
 @pytest.fixture(scope="session")
-def supervise(pytestconfig):
-    """Gives a context that closes a server, and has its log shown with failures."""
-    return lambda server: opened(pytestconfig, server)
+def supervise():
+    """Gives a context that closes a server, and has its logs checked, and shown with failures."""
+    return opened
 
 
 @pytest.fixture(scope="session")
@@ -91,8 +121,8 @@ def registry(workspace):
 
 
 @pytest.fixture(scope="session")
-def shared_server(pytestconfig, pristine):
-    with opened(pytestconfig, Server()) as server:
+def shared_server(pristine):
+    with opened(Server()) as server:
         server.start()
         os.environ.update(E2B_API_URL=server.url, E2B_SANDBOX_URL=server.url, E2B_API_KEY=server.key)
         yield server
@@ -126,7 +156,7 @@ def sandbox(server):
 
 
 @pytest.fixture
-def new_server(pytestconfig, pristine):
+def new_server(pristine):
     """Another server with an empty home, not yet started."""
-    with opened(pytestconfig, Server()) as server:
+    with opened(Server()) as server:
         yield server

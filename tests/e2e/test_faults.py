@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import random
 import signal
 import socket
 import time
@@ -12,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from e2b import Sandbox
 
-from harness import PATIENCE, SLOWNESS, catalog, host, wait_for
+from harness import PATIENCE, SLOWNESS, catalog, host, seeded, wait_for
 from harness.guest import ask_witness, background, create, run, start_witness
 
 
@@ -98,6 +97,7 @@ def test_a_failed_resume_or_rollback_changes_nothing(server, sandbox):
     assert ask_witness(sandbox.connect()) == (secret, 3)
 
 
+@pytest.mark.expects_errors("injected fault")
 def test_children_that_fail_leave_nothing(server, sandbox):
     with catalog.failing(server, "sandboxes", "(SELECT COUNT(*) FROM sandboxes WHERE state = 'running') >= 3"):
         results = server.api("POST", f"/sandboxes/{sandbox.sandbox_id}/fork", 201, json={"count": 4}).json()
@@ -107,6 +107,7 @@ def test_children_that_fail_leave_nothing(server, sandbox):
     assert server.machines_in_use() == 3
 
 
+@pytest.mark.expects_errors("signal 9")
 def test_a_child_that_dies_as_it_wakes_is_listed_by_the_time_of_its_end(server, sandbox):
     # With its agent frozen, a child cannot finish waking. The agent's answer to the upload may be frozen with it.
     freeze = """until [ -e /tmp/go ]; do sleep 0.1; done; cd /sys/fs/cgroup; mkdir ice
@@ -157,7 +158,7 @@ def test_concurrent_requests_take_turns(server, sandbox):
 
     assert sorted(together(["pause"] * 4)) == [204, 409, 409, 409]
     assert sorted(together(["connect"] * 4)) == [200, 200, 200, 201]
-    dice = random.Random(1)
+    dice = seeded("concurrent requests")
     for _ in range(3):
         assert set(together(dice.sample(["pause", "connect", "snapshots", "timeout", "rollback"] * 2, 6))) <= {
             200,
@@ -196,7 +197,7 @@ def test_a_client_that_hangs_up_leaves_whole_sandboxes(server, sandbox):
 @pytest.mark.timeout(20 * PATIENCE)
 @pytest.mark.long
 def test_killing_the_server_during_a_request_loses_nothing(server):
-    sandbox, dice = create(), random.Random(2)
+    sandbox, dice = create(), seeded("kills during requests")
     secret, rounds = start_witness(sandbox), 60
     for number, action in zip(range(rounds), ["pause", "snapshots", "connect"] * rounds, strict=False):
         run(sandbox, f"head -c 2M /dev/urandom | tee /dev/shm/noise >{number}; md5sum {number} >>sums; sync")
@@ -213,6 +214,7 @@ def test_killing_the_server_during_a_request_loses_nothing(server):
     run(sandbox, "echo 3 | sudo tee /proc/sys/vm/drop_caches; md5sum --quiet -c sums")
 
 
+@pytest.mark.expects_errors("the worker ended with signal: 9")
 def test_the_block_server_is_replaced_without_an_error_in_the_guest(server, sandbox):
     if tuple(map(int, os.uname().release.split(".")[:2])) < (6, 9):
         pytest.skip("the kernel cannot resend FUSE requests before Linux 6.9")

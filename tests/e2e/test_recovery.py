@@ -122,7 +122,7 @@ def tmpfs(directory, size):
         host("umount", "--lazy", directory)
 
 
-@pytest.mark.host_only
+@pytest.mark.expects_errors("the worker ended with signal: 9")
 @pytest.mark.timeout(60 * PATIENCE)
 def test_a_crash_at_any_step_loses_nothing_that_was_acknowledged(server):
     # The short run takes one step of each operation, a different one of its first few for each.
@@ -138,7 +138,7 @@ def test_a_crash_at_any_step_loses_nothing_that_was_acknowledged(server):
         assert marks.add(server, trials.id) == trials.marks
 
 
-@pytest.mark.host_only
+@pytest.mark.expects_errors("the worker ended with signal: 9")
 @pytest.mark.timeout(20 * PATIENCE)
 @pytest.mark.long
 def test_a_crash_while_the_cache_evicts_gives_no_wrong_byte(server):

@@ -64,6 +64,7 @@ def test_stop_pauses_and_leaves_nothing(server, sandbox, pristine, server_is):
     assert ask_witness(sandbox.connect()) == (secret, 2)
 
 
+@pytest.mark.expects_errors("damaged|corrupt|truncated|layer")
 def test_a_damaged_layer_fails_only_its_sandbox(server, sandbox):
     server.settle()
     before = server.blobs()

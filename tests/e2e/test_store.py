@@ -1,7 +1,6 @@
 """Sandboxes whose data is in a real S3 server, behind a small cache."""
 
 import json
-import random
 import shutil
 import subprocess
 import threading
@@ -9,7 +8,7 @@ import threading
 import pytest
 from e2b import Sandbox
 
-from harness import MIB, PATIENCE, catalog, host, images, s3, wait_for
+from harness import MIB, PATIENCE, catalog, host, images, s3, seeded, wait_for
 from harness.guest import ask_witness, run, start_witness
 from harness.server import assert_refused, binary
 
@@ -46,7 +45,7 @@ def stored_bytes(server):
 @pytest.mark.host_only
 @pytest.mark.timeout(10 * PATIENCE)
 def test_a_new_server_carries_on_from_the_store_alone(new_server, registry, bucket):
-    server, dice = new_server, random.Random(1)
+    server, dice = new_server, seeded("damaged replies")
     with s3.Proxy(bucket) as proxy:
         server.start(env=proxy.environment)
         server.cli("pull", registry.image("debian"), "--name", "base", "--memory", "256")
@@ -120,7 +119,7 @@ def test_a_new_server_carries_on_from_the_store_alone(new_server, registry, buck
 @pytest.mark.long
 @pytest.mark.timeout(20 * PATIENCE)
 def test_sandboxes_run_over_a_hundred_times_the_cache(new_server, registry, bucket):
-    server, dice = new_server, random.Random(2)
+    server, dice = new_server, seeded("heavy images")
     bound = 32 * MIB
     server.start("--cache-size", str(bound), "--pool-size", "0", env=bucket.environment)
     contents = {}

@@ -1,6 +1,7 @@
 """The real parts that the tests run against, and the means to drive them."""
 
 import os
+import random
 import socket
 import subprocess
 import time
@@ -12,6 +13,13 @@ PATIENCE = max(180, 60 * SLOWNESS)
 MOST_CPUS = 2 if SLOWNESS == 1 else 1
 MIB = 1 << 20
 LONG = os.environ.get("AENV_TEST_LONG") == "1"
+# scripts/test sets it to the commit, so that each commit tries other cases.
+SEED = os.environ.get("AENV_TEST_SEED", "0")
+
+
+def seeded(purpose):
+    """A source of random choices that depends only on the run's seed and on `purpose`."""
+    return random.Random(f"{SEED} {purpose}")
 
 
 def wait_for(condition, what, patience=PATIENCE):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import httpx
 
-from . import PATIENCE, catalog, free_port, wait_for
+from . import PATIENCE, catalog, free_port, logs, wait_for
 
 
 def binary():
@@ -39,6 +39,7 @@ class Server:
         (self.home / "guest").symlink_to(os.path.abspath(os.environ["AENV_TEST_GUEST"]))
         self.log = self.directory / "server.log"
         self.log.touch()
+        self._tails = {"server": logs.Tail(), "block server": logs.Tail()}
         self.port = free_port()
         self.role, self.address, self.url = "serve", address, f"http://{address}:{self.port}"
         self.process = None
@@ -55,6 +56,15 @@ class Server:
     def is_running(self):
         return self.process is not None and self.process.poll() is None
 
+    def _follow_logs(self):
+        self._tails["server"].follow(self.log)
+        self._tails["block server"].follow(self.home / "run/block/log")
+
+    def new_logs(self):
+        """What its processes have logged since the last call, by the title of each log."""
+        self._follow_logs()
+        return {f"log of the {name} at {self.url}": tail.take() for name, tail in self._tails.items()}
+
     def serve_command(self):
         serve = [binary(), self.role, "--home", self.home, "--listen", f"{self.address}:{self.port}"]
         return [shutil.which("prlimit"), f"--locks={self._mark}", *serve]
@@ -66,6 +76,7 @@ class Server:
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=os.environ | (env or {})
             )
         wait_for(self._is_ready, "the server to be ready")
+        self._follow_logs()
         return self
 
     def _is_ready(self):
@@ -89,6 +100,7 @@ class Server:
 
     def stop(self, *launcher):
         """Runs `aenv stop`, which pauses the sandboxes and ends everything."""
+        self._follow_logs()
         command = [*launcher, binary(), "stop", "--home", self.home]
         with self.log.open("ab") as log, subprocess.Popen(command, stdout=log, stderr=log) as stopping:
             try:
@@ -121,6 +133,9 @@ class Server:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             self._http.close()
+            self._follow_logs()
+            for tail in self._tails.values():
+                tail.close()
             subprocess.run(["rm", "-rf", "--one-file-system", self.directory], check=False)
 
     def processes(self):
@@ -193,9 +208,14 @@ class Server:
         return self._http.stream(method, path, **options)
 
     def api(self, method, path, expect=None, headers=None, **options):
-        """A request with the API key, whose status must be `expect` if that is given."""
+        """A request with the API key, whose status must be `expect` if that is given.
+
+        The server logs each 500 as an error, so to expect one is to declare that error.
+        """
         response = self.request(method, path, headers={"X-API-Key": self.key, **(headers or {})}, **options)
         assert expect in (None, response.status_code), f"{method} {path}: {response.status_code} {response.text}"
+        if expect == 500:
+            logs.journal.expected.append(re.escape(response.json()["message"].splitlines()[0]))
         return response
 
     def agent(self, sandbox_id, token, method, path, headers=None, **options):

@@ -14,6 +14,7 @@ use crate::support::{compressed, open, open_file, read_stack};
 fn samples() -> Option<(PathBuf, Value)> {
     let directory = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/overlaybd/samples");
     let Ok(expected) = fs::read(directory.join("expected.json")) else {
+        assert!(std::env::var("CI").as_deref() != Ok("true"), "CI needs the samples in {}", directory.display());
         eprintln!("skipped: there are no samples in {}", directory.display());
         return None;
     };
