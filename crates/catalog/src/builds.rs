@@ -13,6 +13,8 @@ use crate::{
 
 const SELECT_BUILDS: &str = "SELECT b.*, s.manifest, t.name FROM builds b JOIN snapshots s ON s.id = b.snapshot_id
     LEFT JOIN templates t ON t.id = b.template_id";
+const OF_TEMPLATE: &str = "template_id = COALESCE(
+    (SELECT id FROM templates WHERE id = $1), (SELECT id FROM templates WHERE name = $1))";
 
 /// What a user's text names.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -94,6 +96,9 @@ impl Catalog {
             let template_id = template.as_ref().map(|(id, _)| id.as_str());
             change.put_build(snapshot, template_id, sandbox_id, created_at).await?;
             if let Some((template_id, (_, tag))) = template_id.zip(name) {
+                if sandbox_id.is_some() {
+                    change.set_aside(template_id, tag).await?;
+                }
                 change.set_tag(template_id, tag, snapshot.id).await?;
                 change.delete_untagged(template_id).await?;
             }
@@ -110,8 +115,6 @@ impl Catalog {
 
     /// Deletes one build or, given a template without a tag, all of its builds. Unfinished ones count.
     pub async fn delete_builds(&self, reference: Reference<'_>) -> Result<Released> {
-        const OF_TEMPLATE: &str = "template_id = COALESCE(
-            (SELECT id FROM templates WHERE id = $1), (SELECT id FROM templates WHERE name = $1))";
         let (builds, jobs, value) = match reference {
             Reference::Template(name, None) => (OF_TEMPLATE, OF_TEMPLATE, name.to_owned()),
             Reference::Build(id) => ("snapshot_id = $1", "id = $1", id.to_string()),
@@ -121,10 +124,32 @@ impl Catalog {
             },
         };
         let ((), released) = transact!(self, |change| {
-            change.delete_builds(builds, (&value).into()).await?;
+            change.delete_and_return_tags(builds, &value).await?;
             change.delete_jobs(jobs, (&value).into()).await?
         })?;
         Ok(released)
+    }
+
+    /// Like [`Self::delete_builds`], but deletes only the builds that were taken of sandboxes.
+    pub async fn delete_snapshots(&self, reference: Reference<'_>) -> Result<Released> {
+        let (named, value) = match reference {
+            Reference::Template(name, None) => (OF_TEMPLATE, name.to_owned()),
+            Reference::Build(id) => ("snapshot_id = $1", id.to_string()),
+            Reference::Template(_, Some(_)) => match self.build(reference).await? {
+                Some(build) => ("snapshot_id = $1", build.snapshot.id.to_string()),
+                None => return Ok(Released::default()),
+            },
+        };
+        let condition = format!("{named} AND sandbox_id IS NOT NULL");
+        let ((), released) = transact!(self, |change| { change.delete_and_return_tags(&condition, &value).await? })?;
+        Ok(released)
+    }
+
+    /// Whether a name is a template's in its own right, and not only that of snapshots. Unfinished builds count.
+    pub async fn has_own_builds(&self, template_id: &str) -> Result<bool> {
+        let query = "SELECT 1 FROM builds WHERE template_id = $1 AND sandbox_id IS NULL
+            UNION ALL SELECT 1 FROM jobs WHERE template_id = $1 LIMIT 1";
+        self.finds(sql!(query, template_id)).await
     }
 
     /// A template's builds that were pulled, or taken of sandboxes.
@@ -231,8 +256,23 @@ impl Change<'_> {
         self.delete_builds(untagged, template_id.into()).await
     }
 
+    /// Like [`Self::delete_builds`], but a tag that a snapshot took from a template's own build goes back to that build.
+    async fn delete_and_return_tags(&mut self, condition: &str, value: &str) -> Result<()> {
+        let held = format!(
+            "SELECT template_id, tag FROM tags WHERE snapshot_id IN
+             (SELECT snapshot_id FROM builds WHERE {condition} AND sandbox_id IS NOT NULL)"
+        );
+        let held: Vec<(String, String)> =
+            self.all(sql!(held, value), |row| Ok((row.try_get("template_id")?, row.try_get("tag")?))).await?;
+        self.delete_builds(condition, value.into()).await?;
+        for (template_id, tag) in held {
+            self.give_back(&template_id, &tag).await?;
+        }
+        Ok(())
+    }
+
     /// Deletes the builds that meet a condition on `value`, then what only they kept.
-    pub(crate) async fn delete_builds(&mut self, condition: &'static str, value: Value) -> Result<()> {
+    pub(crate) async fn delete_builds(&mut self, condition: &str, value: Value) -> Result<()> {
         let delete = format!("DELETE FROM builds WHERE {condition} RETURNING snapshot_id AS id, template_id");
         for id in self.delete_from_templates(sql!(delete, value)).await? {
             self.touch(id).await?;

@@ -39,7 +39,7 @@ pub use crate::{
     sandboxes::SandboxFilter,
     snapshots::Snapshot,
     stored::{Entry, Unstored},
-    tags::TemplateName,
+    tags::{TemplateName, displaced_tag},
 };
 
 #[derive(Debug, thiserror::Error)]

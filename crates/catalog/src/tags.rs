@@ -11,6 +11,11 @@ use crate::{
     query::{first, parsed, time},
 };
 
+/// The tag that a template's own build gets when a snapshot takes `tag` from it.
+pub fn displaced_tag(tag: &str) -> String {
+    format!("{tag}.before-snapshot")
+}
+
 /// A template, which may have no finished build yet.
 pub struct TemplateName {
     pub id: String,
@@ -84,6 +89,23 @@ impl Change<'_> {
         // In PostgreSQL a conflict with a transaction that came in between then has this one run again.
         self.run(sql!("INSERT INTO tags VALUES ($1, $2, $3) ON CONFLICT DO NOTHING", template_id, tag, build)).await?;
         self.touch(build).await
+    }
+
+    /// Keeps the template's own build that has `tag`, which a snapshot is about to take. Untagged, it would be deleted.
+    pub(crate) async fn set_aside(&mut self, template_id: &str, tag: &str) -> Result<()> {
+        let own = "SELECT b.snapshot_id FROM tags JOIN builds b ON b.snapshot_id = tags.snapshot_id
+            WHERE tags.template_id = $1 AND tag = $2 AND b.sandbox_id IS NULL";
+        let Some(build) = self.one(sql!(own, template_id, tag), first).await? else { return Ok(()) };
+        self.set_tag(template_id, &displaced_tag(tag), build).await
+    }
+
+    /// Undoes [`Self::set_aside`].
+    pub(crate) async fn give_back(&mut self, template_id: &str, tag: &str) -> Result<()> {
+        let displaced = displaced_tag(tag);
+        let holder = sql!("SELECT snapshot_id FROM tags WHERE template_id = $1 AND tag = $2", template_id, &displaced);
+        let Some(build) = self.one(holder, first).await? else { return Ok(()) };
+        self.set_tag(template_id, tag, build).await?;
+        self.delete_tag(template_id, &displaced).await
     }
 
     async fn delete_tag(&mut self, template_id: &str, tag: &str) -> Result<()> {

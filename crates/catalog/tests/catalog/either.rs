@@ -36,6 +36,7 @@ on_both! {
     a_cached_step_is_replaced_and_expires,
     a_failed_sandbox_keeps_its_snapshot_until_it_is_forgotten,
     the_last_key_is_never_revoked,
+    deleting_snapshots_spares_the_template_whose_name_they_share,
 }
 
 async fn the_first_format_of_an_entry_imports_whole(database: &Empty) {
@@ -189,4 +190,48 @@ async fn the_last_key_is_never_revoked(database: &Empty) {
     let (first, second) = tokio::join!(catalog.revoke_key("a"), catalog.revoke_key("b"));
     assert_ne!(first.unwrap(), second.unwrap());
     assert_eq!(catalog.keys().await.unwrap().len(), 1);
+}
+
+async fn deleting_snapshots_spares_the_template_whose_name_they_share(database: &Empty) {
+    let catalog = database.open("local").await;
+    let (original, entry) = fixture();
+    catalog.import(&original, &entry).await.unwrap();
+    let sandbox = catalog.sandbox(&entry.paused[0].id).await.unwrap().unwrap();
+    let put = async |name, tag, sandbox| {
+        let snapshot = Snapshot { id: Uuid::new_v4(), ..original.clone() };
+        catalog.put_build(&snapshot, Some((name, tag)), sandbox).await.unwrap().0
+    };
+    let named = async |name: &str| catalog.build(Reference::parse(name)).await.unwrap().map(|build| build.snapshot.id);
+    let delete = async |name: &str| {
+        let mut deleted = catalog.delete_snapshots(Reference::parse(name)).await.unwrap().builds;
+        deleted.sort();
+        deleted
+    };
+
+    let pulled = put("shared", "default", None).await.snapshot.id;
+    for name in ["shared", "shared:default", &pulled.to_string()] {
+        assert!(delete(name).await.is_empty(), "{name}");
+    }
+    let mut taken = Vec::new();
+    for tag in ["other", "default", "default"] {
+        let build = put("shared", tag, Some(&sandbox)).await;
+        assert!(catalog.has_own_builds(&build.template.unwrap().0).await.unwrap());
+        taken.push(build.snapshot.id);
+    }
+    assert_eq!(named("shared").await, Some(taken[2]));
+    assert_eq!(named("shared:default.before-snapshot").await, Some(pulled));
+    assert_eq!(delete("shared:other").await, [taken.remove(0)]);
+    taken.sort();
+    assert_eq!(delete("shared").await, taken);
+    assert_eq!(catalog.tags(pulled).await.unwrap(), ["default"]);
+
+    // The SDKs delete a snapshot by its ID, as they would a template.
+    let again = put("shared", "default", Some(&sandbox)).await.snapshot.id;
+    assert_eq!(catalog.delete_builds(Reference::Build(again)).await.unwrap().builds, [again]);
+    assert_eq!(named("shared").await, Some(pulled));
+
+    let alone = put("alone", "default", Some(&sandbox)).await;
+    assert!(!catalog.has_own_builds(&alone.template.unwrap().0).await.unwrap());
+    assert_eq!(delete("alone").await, [alone.snapshot.id]);
+    assert!(catalog.template_name("alone").await.unwrap().is_none());
 }
