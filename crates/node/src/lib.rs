@@ -165,6 +165,23 @@ impl Node {
         self.services.jobs.spawn(delete).await?
     }
 
+    /// Deletes the snapshots that have a name, or the one with an ID. A template of the same name keeps its own builds.
+    pub async fn delete_snapshot(&self, name: &str) -> Result<()> {
+        let services = self.services.clone();
+        let name = name.to_owned();
+        let delete = async move {
+            let released = services.catalog.delete_snapshots(Reference::parse(&name)).await?;
+            let found = !released.builds.is_empty();
+            services.release(released);
+            if found {
+                return Ok(());
+            }
+            let advice = "see `aenv snapshot list`, or use `aenv template delete` for a template";
+            Err(Error::new(ErrorKind::NotFound, format!("snapshot '{name}' was not found; {advice}")))
+        };
+        self.services.jobs.spawn(delete).await?
+    }
+
     pub async fn create(&self, request: Create, phases: Phases) -> Result<Record> {
         let _accepted = self.accepted.token();
         names::check_environment(&request.env)?;
