@@ -10,7 +10,10 @@ use std::{
 use anyhow::Result;
 use clap::Args;
 
-use crate::process::{init_logging, own_program, return_freed_memory};
+use crate::{
+    logging::{self, LogFilter, LogFormat},
+    process::{own_program, return_freed_memory},
+};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -23,7 +26,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { run, local, worker, takeover }: Arguments) -> Result<ExitCode> {
-    init_logging(Default::default());
+    logging::init(LogFormat::Text, &LogFilter::default());
     return_freed_memory();
     let paths = aenv_block::Paths { run, local };
     if worker {

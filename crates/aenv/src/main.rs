@@ -16,6 +16,8 @@ mod host_commands;
 #[cfg(feature = "server")]
 mod layer;
 #[cfg(feature = "server")]
+mod logging;
+#[cfg(feature = "server")]
 mod migrate;
 mod output;
 #[cfg(feature = "server")]

@@ -1,29 +1,15 @@
 //! Setting up this process for a role that runs for long.
 
-use std::{io, os::unix::net::UnixDatagram, path::PathBuf};
+use std::{os::unix::net::UnixDatagram, path::PathBuf};
 
 use anyhow::Result;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::settings::LogFormat;
-
 /// This very binary, even after an upgrade has replaced its file.
 pub fn own_program() -> PathBuf {
     PathBuf::from("/proc/self/exe")
-}
-
-pub fn init_logging(format: LogFormat) {
-    use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
-    let ours = Targets::new().with_target("aenv", tracing::Level::INFO).with_default(tracing::Level::ERROR);
-    // A log that nobody reads any more must not end the process.
-    let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(io::stderr).log_internal_errors(false);
-    let log = tracing_subscriber::registry().with(ours);
-    match format {
-        LogFormat::Text => log.with(lines).init(),
-        LogFormat::Json => log.with(lines.json().flatten_event(true).with_span_list(false)).init(),
-    }
 }
 
 /// Left alone, glibc keeps what a burst of uploads has freed, and a server never gets small again.

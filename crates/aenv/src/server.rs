@@ -14,8 +14,8 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    host,
-    process::{init_logging, own_program, return_freed_memory, runtime, stop_on_signal, tell_systemd_ready},
+    host, logging,
+    process::{own_program, return_freed_memory, runtime, stop_on_signal, tell_systemd_ready},
     settings::Settings,
     stop::pause_all,
 };
@@ -84,7 +84,7 @@ pub fn gateway(settings: Settings) -> Result<ExitCode> {
 
 /// `role` gets what a signal cancels.
 fn run(settings: &Settings, role: impl AsyncFnOnce(CancellationToken) -> Result<()>) -> Result<ExitCode> {
-    init_logging(settings.log_format);
+    logging::init(settings.log_format, &settings.log_filter);
     return_freed_memory();
     runtime()?.block_on(async { role(stop_on_signal()?).await })?;
     Ok(ExitCode::SUCCESS)

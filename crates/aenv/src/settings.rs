@@ -9,6 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use serde::Deserialize;
 
+use crate::logging::{LogFilter, LogFormat};
+
 /// The settings as given, before defaults apply.
 #[derive(Args, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -44,6 +46,9 @@ pub struct SettingsArgs {
     /// How the log on standard error is written [default: text]
     #[arg(long, env = "AENV_LOG_FORMAT")]
     log_format: Option<LogFormat>,
+    /// What is logged: error, warn, info, debug or trace, and any MODULE=LEVEL, as in warn,aenv_node=debug [default: info]
+    #[arg(long, env = "AENV_LOG_LEVEL", value_name = "FILTER")]
+    log_level: Option<String>,
     /// Where to send OpenTelemetry traces, over HTTP, such as http://collector:4318/v1/traces
     #[arg(long, env = "AENV_OTLP_ENDPOINT", value_name = "URL")]
     otlp_endpoint: Option<String>,
@@ -129,14 +134,6 @@ pub enum HypervisorChoice {
     Emulated,
 }
 
-#[derive(Debug, Clone, Copy, Default, ValueEnum, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum LogFormat {
-    #[default]
-    Text,
-    Json,
-}
-
 #[derive(Clone)]
 pub struct Settings {
     /// An absolute path.
@@ -150,6 +147,7 @@ pub struct Settings {
     pub allow_registries: Vec<String>,
     pub registry_mirror: Option<String>,
     pub log_format: LogFormat,
+    pub log_filter: LogFilter,
     pub otlp_endpoint: Option<String>,
     pub image_metadata_key: Option<String>,
     /// A URL, or an absolute path.
@@ -258,7 +256,9 @@ impl SettingsArgs {
         let otlp_endpoint = self.otlp_endpoint.or(file.otlp_endpoint);
         let is_url = |url: &String| url.starts_with("http://") || url.starts_with("https://");
         ensure!(otlp_endpoint.iter().all(is_url), "otlp_endpoint must be a URL like http://collector:4318/v1/traces");
+        let log_filter = self.log_level.or(file.log_level).unwrap_or_default().parse();
         Ok(Settings {
+            log_filter: log_filter.context("log_level needs correcting")?,
             registry_mirror,
             log_format: self.log_format.or(file.log_format).unwrap_or_default(),
             otlp_endpoint,
