@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Paths, pool::Pool, storage::Configuration, write_record};
+use crate::{Error, ErrorKind, Paths, pool::Pool, storage::Configuration, write_record};
 
 /// The most layers of one stack that are being opened at once.
 const PARALLEL_OPENS: usize = 64;
@@ -81,7 +81,8 @@ impl Blobs {
     }
 
     pub fn place(&self, blob: Uuid) -> Result<Option<Place>> {
-        let record = if_found(fs_err::read(self.locations.join(blob.to_string())))?;
+        let record =
+            if_found(std::fs::read(self.locations.join(blob.to_string()))).context("cannot read its location")?;
         Ok(record.map(|record| serde_json::from_slice(&record)).transpose()?)
     }
 
@@ -90,7 +91,8 @@ impl Blobs {
             return Ok(Found::Local(file));
         }
         let place = self.place(blob)?.or_else(|| forgotten.get(&blob).cloned());
-        place.map(Found::Remote).context("it is neither on this host nor known to be stored")
+        let missing = || Error::new(ErrorKind::Damaged, "it is neither on this host nor known to be stored");
+        Ok(Found::Remote(place.ok_or_else(missing)?))
     }
 
     /// Opens those of `layers` that need no network. `forgotten` has further places to look.
@@ -168,7 +170,8 @@ impl Sources {
             Source::Open(layer) => io::Result::Ok(layer.clone()),
             Source::Remote(id, place) => {
                 let layer = self.blobs.open_remote(place).and_then(|blob| Ok(Layer::open(blob)?));
-                Ok(self.blobs.share(*id, layer.map_err(|error| io::Error::other(format!("layer {id}: {error}")))?))
+                let layer = layer.map_err(|error| Error::of_io(&error).within(format_args!("layer {id}")))?;
+                Ok(self.blobs.share(*id, layer))
             }
         };
         let mut layers = Vec::with_capacity(self.layers.len());

@@ -5,10 +5,7 @@ use std::{
     io,
     ops::Range,
     path::{Path, PathBuf},
-    sync::{
-        Arc, LazyLock,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, LazyLock},
     time::{Duration, Instant},
 };
 
@@ -18,9 +15,11 @@ use parking_lot::{Mutex, RwLock};
 use uuid::Uuid;
 
 use crate::{
-    ExportId, Kind,
+    Error, ErrorKind, ExportId, Kind,
     blobs::Sources,
+    owners::{Owners, Requester},
     pool::{Job, Pool},
+    read_ahead::ReadAhead,
 };
 
 /// Unsynced bytes at which syncing starts in the background.
@@ -33,8 +32,10 @@ pub struct Export {
     pub kind: Kind,
     pub size: u64,
     pub sealing: Mutex<()>,
-    /// Set once its user is being ended, and has no use for the writes that wait.
-    pub is_abandoned: AtomicBool,
+    pub owners: Owners,
+    /// Whether the kernel is to cache only the pages of this memory that are touched.
+    pub refuses_read_ahead: bool,
+    pub read_ahead: ReadAhead,
     /// The writable layer's files, less their extensions.
     writable: PathBuf,
     pool: Arc<Pool>,
@@ -42,7 +43,6 @@ pub struct Export {
     contents: RwLock<Contents>,
     /// Held while the layers are opened. It keeps the last attempt's failure for those who waited for that attempt.
     opening: Mutex<Option<Incident>>,
-    failed_read: Mutex<Option<Incident>>,
     /// When a failure was last logged.
     logged: Mutex<Option<Instant>>,
     /// Why a write failed that a device's page cache had acknowledged already.
@@ -57,21 +57,13 @@ enum Contents {
     Unopened(Arc<Sources>),
     Layers(Arc<Stack>),
     Writable(Arc<Disk>),
+    /// This worker could not open what the last one served.
+    Lost(Error),
 }
 
 struct Incident {
     time: Instant,
-    reason: String,
-}
-
-impl Incident {
-    fn now(error: &io::Error) -> Option<Self> {
-        Some(Self { time: Instant::now(), reason: error.to_string() })
-    }
-
-    fn since(incident: &Option<Self>, time: Instant) -> Option<String> {
-        incident.as_ref().filter(|incident| incident.time >= time).map(|incident| incident.reason.clone())
-    }
+    cause: Error,
 }
 
 impl Export {
@@ -89,12 +81,13 @@ impl Export {
             kind,
             size,
             sealing: Mutex::default(),
-            is_abandoned: AtomicBool::new(false),
+            owners: Owners::default(),
+            refuses_read_ahead: false,
+            read_ahead: ReadAhead::default(),
             writable: directory.join(id.to_string()),
             pool,
             contents: RwLock::new(sources.map_or(Contents::Blank, |sources| Contents::Unopened(Arc::new(sources)))),
             opening: Mutex::default(),
-            failed_read: Mutex::default(),
             logged: Mutex::default(),
             lost_write: Mutex::default(),
             syncing: Mutex::default(),
@@ -103,6 +96,16 @@ impl Export {
 
     pub fn is_blank(&self) -> bool {
         matches!(*self.contents.read(), Contents::Blank)
+    }
+
+    pub fn is_lost(&self) -> bool {
+        matches!(*self.contents.read(), Contents::Lost(_))
+    }
+
+    /// Fails all requests from now on.
+    pub fn lose(&self, cause: Error) {
+        self.owners.doom(&cause);
+        *self.contents.write() = Contents::Lost(cause);
     }
 
     /// Puts `sources` under whatever has been written. Call [`prepare`](Self::prepare) next.
@@ -132,8 +135,8 @@ impl Export {
         let mut failure = self.opening.lock();
         loop {
             let Contents::Unopened(sources) = self.contents.read().clone() else { return Ok(()) };
-            if let Some(reason) = Incident::since(&failure, arrived) {
-                return Err(io::Error::other(reason));
+            if let Some(incident) = failure.as_ref().filter(|incident| incident.time >= arrived) {
+                return Err(incident.cause.clone().into());
             }
             let opened = sources.open().and_then(|layers| {
                 let mut contents = self.contents.write();
@@ -144,7 +147,8 @@ impl Export {
                     _ => Ok(()),
                 }
             });
-            opened.inspect_err(|error| *failure = Incident::now(error))?;
+            opened
+                .inspect_err(|error| *failure = Some(Incident { time: Instant::now(), cause: Error::of_io(error) }))?;
         }
     }
 
@@ -177,9 +181,9 @@ impl Export {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.defer(move |export| {
                 let mut buffer = vec![0; length];
                 let result = export.wait_until_open().and_then(|()| export.read_at(&mut buffer, offset));
-                done(export.note_read(result).map(|()| &buffer[..]));
+                done(export.log(result).map(|()| &buffer[..]));
             }),
-            result => done(self.note_read(result).map(|()| &buffer[..length])),
+            result => done(self.log(result).map(|()| &buffer[..length])),
         }
         BUFFER.set(buffer);
     }
@@ -190,6 +194,7 @@ impl Export {
             Contents::Layers(stack) => stack.read_at(buffer, offset),
             Contents::Writable(disk) => disk.read_at(buffer, offset),
             Contents::Unopened(_) => Err(io::ErrorKind::WouldBlock.into()),
+            Contents::Lost(cause) => Err(cause.into()),
             // The kernel would cache an answer, and show it to the guest in place of its memory.
             Contents::Blank if self.kind == Kind::Memory => Err(io::Error::other("read of blank memory")),
             // QEMU looks for a partition table when it starts.
@@ -200,13 +205,24 @@ impl Export {
         }
     }
 
-    /// Why a read last failed, if that was after `time`.
-    pub fn failure_since(&self, time: Instant) -> Option<String> {
-        Incident::since(&self.failed_read.lock(), time)
+    /// Calls `answer`, which tells of a failed read, once no guest can hear of it.
+    pub fn fail_read(&self, requester: Requester, error: &io::Error, answer: impl FnOnce() + Send + 'static) {
+        let cause = Error::of_io(error);
+        // A blank machine has no guest yet.
+        let requester = if self.is_blank() { Requester::Host } else { requester };
+        if requester == Requester::Host && self.kind != Kind::Memory {
+            self.owners.doom(&cause);
+        }
+        self.owners.fail(requester, &cause, Box::new(answer));
     }
 
-    fn note_read(&self, result: io::Result<()>) -> io::Result<()> {
-        self.log(result).inspect_err(|error| *self.failed_read.lock() = Incident::now(error))
+    /// Like [`fail_read`](Self::fail_read), for a write or a discard.
+    pub fn fail_write(&self, requester: Requester, error: &io::Error, answer: impl FnOnce() + Send + 'static) {
+        // Guests write only to disks. A sink's error goes to the node, as that of the save.
+        if self.kind != Kind::Disk {
+            return answer();
+        }
+        self.owners.fail(requester, &Error::of_io(error).within("a write failed"), Box::new(answer));
     }
 
     /// A guest can fail requests as fast as it likes, so this logs one in ten seconds.
@@ -224,7 +240,7 @@ impl Export {
     pub fn write(self: &Arc<Self>, data: &[u8], offset: u64, done: impl FnOnce(io::Result<()>) + Send + 'static) {
         let write = move |disk: &Arc<Disk>, data: &[u8]| disk.write_at(data, offset).map(|()| disk.unsynced_bytes());
         match without_waiting(|| self.with_disk(|disk| write(disk, data))) {
-            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::StorageFull) => {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock || is_disk_full(&error) => {
                 let data = data.to_vec();
                 self.defer_write(move |export| {
                     let edges = export.fetch_edges(offset..offset + data.len() as u64);
@@ -240,7 +256,7 @@ impl Export {
         let mut edges = [range.start, range.end].into_iter().filter(|edge| edge % SECTOR != 0);
         let mut sector = [0; SECTOR as usize];
         let mut fetch = || edges.try_for_each(|edge| self.read_at(&mut sector, edge / SECTOR * SECTOR));
-        self.note_read(self.wait_until_open().and_then(|()| fetch()))
+        self.wait_until_open().and_then(|()| fetch())
     }
 
     fn acknowledge(self: &Arc<Self>, unsynced: io::Result<u64>, done: impl FnOnce(io::Result<()>) + Send + 'static) {
@@ -292,7 +308,7 @@ impl Export {
         }
         let range = range.start.min(self.size)..range.end.min(self.size);
         match without_waiting(|| self.with_disk(|disk| disk.discard(range.clone()))) {
-            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::StorageFull) => {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock || is_disk_full(&error) => {
                 self.defer_write(move |export| {
                     let edges = export.fetch_edges(range.clone());
                     done(export.log(edges.and_then(|()| export.with_room(|disk| disk.discard(range.clone())))));
@@ -338,9 +354,9 @@ impl Export {
     /// Waits while the host's disk is full. A guest would take the error for damage to its own, and lose the data.
     fn with_room<T>(&self, action: impl Fn(&Arc<Disk>) -> io::Result<T>) -> io::Result<T> {
         loop {
-            let waits = self.kind == Kind::Disk && !self.is_abandoned.load(Ordering::Relaxed);
+            let waits = self.kind == Kind::Disk && !self.owners.are_abandoned();
             match self.log(self.with_disk(&action)) {
-                Err(error) if waits && error.kind() == io::ErrorKind::StorageFull => {}
+                Err(error) if waits && is_disk_full(&error) => {}
                 result => return result,
             }
             std::thread::sleep(Duration::from_millis(200));
@@ -353,7 +369,12 @@ impl Export {
             Contents::Unopened(_) if matches!(self.kind, Kind::Disk | Kind::Sink) => {
                 Err(io::ErrorKind::WouldBlock.into())
             }
+            Contents::Lost(cause) => Err(cause.clone().into()),
             _ => Err(io::Error::from_raw_os_error(libc::EROFS)),
         }
     }
+}
+
+fn is_disk_full(error: &io::Error) -> bool {
+    Error::of_io(error).kind() == ErrorKind::DiskFull
 }

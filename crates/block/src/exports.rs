@@ -2,8 +2,8 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    sync::{Arc, atomic::Ordering},
-    time::{Instant, SystemTime, UNIX_EPOCH},
+    sync::Arc,
+    time::{SystemTime, UNIX_EPOCH},
 };
 
 use anyhow::{Context, Result};
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
-    ExportId, Kind, Paths,
+    Error, ErrorKind, ExportId, Kind, Paths,
     blobs::{Blobs, Place, Sources},
     export::Export,
     pool::Pool,
@@ -28,7 +28,6 @@ pub struct Exports {
     /// Apart, so that page faults never queue behind disks.
     memory_pool: Arc<Pool>,
     disk_pool: Arc<Pool>,
-    started: Instant,
 }
 
 struct Records {
@@ -50,9 +49,35 @@ struct Record {
     /// Whether it was a file of a mount that has died, which its owners still have.
     #[serde(default)]
     is_lost: bool,
-    /// When owners joined a shared export, whose earlier failures are not theirs.
-    #[serde(skip)]
-    joined: HashMap<String, Instant>,
+    #[serde(default)]
+    refuses_read_ahead: bool,
+    /// The users that the owners' hypervisors run as. Only memory needs them, since nothing else is shared.
+    #[serde(default)]
+    users: BTreeMap<String, u32>,
+    #[serde(default)]
+    abandoned: BTreeSet<String>,
+}
+
+impl Record {
+    fn new(kind: Kind, size: u64, layers: Option<Vec<Uuid>>) -> Self {
+        Self {
+            kind,
+            size,
+            owners: BTreeSet::new(),
+            layers,
+            sealing: None,
+            forgotten: BTreeMap::new(),
+            is_lost: false,
+            refuses_read_ahead: false,
+            users: BTreeMap::new(),
+            abandoned: BTreeSet::new(),
+        }
+    }
+
+    /// Only memory gains by being one file, whose cached pages its owners then share.
+    fn can_be_shared(&self) -> bool {
+        self.kind == Kind::Memory && self.layers.is_some() && !self.refuses_read_ahead && !self.is_lost
+    }
 }
 
 impl Exports {
@@ -69,7 +94,6 @@ impl Exports {
             records: Mutex::new(Records { by_id: HashMap::new(), last_id }),
             memory_pool: Arc::default(),
             disk_pool: Arc::default(),
-            started: Instant::now(),
         };
         for entry in fs_err::read_dir(exports.paths.records())? {
             let entry = entry?;
@@ -92,9 +116,18 @@ impl Exports {
         let mut record: Record = serde_json::from_slice(record)?;
         let sealed = record.sealing.take().filter(|blob| self.blobs.local.path(*blob).exists());
         record.layers.iter_mut().for_each(|layers| layers.extend(sealed));
-        let sources = record.layers.as_ref().map(|layers| self.blobs.resolve(layers, &record.forgotten)).transpose()?;
-        let export = self.export(id, &record, sources);
-        export.prepare()?;
+        let export = self.export(id, &record, None);
+        if let Some(layers) = &record.layers {
+            let open = || {
+                export.attach(self.blobs.resolve(layers, &record.forgotten)?)?;
+                anyhow::Ok(export.prepare()?)
+            };
+            // Without an export, its owners' requests would fail at once, and the node would not hear of it.
+            if let Err(error) = open() {
+                tracing::error!("export {id} is lost: {error:#}");
+                export.lose(Error::of(error));
+            }
+        }
         let mut records = self.records.lock();
         records.last_id = records.last_id.max(id);
         records.by_id.insert(id, record);
@@ -104,7 +137,15 @@ impl Exports {
 
     /// For a new mount: marks all exports as failed for their present owners.
     pub fn disown(&self) -> Result<()> {
-        self.all().iter().try_for_each(|export| self.update(export.id, |record| record.is_lost = true))
+        for export in self.all() {
+            self.update(export.id, |record| record.is_lost = true)?;
+            export.owners.doom(&mount_died());
+        }
+        Ok(())
+    }
+
+    pub fn is_dead_mount_in_use(&self) -> bool {
+        self.records.lock().by_id.values().any(|record| record.is_lost && record.owners != record.abandoned)
     }
 
     pub fn get(&self, id: ExportId) -> Option<Arc<Export>> {
@@ -119,31 +160,36 @@ impl Exports {
         self.served.read().values().cloned().collect()
     }
 
-    pub fn open(&self, owner: String, kind: Kind, size: u64, layers: Option<Vec<Uuid>>) -> Result<ExportId> {
-        let sources = layers.as_ref().map(|layers| self.blobs.resolve(layers, &BTreeMap::new())).transpose()?;
-        let (owners, forgotten, joined) = Default::default();
-        let export = self.enter(
-            &owner,
-            Record { kind, size, owners, layers, sealing: None, forgotten, is_lost: false, joined },
-            sources,
-        )?;
-        prepare(std::slice::from_ref(&export)).inspect_err(|_| drop(self.release(&owner, Some(export.id))))?;
+    pub fn open(&self, owner: &str, kind: Kind, size: u64, layers: Option<Vec<Uuid>>) -> Result<ExportId> {
+        self.open_like(owner, Record::new(kind, size, layers))
+    }
+
+    pub fn open_without_read_ahead(&self, owner: &str, size: u64, layers: Vec<Uuid>) -> Result<ExportId> {
+        self.open_like(owner, Record { refuses_read_ahead: true, ..Record::new(Kind::Memory, size, Some(layers)) })
+    }
+
+    fn open_like(&self, owner: &str, wanted: Record) -> Result<ExportId> {
+        let sources = wanted.layers.as_ref().map(|layers| self.blobs.resolve(layers, &BTreeMap::new())).transpose()?;
+        let export = self.enter(owner, wanted, sources)?;
+        prepare(std::slice::from_ref(&export)).inspect_err(|_| drop(self.release(owner, Some(export.id))))?;
         Ok(export.id)
     }
 
     /// Makes `owner` an owner of an export like `wanted`, which is a new one unless it can be shared.
     fn enter(&self, owner: &str, mut wanted: Record, sources: Option<Sources>) -> Result<Arc<Export>> {
         let mut records = self.records.lock();
-        let same =
-            |record: &Record| (record.kind, record.size, &record.layers) == (wanted.kind, wanted.size, &wanted.layers);
-        if matches!(wanted.kind, Kind::Memory | Kind::ReadOnlyDisk)
-            && wanted.layers.is_some()
-            && let Some((&id, record)) = records.by_id.iter_mut().find(|(_, record)| same(record) && !record.is_lost)
+        let fits = |id: ExportId, record: &Record| {
+            let is_alike = record.can_be_shared() && record.size == wanted.size && record.layers == wanted.layers;
+            is_alike && self.get(id).is_some_and(|export| !export.is_lost())
+        };
+        if wanted.can_be_shared()
+            && let Some((&id, record)) = records.by_id.iter_mut().find(|(id, record)| fits(**id, record))
         {
+            let export = self.expect(id)?;
             record.owners.insert(owner.to_owned());
-            record.joined.insert(owner.to_owned(), Instant::now());
+            export.owners.add(owner);
             self.store(id, record)?;
-            return self.expect(id);
+            return Ok(export);
         }
         records.last_id += 1;
         let id = records.last_id;
@@ -190,17 +236,20 @@ impl Exports {
 
     /// Takes `owner` off all its exports, or off `only` one. Returns the exports that this closed.
     pub fn release(&self, owner: &str, only: Option<ExportId>) -> Result<Vec<ExportId>> {
-        if only.is_none() {
-            self.abandon(owner);
-        }
         let mut closed = Vec::new();
         let mut records = self.records.lock();
         for (&id, record) in records.by_id.iter_mut().filter(|(id, _)| only.is_none_or(|only| only == **id)) {
-            record.joined.remove(owner);
-            match record.owners.remove(owner) {
-                true if record.owners.is_empty() => closed.push(id),
-                true => self.store(id, record)?,
-                false => {}
+            if !record.owners.remove(owner) {
+                continue;
+            }
+            record.users.remove(owner);
+            record.abandoned.remove(owner);
+            self.expect(id)?.owners.remove(owner);
+            if record.owners.is_empty() {
+                closed.push(id);
+            } else if let Err(error) = self.store(id, record) {
+                // Only a later worker would miss the change, and the next server releases what that one still lists.
+                tracing::warn!("cannot record that {owner} has left export {id}: {error:#}");
             }
         }
         records.by_id.retain(|_, record| !record.owners.is_empty());
@@ -216,10 +265,31 @@ impl Exports {
         Ok(closed)
     }
 
-    pub fn abandon(&self, owner: &str) {
-        let records = self.records.lock();
-        let owned = records.by_id.iter().filter(|(_, record)| record.owners.contains(owner));
-        owned.filter_map(|(id, _)| self.get(*id)).for_each(|export| export.is_abandoned.store(true, Ordering::Relaxed));
+    pub fn abandon(&self, owner: &str) -> Result<()> {
+        let mut recorded = Ok(());
+        for (&id, record) in &mut self.records.lock().by_id {
+            if record.owners.contains(owner) && record.abandoned.insert(owner.to_owned()) {
+                self.expect(id)?.owners.abandon(owner);
+                recorded = recorded.and(self.store(id, record));
+            }
+        }
+        recorded
+    }
+
+    /// Learns which user an owner's hypervisor runs as, from its opening of a `disk` that is the owner's alone.
+    pub fn identify(&self, disk: ExportId, user: u32) -> Result<()> {
+        let mut records = self.records.lock();
+        // A worker of the first release shared read-only disks too.
+        let private = records.by_id.get(&disk).filter(|record| record.owners.len() == 1);
+        let Some(owner) = private.and_then(|record| record.owners.first().cloned()) else { return Ok(()) };
+        for (&id, record) in &mut records.by_id {
+            let is_its_memory = record.kind == Kind::Memory && record.owners.contains(&owner);
+            if is_its_memory && record.users.insert(owner.clone(), user) != Some(user) {
+                self.expect(id)?.owners.identify(&owner, user);
+                self.store(id, record)?;
+            }
+        }
+        Ok(())
     }
 
     pub fn owners(&self) -> BTreeSet<String> {
@@ -232,29 +302,15 @@ impl Exports {
         layers.into_iter().any(|layer| !self.blobs.local.path(layer).exists())
     }
 
-    pub fn failure(&self, owner: &str) -> Option<String> {
-        let records = self.records.lock();
-        let mut owned = records.by_id.iter().filter(|(_, record)| record.owners.contains(owner));
-        if owned.clone().any(|(_, record)| record.is_lost) {
-            return Some("both processes of the block server were killed".to_owned());
-        }
-        owned.find_map(|(id, record)| self.get(*id)?.failure_since(*record.joined.get(owner).unwrap_or(&self.started)))
+    pub fn failure(&self, owner: &str) -> Option<Error> {
+        let exports = self.all();
+        let doom = exports.iter().find_map(|export| export.owners.doom_of(owner));
+        doom.or_else(|| exports.iter().find_map(|export| export.owners.host_failure_of(owner)))
     }
 
-    /// The owners of disks on which a read has failed for good.
-    pub fn owners_of_failed_disks(&self) -> BTreeSet<String> {
-        let records = self.records.lock();
-        let mut failed = BTreeSet::new();
-        for (id, record) in &records.by_id {
-            // A read-only one is shared, and an owner that joined later has not met the failure.
-            let disk = self.get(*id).filter(|_| matches!(record.kind, Kind::Disk | Kind::ReadOnlyDisk));
-            let has_failed = |owner: &&String| {
-                let joined = *record.joined.get(*owner).unwrap_or(&self.started);
-                record.is_lost || disk.as_ref().is_some_and(|disk| disk.failure_since(joined).is_some())
-            };
-            failed.extend(record.owners.iter().filter(has_failed).cloned());
-        }
-        failed
+    /// The owners whose hypervisors must be killed.
+    pub fn doomed_owners(&self) -> BTreeSet<String> {
+        self.all().iter().flat_map(|export| export.owners.doomed()).collect()
     }
 
     /// Drops the blobs' locations, once the exports that use them have their own copies.
@@ -274,7 +330,21 @@ impl Exports {
 
     fn export(&self, id: ExportId, record: &Record, sources: Option<Sources>) -> Arc<Export> {
         let pool = if record.kind == Kind::Memory { &self.memory_pool } else { &self.disk_pool };
-        Arc::new(Export::new(id, record.kind, record.size, &self.paths.writable(), pool.clone(), sources))
+        let mut export = Export::new(id, record.kind, record.size, &self.paths.writable(), pool.clone(), sources);
+        export.refuses_read_ahead = record.refuses_read_ahead;
+        for owner in &record.owners {
+            export.owners.add(owner);
+        }
+        for (owner, user) in &record.users {
+            export.owners.identify(owner, *user);
+        }
+        for owner in &record.abandoned {
+            export.owners.abandon(owner);
+        }
+        if record.is_lost {
+            export.owners.doom(&mount_died());
+        }
+        Arc::new(export)
     }
 
     fn update(&self, id: ExportId, change: impl FnOnce(&mut Record)) -> Result<()> {
@@ -289,7 +359,11 @@ impl Exports {
     }
 }
 
-/// Opens exports side by side. Only memory is waited for, since a read of it that fails kills the guest unexplained.
+fn mount_died() -> Error {
+    Error::new(ErrorKind::Unavailable, "both processes of the block server were killed")
+}
+
+/// Opens exports side by side. Only memory is waited for, since no guest can take a step without it.
 fn prepare(exports: &[Arc<Export>]) -> Result<()> {
     exports.iter().try_for_each(Export::prepare)?;
     Ok(exports.iter().filter(|export| export.kind == Kind::Memory).try_for_each(|export| export.wait_until_open())?)

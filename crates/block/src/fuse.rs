@@ -1,4 +1,7 @@
 //! Exports as the files of a flat FUSE filesystem.
+//!
+//! A file's handle is the user that opened it. It comes with every request, also with a page fault that another process
+//! or the kernel takes on a hypervisor's behalf, and it means the same to the next worker.
 
 use std::{
     ffi::OsStr,
@@ -13,7 +16,7 @@ use fuser::{
     WriteFlags,
 };
 
-use crate::{Kind, exports::Exports};
+use crate::{Kind, export::Export, exports::Exports, owners::Requester};
 
 /// Names and attributes never change, so the kernel may keep them.
 const FOREVER: Duration = Duration::from_secs(u32::MAX as u64);
@@ -45,6 +48,15 @@ impl Files {
             blksize,
             flags,
         })
+    }
+}
+
+/// The node and its tools run as root, and no hypervisor does.
+fn requester(export: &Export, handle: FileHandle) -> Requester {
+    match handle.0 as u32 {
+        0 => Requester::Host,
+        user if export.kind == Kind::Memory => Requester::User(user),
+        _ => Requester::Hypervisor,
     }
 }
 
@@ -106,20 +118,28 @@ impl Filesystem for Files {
         }
     }
 
-    fn open(&self, _: &Request, ino: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
+    fn open(&self, request: &Request, ino: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
+        let user = request.uid().unwrap_or(0);
         let caching = match self.0.get(ino.0).map(|export| export.kind) {
             Some(Kind::Memory) => FopenFlags::FOPEN_KEEP_CACHE,
-            Some(_) => FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES,
+            Some(_) => {
+                if user != 0
+                    && let Err(error) = self.0.identify(ino.0, user)
+                {
+                    tracing::warn!("cannot record the user of export {}: {error:#}", ino.0);
+                }
+                FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES
+            }
             None => return reply.error(Errno::ENOENT),
         };
-        reply.opened(FileHandle(0), caching | FopenFlags::FOPEN_NOFLUSH);
+        reply.opened(FileHandle(user.into()), caching | FopenFlags::FOPEN_NOFLUSH);
     }
 
     fn read(
         &self,
         _: &Request,
         ino: INodeNo,
-        _: FileHandle,
+        handle: FileHandle,
         offset: u64,
         size: u32,
         _: OpenFlags,
@@ -129,18 +149,26 @@ impl Filesystem for Files {
         let Some(export) = self.0.get(ino.0) else { return reply.error(Errno::EIO) };
         let length = u64::from(size).min(export.size.saturating_sub(offset)) as usize;
         let offset = offset.min(export.size);
-        let answer = move |result: io::Result<&[u8]>| match result {
+        let range = offset..offset + length as u64;
+        if export.refuses_read_ahead && export.read_ahead.try_refuse(range.clone()) {
+            return reply.error(Errno::EIO);
+        }
+        export.clone().read(length, offset, move |result| match result {
             Ok(bytes) => reply.data(bytes),
-            Err(error) => reply.error(errno(&error)),
-        };
-        export.read(length, offset, answer);
+            // The bad page may be one that the guest never touches.
+            Err(_) if export.kind == Kind::Memory && export.read_ahead.try_refuse(range) => reply.error(Errno::EIO),
+            Err(error) => {
+                let code = errno(&error);
+                export.fail_read(requester(&export, handle), &error, move || reply.error(code));
+            }
+        });
     }
 
     fn write(
         &self,
         _: &Request,
         ino: INodeNo,
-        _: FileHandle,
+        handle: FileHandle,
         offset: u64,
         data: &[u8],
         _: WriteFlags,
@@ -157,7 +185,8 @@ impl Filesystem for Files {
                 if export.kind == Kind::Disk {
                     export.lose_write(&error);
                 }
-                reply.error(errno(&error));
+                let code = errno(&error);
+                export.fail_write(requester(&export, handle), &error, move || reply.error(code));
             }
         });
     }
@@ -166,7 +195,7 @@ impl Filesystem for Files {
         &self,
         _: &Request,
         ino: INodeNo,
-        _: FileHandle,
+        handle: FileHandle,
         offset: u64,
         length: u64,
         mode: i32,
@@ -176,9 +205,12 @@ impl Filesystem for Files {
             return reply.ok();
         }
         let Some(export) = self.0.get(ino.0) else { return reply.error(Errno::EIO) };
-        export.discard(offset..offset.saturating_add(length), move |result| match result {
+        export.clone().discard(offset..offset.saturating_add(length), move |result| match result {
             Ok(()) => reply.ok(),
-            Err(error) => reply.error(errno(&error)),
+            Err(error) => {
+                let code = errno(&error);
+                export.fail_write(requester(&export, handle), &error, move || reply.error(code));
+            }
         });
     }
 

@@ -9,15 +9,21 @@
 //! ```
 //!
 //! Both processes outlive the node's. Every export is recorded, so a new worker takes over where a dead one stopped.
+//! No guest is told of a failure; `owners.rs` says what happens instead.
 
 mod blobs;
 mod client;
+mod error;
 mod export;
 mod exports;
 mod fuse;
 mod keeper;
+mod liveness;
+mod mount_guard;
+mod owners;
 mod pool;
 mod protocol;
+mod read_ahead;
 mod rewrite;
 mod storage;
 mod ublk;
@@ -29,6 +35,7 @@ use std::{
 };
 
 pub use client::Client;
+pub use error::{Error, ErrorKind};
 pub use keeper::run as run_keeper;
 pub use protocol::{ExportId, Kind, Storage, Transport};
 pub use storage::is_passed_on;

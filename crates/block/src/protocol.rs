@@ -8,7 +8,11 @@ use aenv_store::Location;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-pub const VERSION: u32 = 2;
+use crate::Error;
+
+pub const VERSION: u32 = 3;
+/// The version that added kinds to errors, and the requests from [`Request::OpenWithoutReadAhead`] on.
+pub const WITH_KINDS: u32 = 3;
 
 /// An export's inode number, which is also its file name. Never reused.
 pub type ExportId = u64;
@@ -82,7 +86,7 @@ pub enum Request {
     Release {
         owner: String,
     },
-    /// Fails the owner's writes that wait for room on the host's disk.
+    /// Answers the owner's failed requests, and fails its writes that wait for room on the host's disk.
     Abandon {
         owner: String,
     },
@@ -93,7 +97,7 @@ pub enum Request {
     },
     /// Answered with the owners of all exports.
     Owners,
-    /// Answered with the owners of disks on which a read has failed for good.
+    /// Answered with the owners whose hypervisors must be killed.
     FailedDisks,
     Stop,
     Configure(Storage),
@@ -115,7 +119,7 @@ pub enum Request {
         out: PathBuf,
     },
     CacheStatus,
-    /// Answered with why a read of one of the owner's exports failed, if one did.
+    /// Answered with why a request to one of the owner's exports failed, if one did.
     Failure {
         owner: String,
     },
@@ -127,6 +131,18 @@ pub enum Request {
     },
     /// Answered with a [`Device`] for each of these exports that has one.
     Devices(Vec<ExportId>),
+    /// Opens a [`Kind::Memory`] that is not shared, and refuses the kernel's read-ahead. Answered with its ID.
+    OpenWithoutReadAhead {
+        owner: String,
+        size: u64,
+        layers: Vec<Uuid>,
+    },
+    /// Like `Failure`, but answered with an [`Error`].
+    Fault {
+        owner: String,
+    },
+    /// Answered with whether any owner that is not abandoned still has files of a mount that has died.
+    IsDeadMountInUse,
 }
 
 impl Request {
@@ -134,11 +150,11 @@ impl Request {
     pub fn is_transfer(&self) -> bool {
         matches!(self, Self::Upload(_) | Self::Read(_) | Self::Merge { .. } | Self::Flatten { .. })
     }
+
+    /// Whether it is carried out even if its client has given up. Any other could undo what that client did next.
+    pub fn is_clean_up(&self) -> bool {
+        matches!(self, Self::Release { .. } | Self::Abandon { .. } | Self::Close { .. } | Self::Stop)
+    }
 }
 
-pub type Response = Result<serde_json::Value, Failure>;
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Failure {
-    pub message: String,
-}
+pub type Response = Result<serde_json::Value, Error>;

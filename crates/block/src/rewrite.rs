@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, io, os::unix::fs::FileExt, path::Path, sync::Arc};
 
 use aenv_overlaybd::{LayerWriter, Stack};
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use uuid::Uuid;
 
 use crate::blobs::Blobs;
@@ -21,7 +21,7 @@ pub fn merge(blobs: &Arc<Blobs>, layers: &[Uuid], size: u64, into: Uuid) -> Resu
 pub fn flatten(blobs: &Arc<Blobs>, layers: &[Uuid], size: u64, out: &Path) -> Result<()> {
     const PIECE: u64 = 1 << 20;
     let stack = Stack::new(blobs.resolve(layers, &BTreeMap::new())?.open()?)?;
-    let file = fs_err::File::create(out)?.into_file();
+    let file = std::fs::File::create(out).with_context(|| format!("cannot create {}", out.display()))?;
     let write = || {
         file.set_len(size)?;
         let mut buffer = vec![0; PIECE as usize];

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use tokio::runtime::Runtime;
 
-use crate::{Paths, Storage, Transport, write_record};
+use crate::{Error, ErrorKind, Paths, Storage, Transport, write_record};
 
 pub struct Configuration {
     record: PathBuf,
@@ -116,8 +116,8 @@ impl Configuration {
     }
 
     fn part<T>(&self, part: impl FnOnce(&Open) -> T) -> io::Result<T> {
-        let missing = || io::Error::other("the block server has no store; restart the server, which configures it");
-        self.open.lock().as_ref().map(part).ok_or_else(missing)
+        let message = "the block server has no store; restart the server, which configures it";
+        self.open.lock().as_ref().map(part).ok_or_else(|| Error::new(ErrorKind::Unavailable, message).into())
     }
 }
 

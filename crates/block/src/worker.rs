@@ -13,14 +13,15 @@ use std::{
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use fuser::{Config, INodeNo, Notifier, Session, SessionACL};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::{Value, json};
 
 use crate::{
-    ExportId, Paths, REPLACE_ME,
+    Error, ExportId, Paths, REPLACE_ME,
     blobs::Blobs,
     exports::Exports,
     fuse::Files,
-    protocol::{Device, Failure, Kind, Request, Response, VERSION},
+    protocol::{Device, Kind, Request, Response, VERSION},
     rewrite,
     storage::Effect,
     ublk::Devices,
@@ -84,6 +85,11 @@ fn take_over(files: Files, device: &OwnedFd, config: Config) -> Result<Session<F
     Ok(session)
 }
 
+fn has_hung_up(client: &UnixStream) -> bool {
+    let mut polled = [PollFd::new(client, PollFlags::empty())];
+    poll(&mut polled, Some(&Timespec::default())).is_ok() && polled[0].revents().contains(PollFlags::HUP)
+}
+
 struct Control {
     paths: Paths,
     exports: Arc<Exports>,
@@ -96,10 +102,12 @@ struct Control {
 impl Control {
     fn serve(&self, mut stream: &UnixStream) -> io::Result<()> {
         for line in BufReader::new(stream).lines() {
-            let response: Response = serde_json::from_str(&line?)
-                .context("the block server is older than the node; run `aenv stop` and start the server again")
-                .and_then(|request| self.handle(request))
-                .map_err(|error| Failure { message: format!("{error:#}") });
+            let request = serde_json::from_str::<Request>(&line?)
+                .context("the block server is older than the node; run `aenv stop` and start the server again");
+            if request.as_ref().is_ok_and(|request| !request.is_clean_up()) && has_hung_up(stream) {
+                break;
+            }
+            let response: Response = request.and_then(|request| self.handle(request)).map_err(Error::of);
             stream.write_all(format!("{}\n", json!(response)).as_bytes())?;
         }
         Ok(())
@@ -111,10 +119,13 @@ impl Control {
             Request::Owners => return Ok(json!(self.exports.owners())),
             Request::Seal { export, blob } => return Ok(json!(self.exports.seal(export, blob)?)),
             Request::Open { owner, kind, size, layers } => {
-                return Ok(json!(self.exports.open(owner, kind, size, layers)?));
+                return Ok(json!(self.exports.open(&owner, kind, size, layers)?));
+            }
+            Request::OpenWithoutReadAhead { owner, size, layers } => {
+                return Ok(json!(self.exports.open_without_read_ahead(&owner, size, layers)?));
             }
             Request::OpenDevice { owner, size, layers } => {
-                let id = self.exports.open(owner.clone(), Kind::Disk, size, layers)?;
+                let id = self.exports.open(&owner, Kind::Disk, size, layers)?;
                 let device = self.devices.add(&self.exports.expect(id)?, self.blobs.configuration.transport());
                 return Ok(json!((id, device.inspect_err(|_| drop(self.exports.release(&owner, Some(id))))?)));
             }
@@ -123,8 +134,12 @@ impl Control {
                     |id| Some(Device { path: self.devices.path(id)?, blank: self.exports.get(id)?.is_blank() });
                 return Ok(json!(exports.into_iter().filter_map(describe).collect::<Vec<_>>()));
             }
-            Request::FailedDisks => return Ok(json!(self.exports.owners_of_failed_disks())),
-            Request::Failure { owner } => return Ok(json!(self.exports.failure(&owner))),
+            Request::FailedDisks => return Ok(json!(self.exports.doomed_owners())),
+            Request::Failure { owner } => {
+                return Ok(json!(self.exports.failure(&owner).map(|cause| cause.to_string())));
+            }
+            Request::Fault { owner } => return Ok(json!(self.exports.failure(&owner))),
+            Request::IsDeadMountInUse => return Ok(json!(self.exports.is_dead_mount_in_use())),
             Request::Upload(blob) => return Ok(json!(self.blobs.upload(blob)?)),
             Request::Read(blob) => return Ok(json!(BASE64_STANDARD.encode(self.blobs.read(blob)?))),
             Request::CacheStatus => return Ok(json!(self.blobs.configuration.cache()?.status())),
@@ -142,7 +157,7 @@ impl Control {
             Request::Flatten { layers, size, out } => rewrite::flatten(&self.blobs, &layers, size, &out)?,
             Request::Attach { exports } => self.exports.attach(exports)?,
             Request::Release { owner } => self.release(&owner, None)?,
-            Request::Abandon { owner } => self.exports.abandon(&owner),
+            Request::Abandon { owner } => self.exports.abandon(&owner)?,
             Request::Close { owner, export } => self.release(&owner, Some(export))?,
             Request::Stop => {
                 let released = self.exports.owners().iter().try_for_each(|owner| self.release(owner, None));

@@ -55,10 +55,7 @@ pub(crate) struct Change<'a> {
 impl Error {
     pub(crate) fn is_worth_repeating(&self, attempts: &mut u32) -> bool {
         *attempts += 1;
-        // A failure to serialize, a deadlock, and a reference that came or went unseen.
-        let is_conflict = |code: &str| matches!(code, "40001" | "40P01" | "23503");
-        *attempts < MOST_ATTEMPTS
-            && matches!(self, Self::Database(sqlx::Error::Database(error)) if error.code().is_some_and(|code| is_conflict(&code)))
+        *attempts < MOST_ATTEMPTS && self.is_conflict()
     }
 }
 

@@ -23,7 +23,7 @@ mod steps;
 mod stored;
 mod tags;
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use sqlx::AnyPool;
 use tokio::{sync::watch, time::Instant};
@@ -60,6 +60,41 @@ pub enum Error {
     Damaged(String),
     #[error("the database holds a catalog already; give an empty one")]
     NotEmpty,
+}
+
+impl Error {
+    /// Whether the database had no room on its disk. Nothing was changed.
+    pub fn is_disk_full(&self) -> bool {
+        // PostgreSQL's `disk_full`, and SQLite's `FULL` and `IOERR_SHMSIZE`.
+        self.code().is_some_and(|code| matches!(&*code, "53100" | "13" | "4874"))
+    }
+
+    /// Whether trying again may help. That includes a [full disk](Self::is_disk_full).
+    pub fn is_transient(&self) -> bool {
+        let is_passing = |code: &str| match code.parse::<u16>() {
+            // SQLite's `BUSY`, `LOCKED`, `NOMEM`, `CANTOPEN` (as for want of descriptors) and `PROTOCOL`.
+            Ok(number) if code.len() < 5 => matches!(number & 0xff, 5 | 6 | 7 | 14 | 15),
+            // PostgreSQL's lack of resources, a lock or statement that timed out, and a transaction that idled too long.
+            _ => code.starts_with("53") || matches!(code, "55P03" | "57014" | "25P03"),
+        };
+        match self {
+            Self::Unreachable(_) | Self::NoLease | Self::Moved(_) | Self::Database(sqlx::Error::PoolClosed) => true,
+            _ => self.is_disk_full() || self.is_conflict() || self.code().is_some_and(|code| is_passing(&code)),
+        }
+    }
+
+    /// PostgreSQL's failure to serialize, a deadlock, and a reference that came or went unseen.
+    fn is_conflict(&self) -> bool {
+        self.code().is_some_and(|code| matches!(&*code, "40001" | "40P01" | "23503"))
+    }
+
+    /// The database's own code for its refusal.
+    fn code(&self) -> Option<Cow<'_, str>> {
+        match self {
+            Self::Database(sqlx::Error::Database(refusal)) => refusal.code(),
+            _ => None,
+        }
+    }
 }
 
 impl From<sqlx::Error> for Error {

@@ -1,6 +1,6 @@
 //! What can go wrong with a store or a registry.
 
-use std::io;
+use std::{io, path::Path};
 
 /// Why a blob or root could not be read, written or collected.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -37,6 +37,20 @@ impl From<Error> for io::Error {
         };
         Self::new(kind, error)
     }
+}
+
+/// Whether the host was out of descriptors, memory or threads, so that trying again may help.
+pub fn is_shortage(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::OutOfMemory | io::ErrorKind::WouldBlock)
+        || matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS))
+}
+
+/// Names the file that could not be created. A shortage is no fault of the file's, and wrapping would hide its code.
+pub(crate) fn not_created(path: &Path, error: io::Error) -> io::Error {
+    if is_shortage(&error) {
+        return error;
+    }
+    io::Error::new(error.kind(), format!("cannot create {}: {error}", path.display()))
 }
 
 /// The outer errors say only that a request failed, and may quote a signed URL.

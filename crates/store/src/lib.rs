@@ -15,7 +15,7 @@ mod replace;
 mod store;
 
 pub use cache::{Cache, CacheStatus};
-pub use error::Error;
+pub use error::{Error, is_shortage};
 pub use local::LocalBlobs;
 pub use location::Location;
 pub use manifest::Manifest;

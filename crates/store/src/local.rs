@@ -7,6 +7,8 @@ use std::{
 
 use uuid::Uuid;
 
+use crate::error::not_created;
+
 /// The directory `local/blobs`. A blob's file is complete from the moment that it has its name.
 #[derive(Debug, Clone)]
 pub struct LocalBlobs {
@@ -27,8 +29,8 @@ impl LocalBlobs {
     /// Makes a blob of what `write` puts in the file. Nothing is synced, and nothing is left on failure.
     pub fn create<T>(&self, id: Uuid, write: impl FnOnce(std::fs::File) -> io::Result<T>) -> io::Result<T> {
         let partial = self.path(id).with_extension("partial");
-        let result = write(fs_err::File::create(&partial)?.into_file())
-            .and_then(|value| fs_err::rename(&partial, self.path(id)).map(|()| value));
+        let file = std::fs::File::create(&partial).map_err(|error| not_created(&partial, error))?;
+        let result = write(file).and_then(|value| fs_err::rename(&partial, self.path(id)).map(|()| value));
         if result.is_err() {
             let _ = std::fs::remove_file(&partial);
         }

@@ -2,10 +2,11 @@
 
 use std::{
     io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
     path::Path,
 };
 
-use fs_err::os::unix::fs::OpenOptionsExt;
+use crate::error::not_created;
 
 /// What a file's new content must outlast.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,7 +19,8 @@ pub enum Outlast {
 /// Readers see all of `bytes` or none. Only the owner may read the file, since some hold secrets.
 pub fn replace_file(path: &Path, bytes: impl AsRef<[u8]>, outlast: Outlast) -> io::Result<()> {
     let partial = path.with_extension("partial");
-    let mut file = fs_err::OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
+    let file = std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial);
+    let mut file = fs_err::File::from_parts(file.map_err(|error| not_created(&partial, error))?, &partial);
     file.write_all(bytes.as_ref())?;
     if outlast == Outlast::Host {
         file.sync_all()?;

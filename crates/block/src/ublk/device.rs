@@ -20,7 +20,7 @@ use super::{
     page_cache::{self, Activity},
     queue::{DEPTH, LARGEST_REQUEST, Mailbox, Queue},
 };
-use crate::{Paths, export::Export};
+use crate::{Error, ErrorKind, Paths, export::Export, owners::Requester};
 
 /// Bounds the wait for a kernel that hangs while it adds or removes a device.
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -87,14 +87,21 @@ fn spawn(origin: Origin, export: Arc<Export>, paths: &Paths) -> Result<(Arc<Mail
             served.and(controlling(|| delete(&control)))
         });
         if let Err(error) = served {
-            if matches!(origin, Origin::Left { .. }) {
+            if let Origin::Left { number } = origin {
                 tracing::error!("the ublk device of export {} is lost: {error:#}", export.id);
-                export.lose_write(&io::Error::other("its ublk device could not be taken over"));
+                give_up(&export, number);
             }
             let _ = sender.send(Err(error));
         }
     })?;
     Ok(result)
+}
+
+/// For a device that could not be taken over. Removing it fails its requests, so that waits until its guest is gone.
+pub fn give_up(export: &Export, number: u32) {
+    let cause = Error::new(ErrorKind::Other, "its ublk device could not be taken over");
+    export.lose_write(&cause.clone().into());
+    export.owners.fail(Requester::Hypervisor, &cause, Box::new(move || remove_unserved(number)));
 }
 
 fn claim(origin: &Origin) -> Result<UblkCtrl> {

@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 use self::device::Device;
-use crate::{ExportId, Kind, Paths, Transport, export::Export, kernel_version, write_record};
+use crate::{Error, ErrorKind, ExportId, Kind, Paths, Transport, export::Export, kernel_version, write_record};
 
 /// How long disks go to FUSE after a device could not be made, which is mostly for want of a slot.
 const BACK_OFF: Duration = Duration::from_secs(1);
@@ -47,15 +47,16 @@ impl Devices {
     pub fn recover(paths: Paths, exports: &[Arc<Export>]) -> Self {
         let mut devices = HashMap::new();
         for (number, tag) in own_devices(&paths) {
-            let export = exports.iter().find(|export| export.id as u32 == tag as u32);
-            match export.map(|export| Device::recover(number, export.clone(), &paths).map(|device| (export.id, device)))
-            {
-                Some(Ok((id, device))) => drop(devices.insert(id, device)),
-                Some(Err(error)) => {
+            let Some(export) = exports.iter().find(|export| export.id as u32 == tag as u32) else {
+                device::remove_unserved(number);
+                continue;
+            };
+            match Device::recover(number, export.clone(), &paths) {
+                Ok(device) => drop(devices.insert(export.id, device)),
+                Err(error) => {
                     tracing::error!("ublk device {number} is lost: {error:#}");
-                    device::remove_unserved(number);
+                    device::give_up(export, number);
                 }
-                None => device::remove_unserved(number),
             }
         }
         Self { paths, probed: OnceLock::new(), devices: devices.into(), failed: Mutex::default() }
@@ -83,7 +84,12 @@ impl Devices {
     }
 
     fn create(&self, export: &Arc<Export>) -> Result<PathBuf> {
-        let device = Device::create(tag(self.probe()?, export.id), export.clone(), &self.paths).with_context(|| {
+        let device = Device::create(tag(self.probe()?, export.id), export.clone(), &self.paths);
+        let device = device.map_err(|error| match error.is::<device::NoSlot>() {
+            true => Error::new(ErrorKind::Unavailable, error.to_string()).into(),
+            false => error,
+        });
+        let device = device.with_context(|| {
             let count = self.devices.lock().len();
             format!("cannot add a ublk device to the {count} in use; the limit is ublk_drv's parameter ublks_max")
         })?;

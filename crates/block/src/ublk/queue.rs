@@ -24,7 +24,7 @@ use rustix::{
 };
 
 use super::{device::explain, page_cache::Activity};
-use crate::export::Export;
+use crate::{export::Export, owners::Requester};
 
 pub const DEPTH: u16 = 64;
 pub const LARGEST_REQUEST: u32 = 512 << 10;
@@ -54,12 +54,7 @@ impl Mailbox {
         self.ring();
     }
 
-    fn post(&self, tag: u16, result: io::Result<usize>) {
-        let code = match result {
-            Ok(length) => length as i32,
-            Err(error) if error.kind() == io::ErrorKind::StorageFull => -libc::ENOSPC,
-            Err(_) => -libc::EIO,
-        };
+    fn post(&self, tag: u16, code: i32) {
         self.results.lock().push((tag, code));
         if self.reader.get() != Some(&thread::current().id()) {
             self.ring();
@@ -80,7 +75,7 @@ impl Mailbox {
         let device = self.bytes.read();
         match call(device.as_ref().ok_or(io::ErrorKind::BrokenPipe)?, UblkIOCtx::ublk_user_copy_pos(0, tag, 0))? {
             copied if copied == length => Ok(length),
-            _ => Err(io::ErrorKind::UnexpectedEof.into()),
+            _ => Err(io::Error::other("the kernel copied only a part of a request")),
         }
     }
 }
@@ -168,17 +163,25 @@ impl<'a> Queue<'a> {
         let request = self.queue.get_iod(tag);
         let (offset, length) = (request.start_sector << 9, (request.nr_sectors as usize) << 9);
         let mailbox = self.mailbox.clone();
+        let export = self.export.clone();
         match request.op_flags & 0xff {
             sys::UBLK_IO_OP_READ => self.export.read(length, offset, move |bytes| {
                 let copy = |bytes| mailbox.copy(tag, length, |device, at| rustix::io::pwrite(device, bytes, at));
-                mailbox.post(tag, bytes.and_then(copy));
+                match bytes.and_then(copy) {
+                    Ok(_) => mailbox.post(tag, length as i32),
+                    Err(error) => export.fail_read(Requester::Hypervisor, &error, failure(mailbox, tag, &error)),
+                }
             }),
             sys::UBLK_IO_OP_WRITE => {
                 self.buffer.resize(self.buffer.len().max(length), 0);
-                let (buffer, export) = (&mut self.buffer[..length], self.export.clone());
+                let buffer = &mut self.buffer[..length];
                 let copied = mailbox.copy(tag, length, |device, at| rustix::io::pread(device, &mut *buffer, at));
-                let done = move |result: io::Result<()>| {
-                    mailbox.post(tag, result.inspect_err(|error| export.lose_write(error)).map(|()| length));
+                let done = move |result: io::Result<()>| match result {
+                    Ok(()) => mailbox.post(tag, length as i32),
+                    Err(error) => {
+                        export.lose_write(&error);
+                        export.fail_write(Requester::Hypervisor, &error, failure(mailbox, tag, &error));
+                    }
                 };
                 match copied {
                     Ok(_) => self.export.write(buffer, offset, done),
@@ -186,8 +189,10 @@ impl<'a> Queue<'a> {
                 }
             }
             sys::UBLK_IO_OP_DISCARD | sys::UBLK_IO_OP_WRITE_ZEROES => {
-                self.export
-                    .discard(offset..offset + length as u64, move |result| mailbox.post(tag, result.map(|()| 0)));
+                self.export.discard(offset..offset + length as u64, move |result| match result {
+                    Ok(()) => mailbox.post(tag, 0),
+                    Err(error) => export.fail_write(Requester::Hypervisor, &error, failure(mailbox, tag, &error)),
+                });
             }
             _ => self.answer(tag, -libc::EOPNOTSUPP),
         }
@@ -210,6 +215,12 @@ impl Drop for Queue<'_> {
     fn drop(&mut self) {
         *self.mailbox.bytes.write() = None;
     }
+}
+
+/// What answers a request with `error`.
+fn failure(mailbox: Arc<Mailbox>, tag: u16, error: &io::Error) -> impl FnOnce() + Send + use<> {
+    let code = if error.kind() == io::ErrorKind::StorageFull { libc::ENOSPC } else { libc::EIO };
+    move || mailbox.post(tag, -code)
 }
 
 /// Marks the completion that says that the mailbox has been rung.

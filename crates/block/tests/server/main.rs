@@ -4,6 +4,7 @@
 
 mod bucket;
 mod disks;
+mod failures;
 mod memory;
 mod remote;
 mod server;

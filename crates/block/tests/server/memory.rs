@@ -1,8 +1,9 @@
 //! Memory images and sinks, which are always FUSE files.
 
-use std::{fs, os::unix::fs::FileExt};
+use std::{collections::BTreeSet, fs, os::unix::fs::FileExt, path::Path};
 
 use aenv_block::{Kind, Transport};
+use rustix::mm::{MapFlags, ProtFlags};
 use uuid::Uuid;
 
 use crate::{
@@ -29,6 +30,43 @@ async fn owners_of_the_same_memory_share_one_file_until_the_last_is_released() {
     assert!(!client.path(first).exists());
     client.attach(vec![(blank, vec![layer])]).await.unwrap();
     assert!(fs::read(client.path(blank)).unwrap() == bytes);
+    server.stop().await;
+}
+
+/// Touches `pages` through a private mapping, checks their bytes, and returns the pages that the kernel then has cached.
+fn cached_after_touching(path: &Path, pages: &BTreeSet<usize>, expected: &[u8]) -> BTreeSet<usize> {
+    let file = fs::File::open(path).unwrap();
+    let mut resident = [0u8; SIZE / 4096];
+    // SAFETY: the mapping is new and ends here, its file never changes, and `resident` has a byte for each of its pages.
+    unsafe {
+        let mapping =
+            rustix::mm::mmap(std::ptr::null_mut(), SIZE, ProtFlags::READ, MapFlags::PRIVATE, &file, 0).unwrap();
+        let bytes = std::slice::from_raw_parts(mapping.cast::<u8>(), SIZE);
+        for page in pages {
+            assert!(bytes[page * 4096..][..4096] == expected[page * 4096..][..4096], "page {page}");
+        }
+        assert_eq!(libc::mincore(mapping, SIZE, resident.as_mut_ptr()), 0);
+        rustix::mm::munmap(mapping, SIZE).unwrap();
+    }
+    (0..resident.len()).filter(|page| resident[*page] & 1 != 0).collect()
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn memory_without_read_ahead_caches_only_what_is_touched_and_affects_no_other() {
+    let Some(server) = Server::start(Transport::Fuse).await else { return };
+    let client = &server.client;
+    let bytes = Random(3).bytes(SIZE);
+    let layers = vec![server.layer(0, &bytes)];
+    let exact = client.open_without_read_ahead("a", SIZE as u64, layers.clone()).await.unwrap();
+    server.kill_worker().await;
+    let plain = client.open("b", Kind::Memory, SIZE as u64, Some(layers)).await.unwrap();
+
+    // Scattered pages, and a run that would start a sequential read-ahead.
+    let touched: BTreeSet<_> = (50..1000).step_by(100).chain(1200..1400).collect();
+    assert_eq!(cached_after_touching(&client.path(exact), &touched, &bytes), touched);
+    assert!(cached_after_touching(&client.path(plain), &touched, &bytes).len() > touched.len() + 200);
+    assert!(fs::read(client.path(exact)).unwrap() == bytes);
+    assert_eq!(client.failure("a").await.unwrap(), None);
     server.stop().await;
 }
 

@@ -22,24 +22,27 @@ use crate::{
 on_both_transports!(
     a_stalled_store_holds_up_only_those_who_need_it,
     forgotten_layers_outlast_a_takeover,
-    a_read_that_fails_is_explained_to_its_owner,
     releasing_does_not_wait_for_a_stalled_store,
 );
 
-/// Leaves `blobs` only in a bucket.
-async fn move_to_bucket(server: &Server, blobs: &[Uuid]) -> (Arc<Bucket>, Storage) {
+pub async fn move_to_store(server: &Server, blobs: &[Uuid]) {
     for &blob in blobs {
         let location = server.client.upload(blob).await.unwrap();
         server.client.locate(vec![(blob, location, None)]).await.unwrap();
         fs::remove_file(server.blobs.path(blob)).unwrap();
     }
+}
+
+/// Leaves `blobs` only in a bucket.
+async fn move_to_bucket(server: &Server, blobs: &[Uuid]) -> (Arc<Bucket>, Storage) {
+    move_to_store(server, blobs).await;
     let (bucket, storage) = Bucket::serve(server.storage());
     server.client.configure(storage.clone()).await.unwrap();
     (bucket, storage)
 }
 
 /// Bytes that do not compress, so that opening their layer fetches little of them.
-fn noise(seed: u64) -> Vec<u8> {
+pub fn noise(seed: u64) -> Vec<u8> {
     let mut block = vec![0; 8192];
     let mut random = Random(seed);
     block.fill_with(|| random.below(256) as u8);
@@ -102,9 +105,11 @@ async fn forgotten_layers_outlast_a_takeover(server: &Server) {
     assert!(server.client.read(layer).await.is_err());
 }
 
-async fn a_read_that_fails_is_explained_to_its_owner(server: &Server) {
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_read_by_root_fails_at_once_and_is_explained() {
+    let Some(server) = Server::start(Transport::Fuse).await else { return };
     let layer = server.layer(0, &noise(6));
-    move_to_bucket(server, &[layer]).await;
+    move_to_bucket(&server, &[layer]).await;
     fs::rename(server.path("store/blobs"), server.path("away")).unwrap();
     assert!(server.client.open("c", Kind::Memory, SIZE as u64, Some(vec![layer])).await.is_err());
     let (disk, _other) = (server.disk("a", Some(vec![layer])).await, server.disk("b", Some(Vec::new())).await);
@@ -115,6 +120,7 @@ async fn a_read_that_fails_is_explained_to_its_owner(server: &Server) {
     assert_eq!(Vec::from_iter(server.client.owners().await.unwrap()), ["a", "b"]);
     fs::rename(server.path("away"), server.path("store/blobs")).unwrap();
     disk.assert_holds(&noise(6));
+    server.stop().await;
 }
 
 async fn releasing_does_not_wait_for_a_stalled_store(server: &Server) {
@@ -152,6 +158,21 @@ async fn blobs_are_read_fetched_and_merged_wherever_they_are() {
     wait_until("the layer is cached", || tokio::task::block_in_place(used) >= SIZE as u64);
     client.merge(layers, SIZE as u64, merged).await.unwrap();
     assert!(server.flattened(&[merged]).await == model);
+    server.stop().await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_slow_request_is_not_given_up_on_while_the_server_answers_others() {
+    let Some(server) = Server::start(Transport::Fuse).await else { return };
+    let layer = server.layer(0, &noise(10));
+    let (bucket, _) = move_to_bucket(&server, &[layer]).await;
+    bucket.stalled.store(true, SeqCst);
+    let stall = async {
+        // Longer than the silence after which a request fails.
+        tokio::time::sleep(std::time::Duration::from_secs(13)).await;
+        bucket.stalled.store(false, SeqCst);
+    };
+    tokio::join!(server.client.open("a", Kind::Memory, SIZE as u64, Some(vec![layer])), stall).0.unwrap();
     server.stop().await;
 }
 

@@ -15,7 +15,7 @@ use std::{
 use aenv_block::{Client, ExportId, Paths, Storage, Transport};
 use aenv_overlaybd::LayerWriter;
 use aenv_store::LocalBlobs;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, prlimit};
 use tempfile::TempDir;
 use uuid::Uuid;
 
@@ -39,7 +39,7 @@ fn paths(directory: &Path) -> Paths {
 /// The test harness writes to standard output, which in a worker is `/dev/fuse`. So that goes by descriptor 3.
 fn command(directory: &Path, role: &str) -> Command {
     let mut command = Command::new("sh");
-    command.args(["-c", r#"exec "$0" block_server --exact --ignored --nocapture 3>&1 >/dev/null"#]);
+    command.args(["-c", r#"trap '' XFSZ; exec "$0" block_server --exact --ignored --nocapture 3>&1 >/dev/null"#]);
     command.arg(std::env::current_exe().unwrap()).env("BLOCK_ROLE", role).env("BLOCK_DIRECTORY", directory);
     command
 }
@@ -134,6 +134,34 @@ impl Server {
         kill_process(worker, Signal::KILL).unwrap();
         wait_until("a new worker has started", || self.pid("worker").is_some_and(|pid| pid != worker));
         self.client.owners().await.unwrap();
+    }
+
+    /// Returns once none of its threads runs.
+    pub fn stop_worker(&self) {
+        let worker = self.pid("worker").unwrap();
+        kill_process(worker, Signal::STOP).unwrap();
+        let threads = || fs::read_dir(format!("/proc/{}/task", worker.as_raw_nonzero())).unwrap().flatten();
+        let is_stopped = |thread: fs::DirEntry| {
+            fs::read_to_string(thread.path().join("stat")).is_ok_and(|stat| stat.contains(") T "))
+        };
+        wait_until("the worker has stopped", || threads().all(is_stopped));
+    }
+
+    pub fn continue_worker(&self) {
+        kill_process(self.pid("worker").unwrap(), Signal::CONT).unwrap();
+    }
+
+    pub fn limit_file_size(&self, bytes: u64) {
+        self.limit_worker(Resource::Fsize, bytes);
+    }
+
+    /// Returns the limit that it replaces.
+    pub fn limit_descriptors(&self, count: u64) -> u64 {
+        self.limit_worker(Resource::Nofile, count).unwrap()
+    }
+
+    fn limit_worker(&self, resource: Resource, limit: u64) -> Option<u64> {
+        prlimit(self.pid("worker"), resource, Rlimit { current: Some(limit), ..getrlimit(resource) }).unwrap().current
     }
 
     pub fn kill_keeper_and_worker(&self) {

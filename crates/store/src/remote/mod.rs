@@ -59,13 +59,11 @@ impl Remote {
             Location::Stored { digest, head, tail, .. } => {
                 let path = blob_path(digest)?;
                 if let Some(directory) = self.direct() {
-                    self.runtime.block_on(self.store.ready())?;
+                    self.runtime.block_on(self.store.ready_to_read())?;
                     let file =
                         FileSource::open(&directory.join(path.as_ref())).map_err(|error| match error.kind() {
-                            io::ErrorKind::NotFound => self.store.missing(digest).into(),
-                            kind => {
-                                io::Error::new(kind, format!("cannot open {path} in {}: {error}", self.store.place()))
-                            }
+                            io::ErrorKind::NotFound => self.runtime.block_on(self.store.explain_absence(digest)),
+                            _ => self.store.cut_off(error),
                         })?;
                     return RemoteBlob::open(location, self.store.place(), Arc::new(file), None);
                 }

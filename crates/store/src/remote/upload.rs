@@ -18,7 +18,7 @@ use tokio::sync::mpsc;
 use super::Remote;
 use crate::cache::{BlobKey, PAGE};
 use crate::store::{Purpose, blob_path};
-use crate::{Error, Location};
+use crate::{Error, Location, is_shortage};
 
 const LEAST_PART: u64 = 8 << 20;
 const MOST_PARTS: u64 = 10_000;
@@ -113,7 +113,10 @@ async fn off_runtime<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> Result<T, Error> {
     let result = tokio::task::spawn_blocking(work).await.unwrap_or_else(|error| Err(io::Error::other(error)));
-    result.map_err(|error| Error::Invalid(format!("cannot upload {}: {error}; check the file", file.display())))
+    result.map_err(|error| match is_shortage(&error) {
+        true => Error::Unavailable(format!("cannot upload {}: {error}; try again", file.display())),
+        false => Error::Invalid(format!("cannot upload {}: {error}; check the file", file.display())),
+    })
 }
 
 fn part_size(size: u64) -> u64 {

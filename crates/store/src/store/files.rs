@@ -52,7 +52,7 @@ impl Store {
         Ok(())
     }
 
-    fn cut_off(&self, error: io::Error) -> Error {
+    pub(crate) fn cut_off(&self, error: io::Error) -> Error {
         self.failed(object_store::Error::Generic { store: "aenv", source: error.into() })
     }
 }

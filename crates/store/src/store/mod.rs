@@ -93,7 +93,11 @@ impl Store {
                 Err(error) => return Err(self.failed(error)),
             }
         };
-        match serde_json::from_slice(&marker) {
+        self.check_marker(&marker)
+    }
+
+    fn check_marker(&self, marker: &[u8]) -> Result<(), Error> {
+        match serde_json::from_slice(marker) {
             Ok(Versioned { version: VERSION }) => Ok(()),
             Ok(Versioned { version }) if version > VERSION => Err(Error::Newer { what: self.place(), version }),
             _ => Err(Error::Damaged(format!(
@@ -106,6 +110,27 @@ impl Store {
     /// Checks the store, unless that has already succeeded.
     pub(crate) async fn ready(&self) -> Result<(), Error> {
         self.checked.get_or_try_init(|| self.check()).await.copied()
+    }
+
+    /// Like [`ready`](Self::ready), but never marks the store, which would hide that it is away.
+    pub(crate) async fn ready_to_read(&self) -> Result<(), Error> {
+        self.checked.get_or_try_init(|| self.require_marker()).await.copied()
+    }
+
+    /// A store that has been given a blob has been marked. Without the mark, it is unmounted, moved or misnamed.
+    async fn require_marker(&self) -> Result<(), Error> {
+        match self.get(&Path::from("version")).await? {
+            Some(marker) => self.check_marker(&marker),
+            None => Err(Error::Unavailable(format!(
+                "{} is not there, or lacks its file `version`; mount it, or correct AENV_STORE, then try again",
+                self.place()
+            ))),
+        }
+    }
+
+    /// The error for a blob that was not found. It counts as missing only if the store itself is there.
+    pub(crate) async fn explain_absence(&self, digest: &str) -> Error {
+        self.require_marker().await.err().unwrap_or_else(|| self.missing(digest))
     }
 
     pub(crate) fn objects(&self) -> &dyn ObjectStore {
@@ -132,9 +157,9 @@ impl Store {
         let path = blob_path(digest)?;
         let options = GetOptions { range: Some(range.into()), ..GetOptions::default() };
         // Together, so that the check adds no round trip.
-        let (ready, reply) = tokio::join!(self.ready(), self.objects.get_opts(&path, options));
+        let (ready, reply) = tokio::join!(self.ready_to_read(), self.objects.get_opts(&path, options));
         ready?;
-        let reply = self.optional(reply)?.ok_or_else(|| self.missing(digest))?;
+        let Some(reply) = self.optional(reply)? else { return Err(self.explain_absence(digest).await) };
         if reply.meta.size != size {
             return Err(Error::Damaged(format!("it has {} bytes instead of {size}", reply.meta.size)));
         }
