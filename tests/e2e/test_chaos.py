@@ -1,26 +1,32 @@
-"""Eight clients do everything at once, while the server, its block worker and hypervisors are killed at random."""
+"""Several clients do everything at once, while the server, its block worker and hypervisors are killed at random."""
 
 import collections
 import contextlib
 import itertools
 import os
-import random
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import httpx
 import pytest
 
-from harness import LONG, MIB, PATIENCE, isolation, marks, wait_for
+from harness import LONG, MIB, PATIENCE, SLOWNESS, catalog, isolation, marks, seeded, wait_for
 
-pytestmark = pytest.mark.host_only
-
-CLIENTS = 8
-OPERATIONS = 1200 if LONG else 48
+# The lab has one CPU for all of the guests.
+IS_FULL_SIZE = LONG and SLOWNESS == 1
+CLIENTS = 8 if IS_FULL_SIZE else 4
+STEPS = 75 if IS_FULL_SIZE else 6
+# Dealt rather than drawn, so that a short run has each of them too.
+DECK = ["write", "pause", "snapshot", "rollback", "fork"]
+if IS_FULL_SIZE:
+    DECK += ["write", "write", "pause", "create", "delete"]
+# What must have been acknowledged at least once. A restore shows that a kill hit a sandbox, and not just a pool.
+REQUIRED = {"write", "pause", "snapshot", "rollback", "fork", "restore"}
 # The buffers of the block server's threads, and the catalog's page caches.
 KEPT = 32 * MIB
 LOSSES = {"sandbox_hypervisor_ended", "sandbox_node_lost", "sandbox_failed"}
@@ -40,8 +46,12 @@ class Lost(Exception):
 class Client:
     """Repeats each request until it is answered, so its model is exact unless the sandbox is lost."""
 
-    def __init__(self, server, seed):
-        self.server, self.dice, self.counts = server, random.Random(seed), collections.Counter()
+    def __init__(self, server, dice):
+        self.server = server
+        self.dice = dice
+        self.deck = []
+        # How often each kind of operation has succeeded.
+        self.counts = collections.Counter()
         self.sandboxes, self.snapshots, self.numbers = [], {}, itertools.count()
         self.steps, self.is_finished = 0, False
 
@@ -71,18 +81,25 @@ class Client:
                 return marks.parse(result.stdout)
             assert (result.returncode, "error: " in result.stderr) == (125, True), result
 
+    def rollback_targets(self, sandbox):
+        """Only a snapshot that differs from the sandbox can show that a rollback took effect."""
+        return [snapshot for snapshot, saved in self.snapshots.items() if saved != sandbox.marks]
+
+    def choose(self, sandbox):
+        """The next operation in the deck, or one that prepares for it."""
+        self.deck = self.deck or self.dice.sample(DECK, len(DECK))
+        if self.deck[-1] in ("create", "fork") and len(self.sandboxes) == 2:
+            return "delete"
+        if self.deck[-1] == "rollback" and not self.rollback_targets(sandbox):
+            return "write" if self.snapshots else "snapshot"
+        return self.deck.pop()
+
     def step(self):
-        choices = ["write"] * 4 + ["pause", "pause", "snapshot", "rollback", "fork", "create", "delete"]
-        operation = self.dice.choice(choices) if self.sandboxes else "create"
-        if operation in ("create", "fork") and len(self.sandboxes) == 2:
-            operation = "delete"
-        if operation == "rollback" and not self.snapshots:
-            operation = "snapshot"
-        self.counts[operation] += 1
+        sandbox = self.dice.choice(self.sandboxes) if self.sandboxes else None
+        operation = self.choose(sandbox) if sandbox else "create"
         if operation == "create":
             return self.sandboxes.append(Model(self.request("POST", "/v2/sandboxes").json()["sandboxID"]))
-        sandbox = self.dice.choice(self.sandboxes)
-        snapshot = self.dice.choice(list(self.snapshots)) if operation == "rollback" else None
+        snapshot = self.dice.choice(self.rollback_targets(sandbox)) if operation == "rollback" else None
         try:
             return getattr(self, operation)(sandbox, *filter(None, [snapshot]))
         except Lost:
@@ -91,31 +108,33 @@ class Client:
             return self.restore(sandbox, {sandbox.saved, unanswered.get(operation)})
 
     def restore(self, sandbox, possible):
-        self.counts["restored"] += 1
         while True:
             with contextlib.suppress(Lost):
                 self.act(sandbox, "restore")
                 sandbox.marks = sandbox.saved = self.mark(sandbox)
                 assert sandbox.marks in possible
+                self.counts["restore"] += 1
                 return
 
     def write(self, sandbox):
         number = next(self.numbers)
         assert self.mark(sandbox, number) == sandbox.marks | {number}
         sandbox.marks |= {number}
+        self.counts["write"] += 1
 
     def pause(self, sandbox):
-        self.act(sandbox, "pause")
+        self.counts["pause"] += self.act(sandbox, "pause").is_success
         sandbox.saved = sandbox.marks
 
     def snapshot(self, sandbox):
         self.snapshots[self.act(sandbox, "snapshots").json()["snapshotID"]] = sandbox.saved = sandbox.marks
+        self.counts["snapshot"] += 1
         if len(self.snapshots) > 2:
             self.snapshots.pop(oldest := next(iter(self.snapshots)))
             self.request("DELETE", f"/templates/{oldest}")
 
     def rollback(self, sandbox, snapshot):
-        self.act(sandbox, "rollback", snapshotID=snapshot)
+        self.counts["rollback"] += self.act(sandbox, "rollback", snapshotID=snapshot).is_success
         sandbox.marks = sandbox.saved = self.snapshots[snapshot]
 
     def fork(self, sandbox):
@@ -124,6 +143,7 @@ class Client:
             assert result["error"]["message"]
         else:
             self.sandboxes.append(Model(result["sandbox"]["sandboxID"], sandbox.marks, sandbox.marks))
+            self.counts["fork"] += 1
 
     def delete(self, sandbox):
         assert self.mark(sandbox) == sandbox.marks
@@ -131,9 +151,10 @@ class Client:
         with contextlib.suppress(Lost):
             self.request("DELETE", f"/sandboxes/{sandbox.id}")
 
-    def work(self, count):
+    def work(self, is_lacking):
+        """Takes its steps, and then a bounded number more for as long as `is_lacking` says that the run needs them."""
         try:
-            while self.steps < count:
+            while self.steps < STEPS or (is_lacking() and self.steps < STEPS + 50):
                 self.step()
                 self.steps += 1
             while self.sandboxes:
@@ -144,42 +165,63 @@ class Client:
                 self.steps += 1
         finally:
             self.is_finished = True
-        return self.counts
 
 
-def churn(server, seed, victims, settings):
-    done, dice, kills = threading.Event(), random.Random(seed), collections.Counter()
-    clients = [Client(server, seed + number) for number in range(CLIENTS)]
-    interrupted = {}
+def churn(server, victims, settings):
+    done = threading.Event()
+    dice = seeded(f"kills of {victims}")
+    kills = collections.Counter()
+    clients = [Client(server, seeded(f"client {number} among {victims}")) for number in range(CLIENTS)]
 
-    def have_moved_on():
-        return all(client.is_finished or client.steps > steps for client, steps in interrupted.items())
+    def lacking():
+        missed = {name for name in REQUIRED if not any(client.counts[name] for client in clients)}
+        return missed | {f"a kill of a {victim}" for victim in victims if not kills[victim]}
+
+    def progress():
+        return {client: client.steps for client in clients}
+
+    def have_moved_on(since):
+        return all(client.is_finished or client.steps > steps for client, steps in since.items())
+
+    def targets(victim):
+        if victim == "worker":
+            return server.block_server()[1:]
+        if "restore" not in lacking():
+            return server.hypervisors()
+        # Until a sandbox has been hit, the pools' machines are spared.
+        machines = catalog.query(server, "SELECT detail FROM sandboxes WHERE state = 'running'")
+        return server.hypervisors_in(*(server.home / "run/machines" / name for (name,) in machines))
 
     def kill():
+        at_last_crash = {}
         for victim in itertools.cycle(victims):
             # A slow host would otherwise lose its server again before any repeated request was through.
             if victim == "server":
-                wait_for(have_moved_on, "every client to finish a step", 3 * PATIENCE)
-            if done.wait(dice.uniform(1, 6) if LONG else dice.uniform(0.5, 3)):
+                wait_for(partial(have_moved_on, at_last_crash), "every client to finish a step", 3 * PATIENCE)
+            if done.wait(SLOWNESS * (dice.uniform(1, 6) if IS_FULL_SIZE else dice.uniform(0.5, 3))):
                 return
-            kills[f"kills of {victim}"] += 1
             if victim == "server":
                 server.crash()
-                interrupted.update({client: client.steps for client in clients})
+                kills[victim] += 1
+                at_last_crash = progress()
                 server.start(env=settings)
-            elif pids := server.hypervisors() if victim == "hypervisor" else server.block_server()[1:]:
+            elif pids := targets(victim):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(dice.choice(pids), signal.SIGKILL)
+                    kills[victim] += 1
+                # Likewise it would lose guests faster than it could restore them.
+                before = progress()
+                wait_for(lambda before=before: progress() != before or done.is_set(), "a step", 3 * PATIENCE)
 
     with ThreadPoolExecutor(CLIENTS + 1) as threads:
         killer = threads.submit(kill)
         try:
-            work = threads.map(lambda client: client.work(OPERATIONS // CLIENTS // 2), clients)
-            counts = sum(work, collections.Counter())
+            list(threads.map(lambda client: client.work(lacking), clients))
         finally:
             done.set()
         killer.result()
-    print(dict(counts + kills))
+    print("succeeded:", dict(sum((client.counts for client in clients), collections.Counter())), "killed:", dict(kills))
+    assert not lacking()
     # What was made by requests whose replies were lost.
     server.kill_sandboxes()
     for snapshot in server.json("snapshot", "ls"):
@@ -208,17 +250,20 @@ def heap(server):
     return sum(int(status.split("RssAnon:")[1].split()[0]) for status in statuses) << 10
 
 
-@pytest.mark.timeout(OPERATIONS * 30)
+@pytest.mark.expects_errors("hypervisor", "agent", "the worker ended with signal: 9")
+@pytest.mark.timeout((200 if IS_FULL_SIZE else 8) * PATIENCE)
 def test_nothing_acknowledged_is_lost_and_nothing_leaks(server):
     can_replace_worker = tuple(map(int, os.uname().release.split(".")[:2])) >= (6, 9)
     with server.configured(AENV_IDLE_AFTER="2"):
-        churn(server, 100, ["hypervisor", "server", *["worker"] * can_replace_worker], {"AENV_IDLE_AFTER": "2"})
+        churn(server, ["hypervisor", "server", *["worker"] * can_replace_worker], {"AENV_IDLE_AFTER": "2"})
     # A killed server would take its leaks with it, so this half spares it.
     with server.configured(AENV_POOL_SIZE="0"):
         before, first = holdings(server), heap(server)
-        churn(server, 200, ["hypervisor"], {})
+        churn(server, ["hypervisor"], {})
         with contextlib.suppress(AssertionError):
-            wait_for(lambda: holdings(server) == before and heap(server) < first + KEPT, "everything to go", 15)
+            wait_for(
+                lambda: holdings(server) == before and heap(server) < first + KEPT, "everything to go", 30 * SLOWNESS
+            )
         assert holdings(server) == before
         print(f"heap: {first // MIB} MiB before, {heap(server) // MIB} after")
         assert heap(server) < first + KEPT

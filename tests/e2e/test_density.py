@@ -1,7 +1,7 @@
 """Memory comes back by itself, a full node refuses clearly, and nothing in a sandbox is lost to either."""
 
+import json
 import os
-import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 from e2b import Sandbox
 
-from harness import MIB, PATIENCE, SLOWNESS, isolation, outside, wait_for
+from harness import MIB, PATIENCE, SLOWNESS, isolation, outside, steps, wait_for
 from harness.guest import ask_witness, background, create, run, start_witness
+from harness.server import binary
 from harness.terminal import Terminal
 
 # In the lab, even a guest that only counts seconds takes a good part of a CPU.
@@ -150,19 +151,24 @@ def test_a_burst_gets_working_sandboxes_or_429_and_the_node_stays_in_service(ser
 
 @pytest.mark.long
 def test_a_server_that_dies_between_two_hypervisors_loses_no_sandbox(server):
-    with server.configured(**EAGER):
+    # With no pool, the only hypervisor that is given a root from here on is the one that finishes the shrink.
+    counter = steps.Steps(binary(), steps.PIVOT_ROOT)
+    with server.configured(within=counter, AENV_POOL_SIZE="0", **EAGER):
         sandbox = create()
-        secret, (root, pid) = start_witness(sandbox), server.machine_of(sandbox.sandbox_id)
-        digest, deadline = fill(sandbox, 10), time.monotonic() + PATIENCE
-        while Path(f"/proc/{pid}/root").exists():
-            assert time.monotonic() < deadline
-            time.sleep(0.001)
-        server.process.send_signal(signal.SIGSTOP)
-        was_between = b'"is_reloading":true' in (server.home / "run/records" / root.name).read_bytes()
-        server.crash()
+        # The loop keeps it from being shrunk too soon.
+        busy = background(sandbox, "while :; do :; done")
+        secret = start_witness(sandbox)
+        digest = fill(sandbox, 10)
+        root, _ = server.machine_of(sandbox.sandbox_id)
+        counter.crash_at(0)
+        busy.kill()
+        wait_for(lambda: not server.is_running, "the shrink to start a hypervisor")
+        assert counter.disarm()
+        assert server.hypervisors() == []
+        assert json.loads((server.home / "run/records" / root.name).read_text())["is_reloading"]
         server.start()
         assert (ask_witness(sandbox.connect()), check(sandbox, 10)) == ((secret, 2), digest)
-        assert (server.machine_of(sandbox.sandbox_id)[0] != root) == was_between
+        assert server.machine_of(sandbox.sandbox_id)[0] != root
         assert server.machines_in_use() == 1
 
 

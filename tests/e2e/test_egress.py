@@ -28,7 +28,6 @@ def test_no_internet_covers_names_and_can_be_lifted(server):
     assert reach(sandbox) == [outside.PUBLIC_NAME, OTHER_ADDRESS]
 
 
-@pytest.mark.long
 def test_a_policy_is_kept_wherever_the_sandbox_goes(server):
     sandbox = create()
     unrestricted = sandbox.create_snapshot().snapshot_id

@@ -2,17 +2,18 @@
 
 import contextlib
 import itertools
+import math
 import os
-import random
 import shutil
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 from e2b import BuildException, Template
 
-from harness import LONG, MIB, PATIENCE, host, marks, steps, wait_for
+from harness import LONG, MIB, PATIENCE, SLOWNESS, host, marks, seeded, steps, wait_for
 from harness.guest import ask_witness, background, create, run, start_witness
 from harness.server import assert_refused, binary
 
@@ -27,26 +28,42 @@ class Trials:
     def post(self, action, **body):
         return self.server.api("POST", f"/sandboxes/{self.id}/{action}", json={"timeout": 86400, **body})
 
-    def run(self, operation, stride, most=None):
-        for step in itertools.islice(itertools.count(random.Random(operation).randrange(stride), stride), most):
-            self.marks.add(mark := len(self.marks))
-            assert marks.add(self.server, self.id, mark) == self.marks
-            act = getattr(self, operation)()
+    def crash(self, operation, step):
+        """Returns whether the operation came as far as that step."""
+        self.marks.add(mark := len(self.marks))
+        assert marks.add(self.server, self.id, mark) == self.marks
+        act = getattr(self, operation)()
+        self.server.settle()
+        self.counter.crash_at(step)
+        with contextlib.suppress(httpx.TransportError):
+            act()
             self.server.settle()
-            self.counter.crash_at(step)
-            with contextlib.suppress(httpx.TransportError):
-                act()
-                self.server.settle()
-            was_reached = self.counter.disarm()
-            with contextlib.suppress(httpx.TransportError):
-                if self.server.request("GET", "/health").status_code == 204:
-                    self.verify()
-                    yield was_reached
-                    continue
+        was_reached = self.counter.disarm()
+        print(
+            f"{operation}: crashed at step {step}" if was_reached else f"{operation}: has {self.counter.passed} steps"
+        )
+        if not self.server_answers():
             self.server.crash()
             self.server.start(env=self.settings, within=self.counter)
-            self.verify()
-            yield was_reached
+        self.verify()
+        return was_reached
+
+    def server_answers(self):
+        with contextlib.suppress(httpx.TransportError):
+            return self.server.request("GET", "/health").status_code == 204
+        return False
+
+    def crash_at_each_step(self, operation):
+        crashes = next(step for step in itertools.count() if not self.crash(operation, step))
+        assert crashes > 0
+
+    def crash_at_one_step(self, operation):
+        """The first run only counts the steps. Their number varies a little, so a draw may have to be repeated."""
+        dice = seeded(operation)
+        step = math.inf
+        while not self.crash(operation, step):
+            assert self.counter.passed > 0, f"{operation} takes no step"
+            step = dice.randrange(self.counter.passed)
 
     def verify(self):
         server = self.server
@@ -125,15 +142,16 @@ def tmpfs(directory, size):
 @pytest.mark.expects_errors("the worker ended with signal: 9")
 @pytest.mark.timeout(60 * PATIENCE)
 def test_a_crash_at_any_step_loses_nothing_that_was_acknowledged(server):
-    # The short run takes one step of each operation, a different one of its first few for each.
-    plan = {"create": 6, "pause": 24, "resume": 6, "snapshot": 24, "fork": 12, "collection": 6}
+    operations = ["create", "pause", "resume", "snapshot", "fork", "collection"]
     counter, settings = steps.Steps(binary()), {"AENV_POOL_SIZE": "0"}
     with server.configured(within=counter, **settings):
         trials = Trials(server, counter, settings)
-        for operation, stride in (dict.fromkeys([*plan, "build"], 1) if LONG else plan).items():
-            crashes = sum(itertools.takewhile(bool, trials.run(operation, stride, None if LONG else 1)))
-            print(f"{operation}: {crashes} crashes")
-            assert crashes > 0
+        if LONG:
+            for operation in [*operations, "build"]:
+                trials.crash_at_each_step(operation)
+        else:
+            for operation in operations:
+                trials.crash_at_one_step(operation)
         trials.post("pause")
         assert marks.add(server, trials.id) == trials.marks
 
@@ -150,7 +168,7 @@ def test_a_crash_while_the_cache_evicts_gives_no_wrong_byte(server):
     with tmpfs(server.home / "cache", "16M"), server.configured(within=counter, **settings):
         trials = Trials(server, counter, settings)
         digest = server.cli("exec", trials.id, "md5sum", "/usr/bin/git").stdout
-        assert all(trials.run("eviction", 1, 16))
+        assert all(trials.crash("eviction", step) for step in range(16))
         reread = "echo 3 >/proc/sys/vm/drop_caches; md5sum /usr/bin/git"
         assert server.cli("exec", "-u", "root", trials.id, "sh", "-c", reread).stdout == digest
 
@@ -196,32 +214,42 @@ def test_killing_the_whole_block_server_fails_sandboxes_with_the_cause(server, s
     assert run(create(), "echo new") == "new"
 
 
-@pytest.mark.host_only
 def test_a_full_disk_holds_writes_back_refuses_clearly_and_loses_nothing(server):
     server.settle()
     server.stop()
-    with tmpfs(server.home / "local", "400M"), server.configured(AENV_QUEUE_TIMEOUT="1", AENV_POOL_SIZE="0"):
+    with (
+        ThreadPoolExecutor() as threads,
+        tmpfs(server.home / "local", "400M"),
+        server.configured(AENV_QUEUE_TIMEOUT="1", AENV_POOL_SIZE="0"),
+    ):
         sandbox, doomed = create(), create()
         route, ballast = f"/sandboxes/{sandbox.sandbox_id}", server.home / "local/ballast"
         for each in (sandbox, doomed):
             run(each, "head -c 4M /dev/urandom >/dev/shm/data; dd --version")
+        write = "read -r; dd if=/dev/shm/data of=copy bs=1M oflag=direct status=none"
+        writer = background(sandbox, write, stdin=True)
+        doomed_writer = background(doomed, write, stdin=True)
         with contextlib.suppress(OSError), ballast.open("wb", buffering=0) as file:
             while file.write(bytes(MIB)):
                 pass
-        write = "dd if=/dev/shm/data of=copy bs=1M oflag=direct status=none"
-        writer, _ = background(sandbox, write), background(doomed, write)
+        # On Firecracker a guest's network waits with its writes, so even these requests may not be answered.
+        for each in (writer, doomed_writer):
+            threads.submit(each.send_stdin, "\n")
+        written = threads.submit(writer.wait)
         wait_for(lambda: server.json("top")["diskFreeBytes"] == 0, "the disk to be seen full")
-        time.sleep(1)
+        time.sleep(SLOWNESS)
         for action in ("pause", "snapshots"):
             assert server.api("POST", f"{route}/{action}", 503).json()["error_code"] == "disk_full"
         assert server.api("POST", f"{route}/snapshots", 503, json={"memory": False}).json()["error_code"] == "disk_full"
         assert "its disk" in server.api("POST", "/v2/sandboxes", 429, json={}).json()["message"]
-        assert [each.pid for each in sandbox.commands.list()] == [writer.pid]
+        assert not written.done()
+        if os.environ["AENV_HYPERVISOR"] != "firecracker":
+            assert [each.pid for each in sandbox.commands.list()] == [writer.pid]
         assert doomed.kill()
         assert server.machines_in_use() == 1
 
         ballast.unlink()
-        writer.wait()
+        written.result()
         sandbox.pause()
         run(sandbox.connect(), "dd if=copy iflag=direct bs=1M status=none | cmp - /dev/shm/data")
         sandbox.kill()

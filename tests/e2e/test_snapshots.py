@@ -109,27 +109,31 @@ def test_a_rollback_keeps_the_id_token_and_deadline(server, sandbox):
     assert server.machines_in_use() == 1
 
 
-@pytest.mark.long
-def test_the_disk_alone_has_files_that_were_only_cached(server, sandbox):
-    def rebooted_with(sandbox):
-        assert not succeeds(sandbox, "test -e /dev/shm/memory")
-        return run(sandbox, "cat cached; touch /dev/shm/memory").split()
+def rebooted_with(sandbox):
+    """The lines of its file `cached`. It must have lost its memory since it was last asked."""
+    assert not succeeds(sandbox, "test -e /dev/shm/memory")
+    return run(sandbox, "cat cached; touch /dev/shm/memory").split()
 
+
+def test_a_snapshot_of_the_disk_alone_has_files_that_were_only_cached(server, sandbox):
     run(sandbox, "touch /dev/shm/memory; echo one >>cached")
     disk = snapshot(server, sandbox, memory=False)
     run(sandbox, "test -e /dev/shm/memory && echo two >>cached && sync")
     assert rebooted_with(create(disk)) == ["one"]
 
-    run(sandbox, "echo three >>cached")
-    server.api("POST", f"/sandboxes/{sandbox.sandbox_id}/pause", 204, json={"memory": False})
-    assert rebooted_with(sandbox.connect()) == ["one", "two", "three"]
 
-    run(sandbox, "echo four >>cached")
+@pytest.mark.long
+def test_a_pause_or_resume_of_the_disk_alone_has_files_that_were_only_cached(server, sandbox):
+    run(sandbox, "touch /dev/shm/memory; echo one >>cached")
+    server.api("POST", f"/sandboxes/{sandbox.sandbox_id}/pause", 204, json={"memory": False})
+    assert rebooted_with(sandbox.connect()) == ["one"]
+
+    run(sandbox, "echo two >>cached")
     sandbox.pause()
     connect = f"/v2/sandboxes/{sandbox.sandbox_id}/connect"
     server.api("POST", connect, 400, json={"memoryMB": 256})
     assert server.api("POST", connect, 201, json={"memory": False, "memoryMB": 256}).json()["memoryMB"] == 256
-    assert rebooted_with(sandbox) == ["one", "two", "three", "four"]
+    assert rebooted_with(sandbox) == ["one", "two"]
 
 
 def test_each_snapshot_of_a_running_source_holds_only_its_changes(server, sandbox):
@@ -198,48 +202,57 @@ def test_a_deep_image_is_neither_rewritten_nor_merged_by_pauses(server, registry
     server.cli("template", "rm", "deep")
 
 
-@pytest.mark.long
 def test_a_guest_above_3_gib_keeps_both_of_its_memory_regions(server):
-    created = server.api("POST", "/v2/sandboxes", 201, json={"templateID": "base", "memoryMB": 4096, "timeout": 3600})
-    sandbox = Sandbox.connect(created.json()["sandboxID"])
-    # More than the upper region holds, with a mark on every page.
+    # Both engines put what exceeds 3 GiB above the address 4 GiB, and the guest's kernel hands that out first.
+    body = {"templateID": "base", "memoryMB": 4096 if LONG else 3072 + 192, "timeout": 10 * PATIENCE}
+    sandbox = Sandbox.connect(server.api("POST", "/v2/sandboxes", 201, json=body).json()["sandboxID"])
+    # It takes memory, with a mark on every page, until it has at least 8 MiB in each region.
     holder = """
 import ctypes, mmap, os, struct
-memory, marks = mmap.mmap(-1, 1100 << 20, mmap.MAP_PRIVATE), os.urandom(1100 << 8)
+memory, marks, above = mmap.mmap(-1, 1200 << 20, mmap.MAP_PRIVATE), b"", []
 memory.madvise(mmap.MADV_HUGEPAGE)
-memory[::4096] = marks
 start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-with open("/proc/self/pagemap", "rb", 0) as pagemap:
-    entries = [os.pread(pagemap.fileno(), 8, (start + (mib << 20)) // 4096 * 8) for mib in range(1100)]
-above = {struct.unpack("Q", entry)[0] % 2**55 >= 2**20 for entry in entries}
+pagemap = os.open("/proc/self/pagemap", os.O_RDONLY)
+for offset in range(0, len(memory), 1 << 20):
+    marks += os.urandom(256)
+    memory[offset : offset + (1 << 20) : 4096] = marks[-256:]
+    (entry,) = struct.unpack("Q", os.pread(pagemap, 8, (start + offset) // 4096 * 8))
+    above.append(entry % 2**55 >= 2**20)
+    if has_both := min(above.count(True), above.count(False)) >= 8:
+        break
 while True:
     open("/tmp/question").read()
-    open("/tmp/answer", "w").write(f"{len(above)} {memory[::4096] == marks}")
+    open("/tmp/answer", "w").write(f"{has_both} {memory[: len(marks) * 4096 : 4096] == marks}")
 """
     run(sandbox, "mkfifo /tmp/question /tmp/answer", user="root")
     background(sandbox, 'python3 -c "$HOLDER"', envs={"HOLDER": holder}, user="root").disconnect()
+    # The first pause saves a guest that was booted, and the second one that was restored.
     for _ in range(2):
-        assert run(sandbox, "echo >/tmp/question; cat /tmp/answer", user="root") == "2 True"
+        assert run(sandbox, "echo >/tmp/question; cat /tmp/answer", user="root") == "True True"
         sandbox.pause()
-        sandbox.connect()
-    assert run(sandbox, "echo >/tmp/question; cat /tmp/answer", user="root") == "2 True"
+        sandbox.connect(timeout=10 * PATIENCE)
+    assert run(sandbox, "echo >/tmp/question; cat /tmp/answer", user="root") == "True True"
 
 
-@pytest.mark.long
 def test_memory_that_was_freed_or_never_touched_restores_correctly(server, sandbox):
-    digest = run(sandbox, "head -c 8M /dev/urandom >/dev/shm/kept; md5sum /dev/shm/kept")
-    fill = 'python3 -c \'block = b"x" * (350 << 20); print(block.count(b"y"), len(block) >> 20)\''
-    assert run(sandbox, fill) == "0 350"
+    mib = 350 if LONG else 128
     _, pid = server.machine_of(sandbox.sandbox_id)
 
     def private_mib():
         with open(f"/proc/{pid}/status") as status:
             return next(int(line.split()[1]) for line in status if line.startswith("RssAnon")) >> 10
 
-    wait_for(lambda: private_mib() < 250, "the balloon to hand the freed memory back")
+    digest = run(sandbox, "head -c 2M /dev/urandom >/dev/shm/kept; md5sum /dev/shm/kept")
+    fill = f'python3 -c \'block = b"x" * ({mib} << 20); print(block.count(b"x") / 2**20, flush=True); input()\''
+    filler = background(sandbox, fill, stdin=True)
+    assert float(next(iter(filler))[0]) == mib
+    filled = private_mib()
+    filler.kill()
+    wait_for(lambda: private_mib() < filled - mib // 2, "the balloon to hand the freed memory back")
     # The second clone descends from one that touched almost nothing.
     clone = create(snapshot(server, create(snapshot(server, sandbox))))
-    assert (run(clone, fill), run(clone, "md5sum /dev/shm/kept")) == ("0 350", digest)
+    assert float(run(clone, f"echo | {fill}")) == mib
+    assert run(clone, "md5sum /dev/shm/kept") == digest
     assert run(create(), "echo the template is intact") == "the template is intact"
 
 

@@ -1,6 +1,7 @@
 """A real server in a home of its own, and the command line pointed at it."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -43,6 +44,8 @@ class Server:
         self.port = free_port()
         self.role, self.address, self.url = "serve", address, f"http://{address}:{self.port}"
         self.process = None
+        # The binaries of the server and of the command line, which differ around an upgrade.
+        self.program = self.client = binary()
         # Linux ignores the limit on file locks, and every descendant inherits it however it detaches itself. So a
         # random value of it tells this server's processes from all others.
         self._mark = str(2**30 + secrets.randbelow(2**30))
@@ -66,7 +69,7 @@ class Server:
         return {f"log of the {name} at {self.url}": tail.take() for name, tail in self._tails.items()}
 
     def serve_command(self):
-        serve = [binary(), self.role, "--home", self.home, "--listen", f"{self.address}:{self.port}"]
+        serve = [self.program, self.role, "--home", self.home, "--listen", f"{self.address}:{self.port}"]
         return [shutil.which("prlimit"), f"--locks={self._mark}", *serve]
 
     def start(self, *arguments, env=None, within=None):
@@ -101,7 +104,7 @@ class Server:
     def stop(self, *launcher):
         """Runs `aenv stop`, which pauses the sandboxes and ends everything."""
         self._follow_logs()
-        command = [*launcher, binary(), "stop", "--home", self.home]
+        command = [*launcher, self.program, "stop", "--home", self.home]
         with self.log.open("ab") as log, subprocess.Popen(command, stdout=log, stderr=log) as stopping:
             try:
                 # The server is our child, so its PID lingers until we collect it.
@@ -170,11 +173,18 @@ class Server:
             / "run/machines"
             / catalog.query(self, "SELECT detail FROM sandboxes WHERE id = ?", sandbox_id)[0][0]
         )
-        for pid in self.hypervisors():
+        pids = self.hypervisors_in(root)
+        assert pids, f"{sandbox_id} has no hypervisor"
+        return root, pids[0]
+
+    def hypervisors_in(self, *roots):
+        """The PIDs of the hypervisors that have one of these root directories."""
+        found = []
+        for pid, root in itertools.product(self.hypervisors(), roots):
             with contextlib.suppress(OSError):
                 if root.samefile(f"/proc/{pid}/root"):
-                    return root, pid
-        raise AssertionError(f"{sandbox_id} has no hypervisor")
+                    found.append(pid)
+        return found
 
     def machines_in_use(self):
         """How many hypervisors there are outside the pools, once the server is idle."""
@@ -246,7 +256,7 @@ class Server:
     def cli(self, *arguments, stdin="", check=True, env=None):
         """Runs `aenv`. Its output is text or bytes as `stdin` is."""
         result = subprocess.run(
-            [binary(), *arguments],
+            [self.client, *arguments],
             input=stdin,
             text=isinstance(stdin, str),
             capture_output=True,
@@ -265,7 +275,9 @@ class Server:
     def spawn(self, *arguments, env=None):
         """Runs `aenv` in the background, on pipes."""
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        with subprocess.Popen([binary(), *arguments], text=True, env=self.environment(**(env or {})), **pipes) as child:
+        with subprocess.Popen(
+            [self.client, *arguments], text=True, env=self.environment(**(env or {})), **pipes
+        ) as child:
             try:
                 yield child
             finally:

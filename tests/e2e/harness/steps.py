@@ -19,6 +19,7 @@ import threading
 # fsync, fdatasync, rename, link, unlink, pivot_root, unlinkat, renameat, linkat, renameat2 and pidfd_send_signal.
 CHANGES = (74, 75, 82, 86, 87, 155, 263, 264, 265, 316, 424)
 PWRITE = (18,)
+PIVOT_ROOT = (155,)
 RECEIVE, SEND = 0xC0502100, 0xC0182101
 
 
@@ -27,6 +28,8 @@ class Steps:
         """With `file`, only calls on a descriptor whose path has that in it count."""
         self._binary, self._calls, self._file = os.path.realpath(binary), calls, file
         self._left, self._lock = None, threading.Lock()
+        # How many steps were let through since `crash_at`.
+        self.passed = 0
         self._address = f"aenv-steps-{secrets.token_hex(8)}"
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.bind(f"\0{self._address}")
@@ -39,6 +42,7 @@ class Steps:
     def crash_at(self, step):
         with self._lock:
             self._left = step
+            self.passed = 0
 
     def disarm(self):
         """Returns whether the step was reached."""
@@ -70,6 +74,7 @@ class Steps:
                 if self._left is None:
                     os.kill(thread, signal.SIGKILL)
                     return
+                self.passed += 1
         fcntl.ioctl(listener, SEND, struct.pack("QqiI", request, 0, 0, 1))
 
 
