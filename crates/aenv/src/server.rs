@@ -136,7 +136,7 @@ async fn open_node(settings: &Settings, home: Home, cluster: Option<Membership>)
         program: own_program(),
         agent: AGENT,
     };
-    let node = Node::open(home, config).await?;
+    let node = Node::open_with(home, config, settings.tuning).await?;
     choice.notice.iter().for_each(|notice| tracing::warn!("{notice}"));
     Ok(node)
 }

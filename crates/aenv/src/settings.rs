@@ -4,7 +4,7 @@ use std::{io, net::SocketAddr, path::PathBuf, time::Duration};
 
 use aenv_block::Transport;
 use aenv_net::Endpoint;
-use aenv_node::Limits;
+use aenv_node::{Limits, Tuning};
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use serde::Deserialize;
@@ -106,6 +106,9 @@ pub struct SettingsArgs {
     /// How long a start waits for room before it is refused with 429 [default: 30]
     #[arg(long, env = "AENV_QUEUE_TIMEOUT", value_name = "SECONDS")]
     queue_timeout: Option<u32>,
+    /// How long a sandbox's agent may be silent before it counts as unresponsive [default: 120]
+    #[arg(long, env = "AENV_AGENT_TIMEOUT", value_name = "SECONDS")]
+    agent_timeout: Option<std::num::NonZeroU32>,
     /// The most that each disk of a sandbox moves in a second [default: 2GiB]
     #[arg(long, env = "AENV_DISK_RATE", value_name = "SIZE")]
     disk_rate: Option<String>,
@@ -164,6 +167,7 @@ pub struct Settings {
     pub kernel: Option<PathBuf>,
     pub pool_size: usize,
     pub limits: Limits,
+    pub tuning: Tuning,
     pub build_limits: aenv_node::BuildLimits,
 }
 
@@ -239,6 +243,8 @@ impl SettingsArgs {
             network_rate: size("network_rate", self.network_rate.or(file.network_rate), 1)?
                 .unwrap_or(usual.network_rate),
         };
+        let mut tuning = Tuning::default();
+        tuning.agent_timeout = seconds(self.agent_timeout.or(file.agent_timeout).map(u32::from), tuning.agent_timeout);
         let database = self.database.or(file.database).filter(|url| !url.is_empty());
         let is_postgres = |url: &String| url.starts_with("postgres://") || url.starts_with("postgresql://");
         ensure!(database.iter().all(is_postgres), "database must be a URL like postgres://USER:PASSWORD@HOST/NAME");
@@ -268,6 +274,7 @@ impl SettingsArgs {
             lease_seconds,
             drain_on_stop: self.drain_on_stop.or(file.drain_on_stop).unwrap_or(is_in_pod),
             limits,
+            tuning,
             allow_registries: self.allow_registries.or(file.allow_registries).unwrap_or_default(),
             store,
             cache_size: self.cache_size.or(file.cache_size).as_deref().map(parse_size).transpose()?,

@@ -35,7 +35,7 @@ const LOOKUP_PATIENCE: Duration = Duration::from_secs(2);
 pub struct Slot {
     home: Home,
     namespace: Namespace,
-    _resolver: AbortOnDropHandle<()>,
+    resolver: AbortOnDropHandle<()>,
     egress: Arc<Egress>,
     forwarder: Forwarder,
     /// The lookups of the policy's domains that are still under way.
@@ -97,6 +97,16 @@ impl Slot {
         Ok(())
     }
 
+    /// Takes away the guest's way out and its resolver, for good. No policy does that, since the operator's endpoints
+    /// are open under all of them. The host can still connect to the guest.
+    pub async fn isolate(&mut self) -> Result<()> {
+        self.resolver.abort();
+        let link = self.home.link(self.index());
+        blocking(move || Ok(Netlink::route()?.request_ignoring(libc::ENODEV, route::delete_link(&link))?))
+            .await
+            .context("cannot take a guest off the network")
+    }
+
     /// Disconnects the namespace from the host now, and frees the index. A failure is logged: the link then goes when
     /// the namespace does, and the index is cleaned before its next use.
     pub async fn release(mut self) {
@@ -156,8 +166,8 @@ impl Slot {
     fn start(network: &Network, lease: Lease, namespace: Namespace, egress: Egress) -> Result<Self> {
         let (forwarder, egress) = (network.forwarder.clone(), Arc::new(egress));
         let resolver = Resolver { forwarder: forwarder.clone(), egress: egress.clone() };
-        let _resolver = resolver.start(&namespace).context("cannot start a sandbox's resolver")?;
-        Ok(Self { home: network.home, namespace, _resolver, egress, forwarder, lookups: JoinSet::new(), lease })
+        let resolver = resolver.start(&namespace).context("cannot start a sandbox's resolver")?;
+        Ok(Self { home: network.home, namespace, resolver, egress, forwarder, lookups: JoinSet::new(), lease })
     }
 }
 

@@ -1,7 +1,19 @@
 //! Failures, sorted by the reply that they deserve.
+//!
+//! Every layer of this crate returns the one [`Error`]. Its kind and code are set where the cause is known, and adding
+//! context keeps them, so nothing ever has to read a message to decide what to do.
+
+use std::{fmt::Display, io};
 
 use aenv_catalog::{Sandbox as Record, State};
 use aenv_vm::Shape;
+
+/// Data is missing or corrupt, so trying again cannot help.
+const DAMAGED: &str = "snapshot_damaged";
+const DISK_FULL: &str = "disk_full";
+/// The hypervisor refused the saved state of the devices. The snapshot's disk is unaffected.
+const UNLOADABLE: &str = "snapshot_unloadable";
+const UNRESPONSIVE: &str = "sandbox_guest_unresponsive";
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -72,6 +84,60 @@ impl Error {
         Self::new(ErrorKind::NotFound, format!("template or snapshot '{name}' was not found; {advice}"))
     }
 
+    /// The guest's agent does not answer. `message` says what can be done about it.
+    pub fn unresponsive(message: impl Into<String>) -> Self {
+        Self::unavailable(message).with_code(UNRESPONSIVE)
+    }
+
+    pub(crate) fn is_unresponsive(&self) -> bool {
+        self.code == Some(UNRESPONSIVE)
+    }
+
+    pub(crate) fn damaged(message: impl Into<String>) -> Self {
+        Self::sorted(DAMAGE, message)
+    }
+
+    pub(crate) fn is_damage(&self) -> bool {
+        self.code == Some(DAMAGED)
+    }
+
+    pub(crate) fn is_unloadable(&self) -> bool {
+        self.code == Some(UNLOADABLE)
+    }
+
+    pub(crate) fn disk_full(message: impl Into<String>) -> Self {
+        Self::sorted(NO_SPACE, message)
+    }
+
+    pub(crate) fn is_disk_full(&self) -> bool {
+        self.code == Some(DISK_FULL)
+    }
+
+    pub(crate) fn conflict(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Conflict, message)
+    }
+
+    pub(crate) fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Unavailable, message)
+    }
+
+    pub(crate) fn internal(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Internal, message)
+    }
+
+    fn sorted((kind, code): Sort, message: impl Into<String>) -> Self {
+        Self::new(kind, message).with_code(code)
+    }
+
+    pub(crate) fn context(self, context: impl Display) -> Self {
+        Self { message: format!("{context}: {}", self.message), ..self }
+    }
+
+    /// Adds the next step.
+    pub(crate) fn advise(self, advice: impl Display) -> Self {
+        Self { message: format!("{}; {advice}", self.message), ..self }
+    }
+
     pub(crate) fn resize(shape: Shape) -> Self {
         Self::invalid(format!(
             "saved memory fits only its own size, {} CPUs and {} MiB; leave the size out, or use the disk alone",
@@ -89,54 +155,144 @@ impl Error {
 }
 
 impl From<anyhow::Error> for Error {
+    /// Keeps the whole message, and takes the kind from the outermost cause that has one.
     fn from(error: anyhow::Error) -> Self {
-        let internal = |error| Self::new(ErrorKind::Internal, format!("{error:#}"));
-        error.downcast().unwrap_or_else(|error| match error.downcast_ref() {
-            Some(cause @ (aenv_catalog::Error::Unreachable(_) | aenv_catalog::Error::NoLease)) => {
-                Self::new(ErrorKind::Unavailable, cause.to_string())
-            }
-            _ => internal(error),
-        })
+        let message = format!("{error:#}");
+        if error.is::<aenv_vm::Unloadable>() {
+            return Self::internal(message).with_code(UNLOADABLE);
+        }
+        let sorted = error.downcast_ref().map(of_block).or_else(|| error.chain().find_map(sort));
+        Self::sorted(sorted.unwrap_or(INTERNAL), message)
     }
 }
 
-macro_rules! internal {
+macro_rules! from_sorted {
     ($($source:ty),*) => {$(
         impl From<$source> for Error {
             fn from(error: $source) -> Self {
-                Self::new(ErrorKind::Internal, error.to_string())
+                Self::sorted(sort(&error).unwrap_or(INTERNAL), error.to_string())
             }
         }
     )*};
 }
-internal!(std::io::Error, tokio::task::JoinError);
+from_sorted!(
+    io::Error,
+    tokio::task::JoinError,
+    aenv_block::Error,
+    aenv_catalog::Error,
+    aenv_image::Error,
+    aenv_store::Error
+);
 
-impl From<aenv_catalog::Error> for Error {
-    fn from(error: aenv_catalog::Error) -> Self {
-        let kind = match error {
-            aenv_catalog::Error::Unreachable(_) | aenv_catalog::Error::NoLease => ErrorKind::Unavailable,
-            aenv_catalog::Error::Moved(_) => ErrorKind::Misdirected,
-            _ => ErrorKind::Internal,
-        };
-        Self::new(kind, error.to_string())
+/// A kind and a code.
+type Sort = (ErrorKind, Option<&'static str>);
+
+const INTERNAL: Sort = (ErrorKind::Internal, None);
+const UNAVAILABLE: Sort = (ErrorKind::Unavailable, None);
+const DAMAGE: Sort = (ErrorKind::Internal, Some(DAMAGED));
+const NO_SPACE: Sort = (ErrorKind::Unavailable, Some(DISK_FULL));
+
+/// The one place where other crates' errors get their kinds.
+fn sort(cause: &(dyn std::error::Error + 'static)) -> Option<Sort> {
+    if let Some(error) = cause.downcast_ref::<Error>() {
+        return Some((error.kind, error.code));
+    }
+    if let Some(error) = cause.downcast_ref::<io::Error>() {
+        return of_io(error);
+    }
+    (cause.downcast_ref().map(of_block))
+        .or_else(|| cause.downcast_ref().map(of_catalog))
+        .or_else(|| cause.downcast_ref().map(of_store))
+        .or_else(|| cause.downcast_ref().map(of_image))
+}
+
+fn of_io(error: &io::Error) -> Option<Sort> {
+    match (error.kind(), error.raw_os_error()) {
+        (io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded, _) => Some(NO_SPACE),
+        (io::ErrorKind::OutOfMemory, _) | (_, Some(libc::EMFILE | libc::ENFILE)) => Some(UNAVAILABLE),
+        // It may wrap an error that has a kind, or the system's own under the name of a file.
+        _ => match error.get_ref() {
+            Some(inner) => sort(inner).or_else(|| sort(inner.source()?)),
+            None => None,
+        },
     }
 }
 
-impl From<aenv_store::Error> for Error {
-    fn from(error: aenv_store::Error) -> Self {
-        let passing = matches!(error, aenv_store::Error::Unavailable(_));
-        Self::new(if passing { ErrorKind::Unavailable } else { ErrorKind::Internal }, error.to_string())
+fn of_block(error: &aenv_block::Error) -> Sort {
+    match error.kind() {
+        aenv_block::ErrorKind::Unavailable => UNAVAILABLE,
+        aenv_block::ErrorKind::Damaged => DAMAGE,
+        aenv_block::ErrorKind::DiskFull => NO_SPACE,
+        _ => INTERNAL,
     }
 }
 
-impl From<aenv_image::Error> for Error {
-    fn from(error: aenv_image::Error) -> Self {
-        let kind = match error.kind() {
-            aenv_image::ErrorKind::InvalidInput | aenv_image::ErrorKind::Unauthorized => ErrorKind::Invalid,
-            aenv_image::ErrorKind::NotFound => ErrorKind::NotFound,
-            aenv_image::ErrorKind::Unreachable => ErrorKind::Unavailable,
-            aenv_image::ErrorKind::Internal => ErrorKind::Internal,
-        };
-        Self::new(kind, error.to_string())
+fn of_catalog(error: &aenv_catalog::Error) -> Sort {
+    match error {
+        aenv_catalog::Error::Moved(_) => (ErrorKind::Misdirected, None),
+        _ if error.is_disk_full() => NO_SPACE,
+        _ if error.is_transient() => UNAVAILABLE,
+        _ => INTERNAL,
+    }
+}
+
+fn of_store(error: &aenv_store::Error) -> Sort {
+    match error {
+        // Credentials expire and are renewed, and the data is unharmed meanwhile.
+        aenv_store::Error::Unavailable(_) | aenv_store::Error::Denied(_) => UNAVAILABLE,
+        aenv_store::Error::Missing { .. } | aenv_store::Error::Damaged(_) => DAMAGE,
+        _ => INTERNAL,
+    }
+}
+
+fn of_image(error: &aenv_image::Error) -> Sort {
+    match error.kind() {
+        aenv_image::ErrorKind::InvalidInput | aenv_image::ErrorKind::Unauthorized => (ErrorKind::Invalid, None),
+        aenv_image::ErrorKind::NotFound => (ErrorKind::NotFound, None),
+        aenv_image::ErrorKind::Unreachable => UNAVAILABLE,
+        aenv_image::ErrorKind::Internal => INTERNAL,
+    }
+}
+
+/// Says what was being done when an error came, and keeps its kind and code.
+pub(crate) trait Context<T> {
+    fn context(self, context: impl Display) -> Result<T>;
+}
+
+impl<T, E: Into<Error>> Context<T> for Result<T, E> {
+    fn context(self, context: impl Display) -> Result<T> {
+        self.map_err(|error| error.into().context(context))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sorted(error: impl Into<Error>) -> Sort {
+        let error = error.into();
+        (error.kind, error.code)
+    }
+
+    #[test]
+    fn a_kind_survives_every_wrapping() {
+        let away = || aenv_store::Error::Unavailable("the store is away".to_owned());
+        assert_eq!(sorted(away()), UNAVAILABLE);
+        assert_eq!(sorted(io::Error::from(away())), UNAVAILABLE);
+        let wrapped = Error::from(anyhow::Error::from(io::Error::from(away())).context("inner")).context("outer");
+        assert_eq!(wrapped.message, "outer: inner: the store is away");
+        assert_eq!(sorted(anyhow::Error::from(wrapped).context("again")), UNAVAILABLE);
+    }
+
+    #[test]
+    fn only_missing_or_corrupt_data_is_damage() {
+        let missing = aenv_store::Error::Missing { digest: "d".to_owned(), place: "p".to_owned() };
+        assert_eq!(sorted(missing), DAMAGE);
+        assert_eq!(sorted(aenv_store::Error::Damaged("bad checksum".to_owned())), DAMAGE);
+        assert_eq!(sorted(aenv_store::Error::Denied("no".to_owned())), UNAVAILABLE);
+        assert_eq!(sorted(aenv_catalog::Error::NoLease), UNAVAILABLE);
+        assert_eq!(sorted(io::Error::from_raw_os_error(libc::EMFILE)), UNAVAILABLE);
+        assert_eq!(sorted(io::Error::from_raw_os_error(libc::ENOSPC)), NO_SPACE);
+        assert_eq!(sorted(anyhow::anyhow!("the blob is missing and damaged")), INTERNAL);
     }
 }

@@ -6,8 +6,10 @@ use aenv_api::template::DEFAULT_TAG;
 use aenv_catalog::Reference;
 use aenv_vm::Shape;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
+/// The size of a guest for which nobody has chosen one.
+pub const DEFAULT_SHAPE: Shape = Shape { cpus: 1, memory_mib: 1024 };
 const LARGEST_METADATA: usize = 64 << 10;
 
 /// Splits `name[:tag]` into both.
@@ -28,6 +30,11 @@ pub fn template(text: &str) -> Result<(String, String)> {
              hyphens and underscores, and not a UUID"
         ))),
     }
+}
+
+/// The size that a client asked for, with whatever it left out taken from `default`.
+pub fn shape_or(cpus: Option<u32>, memory_mib: Option<u32>, default: Shape) -> Result<Shape> {
+    shape(cpus.unwrap_or(default.cpus), memory_mib.unwrap_or(default.memory_mib))
 }
 
 pub fn shape(cpus: u32, memory_mib: u32) -> Result<Shape> {

@@ -18,7 +18,10 @@ pub enum Engine {
 impl Engine {
     /// Whether the hypervisor itself knows, and writes out, the pages that changed since it last saved.
     pub fn tracks_changes(self) -> bool {
-        self == Self::Firecracker
+        match self {
+            Self::Firecracker => true,
+            Self::Qemu | Self::Emulated => false,
+        }
     }
 
     /// About the bytes of private memory that its process has for a guest that was restored and has been idle since.

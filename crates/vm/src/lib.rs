@@ -6,6 +6,7 @@
 mod cgroup;
 mod console;
 mod engine;
+mod exit;
 mod firecracker;
 mod guest;
 mod host;
@@ -30,13 +31,18 @@ use serde::{Deserialize, Serialize};
 pub use crate::{
     cgroup::{Bounds, Cgroup},
     engine::Engine,
+    exit::{Exit, ExitReason},
     guest::GuestFiles,
     host::is_pvm,
     memory::{MappedMemory, PAGE_SIZE, Pages},
     process::{Process, Usage, counter},
     staged::Staged,
 };
-use crate::{console::Console, firecracker::Firecracker, qemu::Qemu};
+use crate::{
+    console::Console,
+    firecracker::Firecracker,
+    qemu::{Accelerator, Qemu},
+};
 
 /// Bounds every request to a hypervisor. Saving a large guest onto a slow disk is the longest.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(600);
@@ -134,7 +140,8 @@ impl Hypervisor {
         let console = Console::open(&launch.directory)?;
         let command = match self.engine {
             Engine::Firecracker => Firecracker::command(),
-            engine => Qemu::command(&self.binary, engine, &launch).await?,
+            Engine::Qemu => Qemu::command(&self.binary, Accelerator::Kvm, &launch).await?,
+            Engine::Emulated => Qemu::command(&self.binary, Accelerator::Emulation, &launch).await?,
         };
         let process = root::spawn(self.engine, &self.binary, &launch, command).await?;
         let (bounds, id, cpus) = (launch.bounds.clone(), process.id(), launch.shape.cpus);
@@ -158,14 +165,42 @@ impl Hypervisor {
         self.connect(directory, process, console).await
     }
 
+    /// Like [`Self::adopt`], and lets the guest run if it was paused. This waits for as long as the process lives and
+    /// never kills it, since a hypervisor that is stopped or waits for a disk may still come back with its guest.
+    pub async fn take_over(&self, directory: PathBuf, process: Arc<Process>, shape: Shape) -> Result<Vm> {
+        let console = Console::open(&directory)?;
+        let resume = async {
+            let mut driver = self.driver(&directory, &console).await?;
+            // A guest that is still booting has no balloon yet, so deflating it may be refused.
+            match &mut driver {
+                Driver::Firecracker(firecracker) => {
+                    firecracker.resume().await?;
+                    let _ = firecracker.set_balloon(shape, 0).await;
+                }
+                Driver::Qemu(qemu) => {
+                    qemu.resume().await?;
+                    let _ = qemu.set_balloon(shape, 0).await;
+                }
+            }
+            anyhow::Ok(driver)
+        };
+        let driver = tokio::select! {
+            driver = resume => driver?,
+            exit = Exit::wait(&process, &console) => return Err(exit.into()),
+        };
+        Ok(Vm { driver, directory, process, console })
+    }
+
     async fn connect(&self, directory: PathBuf, process: Arc<Process>, console: Console) -> Result<Vm> {
-        let driver = supervise(&process, &console, async {
-            Ok(match self.engine {
-                Engine::Firecracker => Driver::Firecracker(Firecracker::connect(&directory, &console).await?),
-                _ => Driver::Qemu(Qemu::connect(&directory).await?),
-            })
-        });
-        Ok(Vm { driver: driver.await?, directory, process, console })
+        let driver = supervise(&process, &console, self.driver(&directory, &console)).await?;
+        Ok(Vm { driver, directory, process, console })
+    }
+
+    async fn driver(&self, directory: &Path, console: &Console) -> Result<Driver> {
+        Ok(match self.engine {
+            Engine::Firecracker => Driver::Firecracker(Firecracker::connect(directory, console).await?),
+            Engine::Qemu | Engine::Emulated => Driver::Qemu(Qemu::connect(directory).await?),
+        })
     }
 }
 
@@ -177,6 +212,15 @@ impl std::fmt::Display for Unloadable {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter.write_str("cannot load the snapshot")
     }
+}
+
+/// Where an engine that tracks changes writes the changed pages.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum DirtyPages {
+    /// [`Vm::staged`].
+    File,
+    /// [`Launch::changes`].
+    Sink,
 }
 
 enum Driver {
@@ -223,11 +267,24 @@ impl Vm {
         drive!(self.pause()).await.context("cannot pause the guest")
     }
 
-    /// Returns a paused guest's device state. An engine that tracks changes also writes the pages changed since its
-    /// last save, to [`Vm::staged`] if `stage` is set and else to [`Launch::changes`]. For the others, read [`Vm::memory`].
+    /// [`Vm::save_with`], to [`DirtyPages::File`] if `stage` is set and else to [`DirtyPages::Sink`].
     pub async fn save(&mut self, stage: bool) -> Result<Vec<u8>> {
-        drive!(self.save(if stage { root::STAGED } else { root::CHANGES })).await.context("cannot save the guest")?;
-        let (file, mut devices) = (fs_err::File::open(self.directory.join(root::DEVICES))?, Vec::new());
+        self.save_with(if stage { DirtyPages::File } else { DirtyPages::Sink }).await
+    }
+
+    /// Returns a paused guest's device state. An engine that [tracks changes](Engine::tracks_changes) also writes the
+    /// pages that changed since its last save, and then forgets them. For the others, read [`Vm::memory`].
+    pub async fn save_with(&mut self, dirty_pages: DirtyPages) -> Result<Vec<u8>> {
+        let saved = supervise(&self.process, &self.console, async {
+            match (&mut self.driver, dirty_pages) {
+                (Driver::Firecracker(driver), DirtyPages::File) => driver.save(root::STAGED).await,
+                (Driver::Firecracker(driver), DirtyPages::Sink) => driver.save(root::CHANGES).await,
+                (Driver::Qemu(driver), _) => driver.save_devices().await,
+            }
+        });
+        saved.await.context("cannot save the guest")?;
+        let file = fs_err::File::open(self.directory.join(root::DEVICES))?;
+        let mut devices = Vec::new();
         ensure!(file.take(LARGEST_STATE).read_to_end(&mut devices)? < LARGEST_STATE as usize, "its state is too large");
         Ok(devices)
     }
@@ -256,7 +313,12 @@ impl Vm {
 
     /// Waits until the process ends, and says why it did.
     pub async fn ended(&self) -> String {
-        cause(&self.process, &self.console).await
+        self.exit().await.to_string()
+    }
+
+    /// Like [`Vm::ended`], for a caller that acts on the reason.
+    pub async fn exit(&self) -> Exit {
+        Exit::wait(&self.process, &self.console).await
     }
 }
 
@@ -273,33 +335,12 @@ async fn supervise<T>(process: &Process, console: &Console, request: impl Future
                 return Err(anyhow!("the hypervisor did not answer within {REQUEST_TIMEOUT:?}"));
             }
         },
-        cause = cause(process, console) => return Err(anyhow!(cause)),
+        exit = Exit::wait(process, console) => return Err(exit.into()),
     };
     if !error.is::<std::io::Error>() {
         return Err(error);
     }
     // A socket closes a moment before its process has ended.
-    Err(tokio::time::timeout(Duration::from_secs(2), cause(process, console))
-        .await
-        .map_or(error, |cause| anyhow!(cause)))
-}
-
-async fn cause(process: &Process, console: &Console) -> String {
-    let status = process.ended().await;
-    let output = console.tail();
-    if let Some(panic) = output.lines().find_map(|line| line.split_once("Kernel panic - not syncing: ")) {
-        // The console goes with the machine, and only it says where the kernel was.
-        tracing::warn!(console = ?output, "a guest's kernel panicked");
-        return format!("the guest's kernel panicked: {}", panic.1.trim());
-    }
-    if output.contains("Unexpected exit reason on vcpu run: Shutdown") {
-        return "the guest's kernel panicked: its CPU reset itself on a triple fault".to_owned();
-    }
-    if output.contains("reboot: ") || status == "exited with status 0" && !output.contains("terminating on signal") {
-        return "the guest rebooted or powered off".to_owned();
-    }
-    let routine =
-        |line: &&str| line.trim().is_empty() || line.contains("aenv-guest: ready") || line.contains("vmdescription");
-    let last: Vec<&str> = output.lines().rev().filter(|line| !routine(line)).take(3).collect();
-    last.iter().rev().fold(format!("the hypervisor {status}"), |cause, line| format!("{cause}; {}", line.trim()))
+    let exit = tokio::time::timeout(Duration::from_secs(2), Exit::wait(process, console)).await;
+    Err(exit.map_or(error, Into::into))
 }

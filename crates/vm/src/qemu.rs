@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use crate::{
-    Engine, Launch, Shape,
+    Launch, Shape,
     guest::kernel_arguments,
     host,
     root::{self, SocketPath},
@@ -25,17 +25,23 @@ use crate::{
 const INCOMING: &str = "incoming";
 const LONGEST_REPLY: u64 = 64 << 10;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Accelerator {
+    Kvm,
+    Emulation,
+}
+
 pub struct Qemu {
     socket: BufReader<UnixStream>,
 }
 
 impl Qemu {
-    pub async fn command(binary: &Path, engine: Engine, launch: &Launch) -> Result<Command> {
+    pub async fn command(binary: &Path, accelerator: Accelerator, launch: &Launch) -> Result<Command> {
         let (cpus, memory) = (launch.shape.cpus, launch.shape.memory_mib);
-        let (accelerator, cpu) = match engine {
+        let (acceleration, cpu) = match accelerator {
             // The emulator copies strings a byte at a time, and walks every level of the page tables in software.
-            Engine::Emulated => ("tcg,tb-size=64", "max,erms=off,fsrm=off,la57=off"),
-            _ => ("kvm", "host"),
+            Accelerator::Emulation => ("tcg,tb-size=64", "max,erms=off,fsrm=off,la57=off"),
+            Accelerator::Kvm => ("kvm", "host"),
         };
         let mac = link::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
         let rate = launch.disk_rate.map(|rate| format!(",throttling.bps-total={rate}")).unwrap_or_default();
@@ -52,7 +58,7 @@ impl Qemu {
                 "-machine",
                 "microvm,acpi=on,memory-backend=ram,suppress-vmdesc=on",
                 "-accel",
-                accelerator,
+                acceleration,
                 "-cpu",
                 cpu,
             ])
@@ -75,7 +81,7 @@ impl Qemu {
             return Ok(command);
         };
         let mut arguments = format!("{} reboot=t", kernel_arguments(launch.shape));
-        if engine == Engine::Emulated {
+        if accelerator == Accelerator::Emulation {
             let khz = host::timestamp_counter_khz().await;
             arguments += &format!(" tsc_early_khz={khz} tsc=reliable no_timer_check mitigations=off");
             // QEMU 7.2's CMPXCHG16B can leave stray bits in the flags, and the next interrupt then crashes the kernel,
@@ -123,7 +129,7 @@ impl Qemu {
     }
 
     /// The one command that saves devices without memory. It needs no Xen.
-    pub async fn save(&mut self, _changes: &str) -> Result<()> {
+    pub async fn save_devices(&mut self) -> Result<()> {
         self.execute("xen-save-devices-state", json!({"filename": root::DEVICES, "live": false})).await
     }
 

@@ -85,8 +85,10 @@ pub async fn spawn(engine: Engine, binary: &Path, launch: &Launch, mut command: 
     let mut system = ["/usr", "/lib", "/lib64", "/etc/ld.so.cache"].map(Path::new).to_vec();
     match engine {
         Engine::Firecracker => binds.push(bind(binary, FIRECRACKER, false)),
-        _ if binary.starts_with("/usr") => {}
-        _ => system.extend(binary.ancestors().nth(2).filter(|prefix| prefix.parent().is_some())),
+        Engine::Qemu | Engine::Emulated if binary.starts_with("/usr") => {}
+        Engine::Qemu | Engine::Emulated => {
+            system.extend(binary.ancestors().nth(2).filter(|prefix| prefix.parent().is_some()))
+        }
     }
     let own_root = launch.bounds.is_some();
     let system = system.into_iter().filter(|path| own_root && path.exists());

@@ -112,6 +112,9 @@ impl Pause {
 
 #[derive(Args)]
 pub struct Resume {
+    /// Boot afresh from its files, and give up its saved memory
+    #[arg(long)]
+    disk_only: bool,
     /// How long it then lives, such as 90, 10m or 2h [default: 5m]
     #[arg(long, value_parser = values::seconds, value_name = "DURATION")]
     timeout: Option<u64>,
@@ -124,7 +127,8 @@ pub struct Resume {
 impl Resume {
     pub async fn run(self) -> Result<()> {
         let (client, id) = self.target.find().await?;
-        let sandbox = client.connect(&id, &Connect { timeout: self.timeout, ..Connect::default() }).await?;
+        let request = Connect { timeout: self.timeout, memory: self.disk_only.then_some(false), ..Connect::default() };
+        let sandbox = client.connect(&id, &request).await?;
         self.output.print(&sandbox, || format!("Resumed {id}"))
     }
 }

@@ -1,22 +1,8 @@
 //! A sandbox's log: the events in its record, and the end of its console.
 
-use aenv_api::observation::{Ending, Level, LogEntry};
+use aenv_api::observation::{Level, LogEntry};
 use aenv_catalog::{Sandbox as Record, State};
 use jiff::Timestamp;
-
-use super::Sandbox;
-
-/// Sorts the causes that a machine gives for its end.
-pub fn ending(cause: &str) -> Ending {
-    match cause.strip_prefix("the guest's kernel panicked") {
-        Some(reason) if reason.contains("deadlocked on memory") || reason.contains("Out of memory") => {
-            Ending::OutOfMemory
-        }
-        Some(_) => Ending::GuestPanic,
-        None if cause.starts_with("the guest rebooted") => Ending::GuestShutdown,
-        None => Ending::HypervisorEnded,
-    }
-}
 
 /// Oldest first.
 pub fn entries(record: &Record, console: &str) -> Vec<LogEntry> {
@@ -44,11 +30,4 @@ pub fn entries(record: &Record, console: &str) -> Vec<LogEntry> {
     }
     entries.sort_by_key(|entry| entry.timestamp);
     entries
-}
-
-impl Sandbox {
-    /// The last output of the present run.
-    pub fn console(&self) -> String {
-        self.run.as_ref().map(|run| run.machine.vm.console()).unwrap_or_default()
-    }
 }

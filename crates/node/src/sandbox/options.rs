@@ -1,13 +1,11 @@
 //! What a client may choose for a sandbox beyond its template: its network, and how long it is kept while paused.
 
-use aenv_api::{link::AGENT_PORT, network::NetworkUpdate, observation::Ending};
-use aenv_catalog::{Options, Sandbox as Record};
+use aenv_api::link::AGENT_PORT;
+use aenv_catalog::Options;
 use aenv_net::Policy;
 use http::uri::Authority;
-use jiff::Timestamp;
 
-use super::Sandbox;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// A hundred years.
 const LONGEST_RETENTION: u64 = 36_525 * 24 * 3600;
@@ -38,36 +36,4 @@ pub fn check(options: &Options) -> Result<()> {
 pub fn issue(options: &Options) -> Options {
     let is_private = options.network.allow_public_traffic == Some(false);
     Options { traffic_token: is_private.then(aenv_api::id::access_token), ..options.clone() }
-}
-
-impl Sandbox {
-    /// Replaces the egress policy, or changes nothing.
-    pub async fn set_network(&mut self, update: NetworkUpdate) -> Result<()> {
-        let (previous, mut record) = (self.record.clone(), self.record.clone());
-        (record.options.network.egress, record.options.internet) = (update.egress, update.allow_internet_access);
-        let policy = policy(&record.options)?;
-        record.note("its network policy was replaced");
-        // The record goes first, since it is what the next server would enforce.
-        self.change(record, None).await?;
-        let Some(run) = &mut self.run else { return Ok(()) };
-        let result = async { run.machine.slot()?.change_policy(policy).await }.await;
-        if result.is_err() {
-            self.change(previous, None).await?;
-        }
-        Ok(result?)
-    }
-
-    pub async fn set_retention(&mut self, seconds: Option<u64>) -> Result<()> {
-        let options = Options { paused_retention: seconds, ..self.record.options.clone() };
-        check(&options)?;
-        self.change(Record { options, ..self.record.clone() }, None).await
-    }
-
-    /// Ends the sandbox if it is still paused and past its retention.
-    pub async fn expire(&mut self) -> Result<()> {
-        if self.record.expires_at().is_none_or(|time| time > Timestamp::now()) {
-            return Ok(());
-        }
-        self.end(Ending::Expired, "it stayed paused for longer than its retention".to_owned()).await
-    }
 }

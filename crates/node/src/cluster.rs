@@ -1,0 +1,213 @@
+//! A node's part in a cluster: what it reports, which work it accepts, agreeing with the catalog, and draining.
+//!
+//! A single server has a [`Member`] too, whose loops never run.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use aenv_api::{
+    node::{NodeInfo, NodeStatus},
+    storage::Storage,
+};
+use aenv_catalog::{Catalog, State};
+use futures::{StreamExt, future::join_all};
+use serde::{Deserialize, Serialize};
+use tokio::time::{sleep, timeout};
+use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
+
+use crate::{
+    background::Background,
+    blobs::{Blobs, Publisher},
+    capacity::Admission,
+    cluster_lease::ClusterLease,
+    error::{Error, ErrorKind, Result},
+    machine::Pool,
+    sandbox::{Request, Sandboxes},
+};
+
+/// How long a full node waits for a paused sandbox's upload, before it queues for room itself.
+const HAND_OVER_WITHIN: Duration = Duration::from_secs(10);
+const TIDY_EVERY: Duration = Duration::from_secs(60);
+const RETRY: Duration = Duration::from_secs(2);
+const MOVES_AT_ONCE: usize = 8;
+/// How many of the sources that it has started a node is taken to cache.
+const WARM_SOURCES: u32 = 2000;
+
+/// How soon a request that may start a guest needs room for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Room {
+    /// If there is none now, another node is asked.
+    Now,
+    /// The request waits in this node's queue.
+    Soon,
+}
+
+pub struct Member {
+    catalog: Catalog,
+    lease: ClusterLease,
+    sandboxes: Sandboxes,
+    blobs: Arc<Blobs>,
+    publisher: Arc<Publisher>,
+    pool: Arc<Pool>,
+    admission: Arc<Admission>,
+    background: Background,
+    /// Has a token for each pull, and for each create or fork whose sandboxes have no task yet.
+    accepted: TaskTracker,
+}
+
+impl Member {
+    #[expect(clippy::too_many_arguments, reason = "a node's report has a figure from each")]
+    pub fn new(
+        catalog: Catalog,
+        lease: ClusterLease,
+        sandboxes: Sandboxes,
+        blobs: Arc<Blobs>,
+        publisher: Arc<Publisher>,
+        pool: Arc<Pool>,
+        admission: Arc<Admission>,
+        background: Background,
+    ) -> Self {
+        Self { catalog, lease, sandboxes, blobs, publisher, pool, admission, background, accepted: TaskTracker::new() }
+    }
+
+    /// The node does not count as drained while the result lives.
+    pub fn note_work(&self) -> TaskTrackerToken {
+        self.accepted.token()
+    }
+
+    pub async fn info(&self) -> Result<NodeInfo> {
+        // Work passes from each of these counts to a later one, so reading them in this order misses none.
+        let accepted = self.accepted.len();
+        let running_sandboxes = self.sandboxes.with_tasks().len();
+        let running_builds = self.catalog.started_jobs().await?;
+        let unstored_snapshots = self.catalog.unstored_count().await?;
+        let status = match self.lease.is_draining() {
+            false => NodeStatus::Ready,
+            true if accepted + running_sandboxes + running_builds + unstored_snapshots == 0 => NodeStatus::Drained,
+            true => NodeStatus::Draining,
+        };
+        let entrances = self.sandboxes.entrances();
+        Ok(NodeInfo {
+            status,
+            running_sandboxes,
+            running_builds,
+            unstored_snapshots,
+            pooled_machines: self.pool.len(),
+            background_jobs: self.background.job_count(),
+            limit_bytes: self.admission.reading().limit,
+            available_bytes: self.admission.available(),
+            configured_bytes: entrances.values().map(|entrance| u64::from(entrance.record.memory_mib) << 20).sum(),
+            ..self.lease.identity()
+        })
+    }
+
+    pub fn reachable(&self) -> Vec<(String, i64)> {
+        self.sandboxes.entrances().into_iter().map(|(id, entrance)| (id, entrance.record.generation)).collect()
+    }
+
+    pub fn accept(&self, room: Room) -> Result<()> {
+        if self.lease.is_draining() || self.background.is_closing() {
+            return Err(Error::new(ErrorKind::Misdirected, "the node is being drained"));
+        }
+        if !self.catalog.has_lease() {
+            return Err(Error::new(ErrorKind::Misdirected, aenv_catalog::Error::NoLease.to_string()));
+        }
+        let has_room = room == Room::Soon || self.admission.try_admit().is_some();
+        if has_room { Ok(()) } else { Err(self.admission.refusal()) }
+    }
+
+    pub async fn accept_for(&self, id: &str, generation: i64, as_running: bool, room: Option<Room>) -> Result<()> {
+        match self.sandboxes.entrance(id) {
+            Some(entrance) if entrance.record.generation == generation => return Ok(()),
+            None if !as_running || self.sandboxes.has_task(id) => {}
+            _ => return Err(Error::moved(id)),
+        }
+        // It may be on its way out, and a body that is streamed cannot follow it afterwards.
+        if self.lease.is_draining() && self.sandboxes.has_task(id) {
+            let record = self.sandboxes.ask(id, Request::Peek).await?.record;
+            if record.is_moving && record.node.as_deref() != Some(self.catalog.node()) {
+                return Err(Error::moved(id));
+            }
+        }
+        let Some(Err(refusal)) = room.map(|room| self.accept(room)) else { return Ok(()) };
+        // No other node could start it before its snapshot is in the store.
+        let own = self.catalog.sandbox(id).await?.filter(|record| record.node.as_deref() == Some(self.catalog.node()));
+        if let Some(State::Paused { snapshot }) = own.map(|record| record.state)
+            && self.publisher.status(snapshot, HAND_OVER_WITHIN).await?.storage == Storage::Local
+        {
+            return Ok(());
+        }
+        if self.sandboxes.ask(id, Request::LetGo).await?.has_guest { Ok(()) } else { Err(refusal) }
+    }
+
+    pub async fn drain(&self) {
+        self.lease.start_leaving();
+        while !self.info().await.is_ok_and(|info| info.status == NodeStatus::Drained) {
+            sleep(Duration::from_millis(200)).await;
+        }
+    }
+
+    pub async fn keep_reporting(self: Arc<Self>) {
+        let mut status = self.lease.watch();
+        loop {
+            if let Ok(info) = self.info().await {
+                self.lease.report(info);
+            }
+            // Other nodes' changes make work for this one's publisher too.
+            self.blobs.note_catalog_change();
+            let _ = timeout(self.lease.interval(), status.changed()).await;
+        }
+    }
+
+    pub async fn keep_tidy(self: Arc<Self>) {
+        let mut status = self.lease.watch();
+        loop {
+            let failure = self.tidy().await.err();
+            if let Some(error) = failure.as_ref().filter(|_| self.catalog.has_lease()) {
+                tracing::warn!("cannot compare this node with the catalog: {error}");
+            }
+            let _ = timeout(if failure.is_some() { RETRY } else { TIDY_EVERY }, status.changed()).await;
+        }
+    }
+
+    /// Ends the guests of sandboxes that have been taken from this node, and the sandboxes whose guests are gone.
+    async fn tidy(&self) -> Result<()> {
+        let recorded = self.catalog.running_here().await?;
+        let recorded: HashMap<_, _> = recorded.into_iter().map(|record| (record.id, record.generation)).collect();
+        let present: HashMap<_, _> = self.reachable().into_iter().collect();
+        let ids: HashSet<String> = self.sandboxes.with_tasks().into_iter().chain(recorded.keys().cloned()).collect();
+        let doubtful =
+            ids.iter().filter(|id| present.get(*id).is_none_or(|generation| recorded.get(*id) != Some(generation)));
+        let results =
+            join_all(doubtful.map(async |id| self.sandboxes.ask(id, Request::Reconcile).await.map(drop))).await;
+        self.blobs.release(self.catalog.inherit().await?);
+        self.catalog.trim_warm(WARM_SOURCES).await?;
+        self.blobs.suspect_all()?;
+        results.into_iter().collect()
+    }
+
+    pub async fn keep_drained(self: Arc<Self>) {
+        let mut status = self.lease.watch();
+        while status.wait_for(|status| status.is_draining()).await.is_ok() {
+            self.pool.empty();
+            let running = self.sandboxes.with_tasks();
+            // No guest is stopped for an upload that is bound to fail.
+            if !running.is_empty() && self.catalog.has_lease() && self.publisher.check_store().await.is_ok() {
+                futures::stream::iter(running).for_each_concurrent(MOVES_AT_ONCE, |id| self.send_away(id)).await;
+            }
+            sleep(RETRY).await;
+        }
+    }
+
+    async fn send_away(&self, id: String) {
+        if self.lease.is_draining()
+            && let Err(error) = self.sandboxes.ask(&id, Request::Depart).await
+        {
+            tracing::warn!(sandbox = id, "cannot move it yet: {error}");
+        }
+    }
+}

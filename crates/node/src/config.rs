@@ -1,0 +1,72 @@
+//! What a node is told when it opens.
+
+use std::{path::PathBuf, time::Duration};
+
+use aenv_block::Transport;
+use aenv_image::AllowedRegistries;
+use aenv_vm::Engine;
+use serde::{Deserialize, Serialize};
+
+use crate::{capacity::Limits, cluster_lease::Membership, home::Home, template::BuildLimits};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Config {
+    pub engine: Engine,
+    /// The hypervisor's binary.
+    pub hypervisor: PathBuf,
+    /// Replaces the kernel from `aenv setup`.
+    pub kernel: Option<PathBuf>,
+    pub pool_size: usize,
+    /// What every sandbox may reach.
+    #[serde(skip)]
+    pub endpoints: Vec<aenv_net::Endpoint>,
+    #[serde(skip)]
+    pub build_limits: BuildLimits,
+    #[serde(skip)]
+    pub registries: AllowedRegistries,
+    /// Stands in for Docker Hub.
+    #[serde(skip)]
+    pub mirror: Option<String>,
+    #[serde(skip)]
+    pub limits: Limits,
+    /// Absent for a single server, whose catalog is in its home.
+    pub cluster: Option<Membership>,
+    /// A directory, or `s3://bucket/prefix`.
+    pub store: String,
+    pub cache_size: u64,
+    pub disk_transport: Transport,
+    /// Leaves the block server's settings and the store as they are, for a node that only stops things.
+    #[serde(skip)]
+    pub stopping: bool,
+    /// The `aenv` binary, for the roles that are processes of their own.
+    #[serde(skip)]
+    pub program: PathBuf,
+    /// The guest agent's binary.
+    #[serde(skip)]
+    pub agent: &'static [u8],
+}
+
+impl Config {
+    /// What the server that last used an active home ran with.
+    pub fn last_used(home: &Home) -> Option<Self> {
+        serde_json::from_slice(&std::fs::read(home.run().join("config.json")).ok()?).ok()
+    }
+
+    pub(crate) fn record_in(&self, home: &Home) -> anyhow::Result<()> {
+        Ok(fs_err::write(home.run().join("config.json"), serde_json::to_vec(self)?)?)
+    }
+}
+
+/// Settings that have a default. More may be added, so start from [`Tuning::default`].
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Tuning {
+    /// How long a guest's agent may be silent before it counts as unresponsive.
+    pub agent_timeout: Duration,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self { agent_timeout: Duration::from_secs(120) }
+    }
+}

@@ -1,0 +1,93 @@
+//! The node's own calls to a guest's agent. Its replies are bounded and timed, since a guest is not trusted.
+
+use std::{
+    io,
+    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
+};
+
+use aenv_api::{
+    agent::{connect, process},
+    control::{self, Clock, Init},
+    link::AGENT_PORT,
+};
+use axum::body::Body;
+use http::{Request, header::CONTENT_TYPE, request::Builder};
+use http_body_util::{BodyExt, Limited};
+use serde::Serialize;
+
+use super::link::Link;
+use crate::error::{Error, Result};
+
+/// The least time that a call gets while the agent shows signs of life. It is enough to sync a large page cache.
+const TIMEOUT: Duration = Duration::from_secs(120);
+const LONGEST_REPLY: usize = 64 << 10;
+/// The most by which a guest's clock may start out late.
+pub const CLOCK_TOLERANCE: Duration = Duration::from_millis(500);
+
+pub fn clock() -> Clock {
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    Clock { unix_nanos: now.as_nanos() as u64 }
+}
+
+pub async fn init(link: &Link, init: &Init) -> Result<()> {
+    let started = Instant::now();
+    call(link, control::INIT_PATH, init).await?;
+    if started.elapsed() > CLOCK_TOLERANCE {
+        call(link, control::CLOCK_PATH, &clock()).await?;
+    }
+    Ok(())
+}
+
+pub async fn call(link: &Link, path: &str, body: &(impl Serialize + Sync)) -> Result<()> {
+    let request = Request::post(path).header(control::HEADER, control::VERSION);
+    send(link, request, serde_json::to_vec(body).map_err(failure)?).await.map(drop)
+}
+
+/// Makes a control call that has no arguments.
+pub async fn tell(link: &Link, path: &str) -> Result<()> {
+    call(link, path, &serde_json::Map::new()).await
+}
+
+/// Runs a command the way the SDKs do, so that all it needs is in the guest's memory. Only for a guest without a token.
+pub async fn rehearse(link: &Link) -> Result<()> {
+    let arguments = ["-l", "-c", "true"].map(str::to_owned).into();
+    let process = process::ProcessConfig { cmd: "/bin/bash".to_owned(), args: arguments, ..Default::default() };
+    let start = process::StartRequest { process, stdin: Some(false), ..Default::default() };
+    let request = Request::post(process::START).header(CONTENT_TYPE, connect::STREAM_CONTENT_TYPE);
+    let mut decoder = connect::Decoder::default();
+    decoder.push(&send(link, request.header(connect::TIMEOUT_HEADER, 20_000), connect::encode_message(&start)).await?);
+    while let Ok(Some(connect::Frame::Message(process::EventResponse { event }))) = decoder.next_frame() {
+        if let process::Event::End(end) = event
+            && end.signal.is_some()
+        {
+            return Err(Error::internal(format!("bash ended with {}", end.error.unwrap_or_default())));
+        }
+    }
+    Ok(())
+}
+
+async fn send(link: &Link, request: Builder, body: Vec<u8>) -> Result<axum::body::Bytes> {
+    let exchange = async {
+        let request = request.body(Body::from(body)).map_err(failure)?;
+        let response = link.send(AGENT_PORT, request).await.map_err(|error| match error.kind() {
+            io::ErrorKind::ConnectionRefused | io::ErrorKind::TimedOut => silence(error),
+            _ => Error::from(error).context("the guest's agent failed"),
+        })?;
+        let status = response.status();
+        let body = Limited::new(response, LONGEST_REPLY).collect().await.map_err(failure)?.to_bytes();
+        if !status.is_success() {
+            return Err(failure(format!("it answered {status}: {}", String::from_utf8_lossy(&body).escape_debug())));
+        }
+        Ok(body)
+    };
+    let limit = TIMEOUT.max(link.agent_timeout());
+    tokio::time::timeout(limit, exchange).await.map_err(|_| silence(format!("it took over {} s", limit.as_secs())))?
+}
+
+fn silence(cause: impl std::fmt::Display) -> Error {
+    Error::unresponsive(format!("the guest's agent does not answer ({cause})"))
+}
+
+fn failure(cause: impl std::fmt::Display) -> Error {
+    Error::internal(format!("the guest's agent failed: {cause}"))
+}

@@ -1,0 +1,20 @@
+//! Hypervisor processes, and what each needs of the host.
+//!
+//! [`Machines`] launches a [`Machine`], and the [`Pool`] keeps some ready. A machine's [`Resources`] are released when it
+//! is dropped. A [`Link`] carries HTTP into its guest. Nothing here knows of sandboxes.
+
+pub mod agent;
+mod launch;
+mod link;
+mod pool;
+mod process;
+mod resources;
+pub mod wake_trace;
+
+pub use self::{
+    launch::{Machines, Paging, Platform},
+    link::{Link, UntilCut},
+    pool::{Pool, Stock},
+    process::{DiskExport, DiskName, Exports, Machine},
+    resources::{Allocator, Resources},
+};

@@ -1,0 +1,168 @@
+//! One hypervisor process, with its network slot and its files.
+//!
+//! Every request to the hypervisor goes through this file, so that each can be cut short for a delete or a deadline.
+
+use std::{fmt, path::PathBuf, sync::Arc};
+
+use aenv_block::ExportId;
+use aenv_net::{Namespace, Slot};
+use aenv_store::{Manifest, manifest::Disk};
+use aenv_vm::{DirtyPages, Process, Shape, Vm};
+use futures::FutureExt;
+
+use super::resources::Resources;
+use crate::{
+    blobs::Pinned,
+    error::Result,
+    interrupt::{Interrupt, Wait},
+};
+
+/// One of a snapshot's disks.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum DiskName {
+    Root,
+    /// By its place among the manifest's drives.
+    Drive(usize),
+}
+
+impl DiskName {
+    /// A manifest's disks, in the order in which the guest sees them.
+    pub fn all_in(manifest: &Manifest) -> impl Iterator<Item = (Self, &Disk)> {
+        let drives = manifest.drives.iter().enumerate().map(|(index, drive)| (Self::Drive(index), &drive.disk));
+        std::iter::once((Self::Root, &manifest.disk)).chain(drives)
+    }
+
+    pub fn find_mut(self, manifest: &mut Manifest) -> Option<&mut Disk> {
+        match self {
+            Self::Root => Some(&mut manifest.disk),
+            Self::Drive(index) => manifest.drives.get_mut(index).map(|drive| &mut drive.disk),
+        }
+    }
+}
+
+impl fmt::Display for DiskName {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Root => formatter.write_str("the root disk"),
+            Self::Drive(index) => write!(formatter, "drive {index}"),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct DiskExport {
+    pub id: ExportId,
+    /// Its ublk device, or its file.
+    pub path: PathBuf,
+}
+
+/// What the block server serves to one machine.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Exports {
+    pub root: DiskExport,
+    pub drives: Vec<DiskExport>,
+    pub modules: ExportId,
+    pub memory: ExportId,
+    /// Where an engine that tracks changes can write the changed pages.
+    pub sink: Option<ExportId>,
+}
+
+impl Exports {
+    pub fn disk(&self, name: DiskName) -> Option<&DiskExport> {
+        match name {
+            DiskName::Root => Some(&self.root),
+            DiskName::Drive(index) => self.drives.get(index),
+        }
+    }
+}
+
+pub struct Machine {
+    pub(super) vm: Vm,
+    pub(super) network: Namespace,
+    pub(super) slot_index: u32,
+    pub(super) exports: Exports,
+    /// Keeps the layers that its files show. A blank machine has none yet.
+    pub(super) snapshot: Option<Arc<Pinned>>,
+    pub(super) resources: Resources,
+    pub(super) interrupt: Interrupt,
+}
+
+impl Machine {
+    /// For looking at the hypervisor. Requests to it are this type's own methods.
+    pub fn vm(&self) -> &Vm {
+        &self.vm
+    }
+
+    pub fn has_exited(&self) -> bool {
+        self.vm.process().ended().now_or_never().is_some()
+    }
+
+    pub fn is_blank(&self) -> bool {
+        self.snapshot.is_none()
+    }
+
+    pub fn network(&self) -> &Namespace {
+        &self.network
+    }
+
+    pub fn slot(&mut self) -> Result<&mut Slot> {
+        self.resources.slot()
+    }
+
+    pub fn slot_index(&self) -> u32 {
+        self.slot_index
+    }
+
+    pub fn exports(&self) -> &Exports {
+        &self.exports
+    }
+
+    pub fn resources(&self) -> &Resources {
+        &self.resources
+    }
+
+    pub fn interrupt(&self) -> &Interrupt {
+        &self.interrupt
+    }
+
+    /// From now on, requests to the hypervisor yield to this.
+    pub fn set_interrupt(&mut self, interrupt: Interrupt) {
+        self.interrupt = interrupt;
+    }
+
+    pub async fn pause(&mut self) -> Result<()> {
+        let process = self.vm.process().clone();
+        request(&self.interrupt, Wait::Hypervisor, &process, self.vm.pause()).await
+    }
+
+    pub async fn resume(&mut self) -> Result<()> {
+        let process = self.vm.process().clone();
+        request(&self.interrupt, Wait::Hypervisor, &process, self.vm.resume()).await
+    }
+
+    pub async fn set_balloon(&mut self, shape: Shape, mib: u32) -> Result<()> {
+        let process = self.vm.process().clone();
+        request(&self.interrupt, Wait::Hypervisor, &process, self.vm.set_balloon(shape, mib)).await
+    }
+
+    /// Returns the state of a paused guest's devices.
+    pub async fn save(&mut self, dirty_pages: DirtyPages) -> Result<Vec<u8>> {
+        let process = self.vm.process().clone();
+        request(&self.interrupt, Wait::Transfer, &process, self.vm.save_with(dirty_pages)).await
+    }
+
+    pub(super) async fn load(&mut self, devices: &[u8]) -> Result<()> {
+        let process = self.vm.process().clone();
+        request(&self.interrupt, Wait::Hypervisor, &process, self.vm.load(devices)).await
+    }
+}
+
+async fn request<T>(
+    interrupt: &Interrupt,
+    wait: Wait,
+    process: &Process,
+    request: impl Future<Output = anyhow::Result<T>>,
+) -> Result<T> {
+    // The late answer to a request that was given up would be taken for that of the next one.
+    Ok(interrupt.wait(wait, request).await.inspect_err(|_| process.kill())??)
+}

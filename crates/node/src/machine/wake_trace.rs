@@ -1,0 +1,77 @@
+//! The memory that a guest touches on waking, recorded once for a template and then read ahead of each guest.
+//!
+//! A trace is a blob of ranges, each a start and an end as little-endian `u64`. The functions that touch files block.
+
+use std::{
+    io::{self, Write},
+    num::NonZero,
+    ops::Range,
+    os::unix::fs::FileExt,
+    path::Path,
+};
+
+use aenv_overlaybd::LayerWriter;
+use aenv_store::{Pin, Pins};
+use rustix::fs::{Advice, fadvise};
+use uuid::Uuid;
+
+use crate::blobs::Pinned;
+
+/// The kernel shortens a longer request to read ahead.
+const PIECE: u64 = 128 << 10;
+/// A layer above the template's is fetched whole up to this size, since a guest is likely to touch again what it changed.
+const SMALL_LAYER: u64 = 4 << 20;
+
+pub struct Recorded {
+    pub trace: Pin,
+    /// A layer that repeats the traced pages side by side, so that a few requests to the store bring them all.
+    pub pages: Pin,
+}
+
+/// Records `ranges` of the memory file at `path`.
+pub fn record(pins: &Pins, ranges: &[Range<u64>], path: &Path) -> io::Result<Recorded> {
+    let bytes: Vec<u8> = ranges.iter().flat_map(|range| [range.start, range.end]).flat_map(u64::to_le_bytes).collect();
+    let trace = pins.reserve();
+    pins.blobs().create(trace.id(), |mut file| file.write_all(&bytes))?;
+
+    let memory = fs_err::File::open(path)?.into_file();
+    let pages = pins.reserve();
+    pins.blobs().create(pages.id(), |file| {
+        let mut writer = LayerWriter::create(file, pages.id(), memory.metadata()?.len())?;
+        let mut buffer = vec![0; PIECE as usize];
+        for (offset, length) in ranges.iter().cloned().flat_map(pieces) {
+            let piece = &mut buffer[..length as usize];
+            memory.read_exact_at(piece, offset)?;
+            writer.write_sparse(offset, piece)?;
+        }
+        writer.finish()
+    })?;
+    Ok(Recorded { trace, pages })
+}
+
+/// Has the kernel read a trace's pages of the memory file at `path`. Those that it has cached already cost nothing.
+pub(super) fn prefetch(trace: &[u8], path: &Path) -> io::Result<()> {
+    let memory = std::fs::File::open(path)?;
+    let (numbers, _) = trace.as_chunks::<8>();
+    let (ranges, _) = numbers.as_chunks::<2>();
+    for [start, end] in ranges {
+        for (offset, length) in pieces(u64::from_le_bytes(*start)..u64::from_le_bytes(*end)) {
+            fadvise(&memory, offset, NonZero::new(length), Advice::WillNeed)?;
+        }
+    }
+    Ok(())
+}
+
+/// The blobs of a snapshot that its guest reads all or most of as it wakes.
+pub(super) fn blobs(snapshot: &Pinned) -> Vec<Uuid> {
+    let Some(memory) = &snapshot.manifest.memory else { return Vec::new() };
+    let (template, own) = memory.layers.split_at(memory.template_layers.min(memory.layers.len()));
+    let small = own.iter().filter(|layer| snapshot.size(layer) <= Some(SMALL_LAYER));
+    let blobs = [&memory.devices].into_iter().chain(&memory.wake_trace).chain(template.last()).chain(small);
+    blobs.map(|blob| blob.id).collect()
+}
+
+/// The offset and length of each piece of a range.
+fn pieces(range: Range<u64>) -> impl Iterator<Item = (u64, u64)> {
+    range.clone().step_by(PIECE as usize).map(move |offset| (offset, PIECE.min(range.end - offset)))
+}

@@ -1,0 +1,50 @@
+//! What gateways and operators can ask about the node as a whole.
+
+use aenv_api::node::{NodeInfo, NodeUsage};
+
+use super::parts::Node;
+use crate::{cluster::Room, error::Result};
+
+impl Node {
+    pub async fn info(&self) -> Result<NodeInfo> {
+        self.0.member.info().await
+    }
+
+    /// What the node and each running sandbox take of the host.
+    pub async fn usage(&self) -> Result<NodeUsage> {
+        let governor = self.0.governor.clone();
+        Ok(tokio::task::spawn_blocking(move || governor.usage()).await?)
+    }
+
+    /// What a cluster's processes prove themselves with.
+    pub fn secret(&self) -> Option<&str> {
+        self.0.base.lease.secret()
+    }
+
+    /// The ID and generation of each sandbox that traffic can reach here.
+    pub fn reachable(&self) -> Vec<(String, i64)> {
+        self.0.member.reachable()
+    }
+
+    /// Fails if new work should go to another node.
+    pub fn accept(&self, room: Room) -> Result<()> {
+        self.0.member.accept(room)
+    }
+
+    /// Fails if a request about a sandbox should go to another node, which may then claim it.
+    ///
+    /// The gateway knows it in `generation` and, if `as_running`, has not looked at the catalog since it ran here.
+    pub async fn accept_for(&self, id: &str, generation: i64, as_running: bool, room: Option<Room>) -> Result<()> {
+        self.0.member.accept_for(id, generation, as_running, room).await
+    }
+
+    /// Starts a sandbox here if it is moving.
+    pub async fn receive(&self, id: &str) -> Result<()> {
+        self.entrance_if_running(id).await.map(drop)
+    }
+
+    /// Drains the node, and returns once it has nothing left to lose.
+    pub async fn drain(&self) {
+        self.0.member.drain().await;
+    }
+}

@@ -1,0 +1,11 @@
+//! [`Node`]: all that other crates call. It holds the owners of the layers below, and passes each call to one of them.
+
+mod cluster;
+mod host;
+mod open;
+mod parts;
+mod sandboxes;
+mod storage;
+mod templates;
+
+pub use self::{parts::Node, sandboxes::Create};

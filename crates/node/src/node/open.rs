@@ -1,0 +1,312 @@
+//! Opening a node, which wires its layers together from the bottom up, and closing it.
+//!
+//! Opening waits for no guest, and needs no free space on a home that has been used before.
+
+use std::{sync::Arc, time::Duration};
+
+use aenv_catalog::{Catalog, Database};
+use aenv_store::{LocalBlobs, Pins, Store};
+use aenv_vm::{GuestFiles, Hypervisor};
+use anyhow::{Result, ensure};
+
+use super::{
+    host::Host,
+    parts::{Base, Making, Node, Parts, Storage},
+};
+use crate::{
+    background::Background,
+    blobs::{Blobs, Collector, Logins, Merger, Publisher, collect_store_periodically, import_modules},
+    capacity::{Admission, Gauge},
+    cluster::Member,
+    cluster_lease::{ClusterLease, check_store},
+    config::{Config, Tuning},
+    expiry::expire_paused,
+    governor::Governor,
+    home::Home,
+    machine::{Allocator, Machines, Platform, Pool},
+    run::{LayerStore, MemorySavers, Orphanage, RunFactory, Runner},
+    sandbox::{Ender, Handover, Reclaimer, Records, Roles, Sandboxes, Saver, Starter, recover},
+    template::{Builder, Builds, Images, Origins, Pusher, Templates, Uploads, Workshop},
+};
+
+/// The longest that a request waits for its sandbox's guest to be adopted.
+const ADOPTION_PATIENCE: Duration = Duration::from_secs(30);
+
+/// What starts and runs guests.
+struct Guests {
+    gauge: Arc<Gauge>,
+    admission: Arc<Admission>,
+    allocator: Arc<Allocator>,
+    machines: Arc<Machines>,
+    pool: Arc<Pool>,
+    runner: Arc<Runner>,
+    orphanage: Orphanage,
+}
+
+impl Node {
+    /// Opens a home, and takes over the sandboxes that an earlier server left running in it.
+    pub async fn open(home: Home, config: Config) -> Result<Self> {
+        Self::open_with(home, config, Tuning::default()).await
+    }
+
+    pub async fn open_with(home: Home, config: Config, tuning: Tuning) -> Result<Self> {
+        let (base, storage, platform) = open_base(home, &config).await?;
+        let guests = wire_guests(&base, &storage, platform, &config, tuning);
+        let making = wire_making(&base, &storage, &guests, &config).await;
+
+        let records = Records::new(base.catalog.clone(), storage.blobs.clone());
+        let roles = wire_roles(&base, &storage, &guests, &making, &records, tuning);
+        let ender = roles.ender.clone();
+        let sandboxes = Sandboxes::new(roles);
+        for (record, orphan) in recover(&records, &guests.orphanage).await? {
+            sandboxes.adopt(record, orphan);
+        }
+        // Only now does every layer that a guest needs have its pin.
+        if let Err(error) = storage.blobs.suspect_all() {
+            tracing::warn!("cannot look for unused data: {error}");
+        }
+
+        let Guests { gauge, admission, allocator, pool, .. } = guests;
+        let governor = Arc::new(Governor::new(
+            gauge,
+            admission.clone(),
+            pool.clone(),
+            sandboxes.clone(),
+            config.limits,
+            config.engine,
+        ));
+        let member = Arc::new(Member::new(
+            base.catalog.clone(),
+            base.lease.clone(),
+            sandboxes.clone(),
+            storage.blobs.clone(),
+            storage.publisher.clone(),
+            pool.clone(),
+            admission.clone(),
+            base.background.clone(),
+        ));
+        let parts = Parts { base, storage, making, admission, pool, records, ender, sandboxes, governor, member };
+        start_loops(&parts, &allocator, config.stopping);
+        Ok(Self(Arc::new(parts)))
+    }
+
+    /// Finishes the requests under way. Running sandboxes carry on, for the next server to take over; if there are
+    /// none, nothing is left on the host. Returns how many there are.
+    pub async fn close(self) -> Result<usize> {
+        let Parts { base, storage, pool, sandboxes, .. } = &*self.0;
+        base.background.start_closing();
+        let left_running = sandboxes.finished().await;
+        pool.close();
+        base.background.wait_for_jobs().await;
+        storage.collector.finish().await;
+        base.lease.end(&base.catalog, left_running == 0).await;
+        base.catalog.close().await;
+        if left_running == 0 {
+            base.host.clear().await?;
+        }
+        Ok(left_running)
+    }
+
+    /// Fails while the node cannot do its work: its block server does not answer, or one of its loops has died.
+    pub async fn check_ready(&self) -> crate::error::Result<()> {
+        self.0.base.background.check()?;
+        Ok(self.0.base.host.block.check().await?)
+    }
+
+    pub fn catalog(&self) -> &Catalog {
+        &self.0.base.catalog
+    }
+
+    pub fn home(&self) -> &Home {
+        &self.0.base.host.home
+    }
+}
+
+/// Does all that can fail for a wrong setting before anything is set up on the host.
+async fn open_base(home: Home, config: &Config) -> Result<(Base, Storage, Platform)> {
+    let database = database(&home, config)?;
+    let store = Store::open(&config.store).await?;
+    let logins = Logins::open(home.secrets().join("registries.json"))?;
+    let hypervisor = Hypervisor::new(config.engine, &config.hypervisor)?;
+    let initramfs = home.local().join("initramfs");
+    let guest = GuestFiles::prepare(&home.root().join("guest"), config.kernel.as_deref(), config.agent, initramfs)?;
+    let catalog = Catalog::open(&database).await?;
+    let background = Background::default();
+    if config.cluster.is_some() && !config.stopping {
+        check_store(&catalog, &store).await?;
+    }
+    let lease = ClusterLease::begin(&catalog, config.engine, hypervisor.host(), config.cluster.as_ref()).await?;
+    if config.cluster.is_some() {
+        let renewal = (lease.clone(), catalog.clone());
+        background.supervise_to_its_end("lease", move || renewal.0.clone().keep(renewal.1.clone()));
+    }
+    let (pins, candidates) = Pins::new(LocalBlobs::open(&home.local())?);
+    let modules = import_modules(&catalog, &pins, &guest.modules).await?;
+
+    let (host, network) = Host::open(home, config).await?;
+    let blobs = Arc::new(Blobs::open(catalog.clone(), pins, host.block.clone(), logins, background.clone()).await?);
+    let publisher = Publisher::new(catalog.clone(), store.clone(), blobs.clone(), lease.clone(), background.clone());
+    let collector = Collector::new(catalog.clone(), blobs.clone(), candidates, background.clone());
+    let storage = Storage { store, blobs, publisher: Arc::new(publisher), collector: Arc::new(collector) };
+    let platform =
+        Platform { hypervisor, network, guest: Arc::new(guest), modules, disk_rate: config.limits.disk_rate };
+    Ok((Base { host, catalog, lease, background }, storage, platform))
+}
+
+/// Refuses a home that was used with the other kind of database.
+fn database(home: &Home, config: &Config) -> Result<Database> {
+    let file = Home::catalog_file(home.root());
+    let root = home.root().display();
+    let Some(cluster) = &config.cluster else {
+        let is_a_nodes = !file.exists() && home.root().join("node-id").exists();
+        ensure!(!is_a_nodes, "{root} is the home of a cluster's node; set AENV_DATABASE, or use another home");
+        return Ok(Database::Sqlite(file));
+    };
+    ensure!(
+        !file.exists(),
+        "{root} has a catalog of its own; move it into the database with `aenv migrate`, or use another home"
+    );
+    Ok(Database::Postgres { url: cluster.database.clone(), node: Some(home.node_id()?) })
+}
+
+fn wire_guests(base: &Base, storage: &Storage, platform: Platform, config: &Config, tuning: Tuning) -> Guests {
+    let Base { host: Host { home, bounds, block }, background, .. } = base;
+    let blobs = &storage.blobs;
+    let gauge = Arc::new(Gauge::new(config.limits.memory, config.engine, home.local()));
+    let admission = Arc::new(Admission::new(gauge.read().0, gauge.start_cost(), config.limits.queue_timeout));
+    let allocator = Arc::new(Allocator::new(home, block.clone(), gauge.clone(), bounds.clone(), background.clone()));
+    let machines =
+        Arc::new(Machines::new(platform, allocator.clone(), block.clone(), blobs.clone(), background.clone()));
+    let pool = Arc::new(Pool::new(config.pool_size, machines.clone(), admission.clone(), background.clone()));
+
+    let merger = Merger::new(block.clone(), blobs.pins().clone(), background.clone());
+    let savers =
+        MemorySavers::new(config.engine, block.clone(), blobs.local().clone(), admission.clone(), &home.machines());
+    let layers = LayerStore::new(blobs.clone(), block.clone(), merger, savers, gauge.clone());
+    let factory =
+        Arc::new(RunFactory::new(machines.clone(), block.clone(), blobs.pins().clone(), layers, tuning.agent_timeout));
+    let runner = Arc::new(Runner::new(factory.clone(), pool.clone(), admission.clone()));
+    let orphanage = Orphanage::new(factory, allocator.clone(), blobs.clone());
+    Guests { gauge, admission, allocator, machines, pool, runner, orphanage }
+}
+
+async fn wire_making(base: &Base, storage: &Storage, guests: &Guests, config: &Config) -> Making {
+    let Base { host: Host { home, block, .. }, catalog, lease, background } = base;
+    let blobs = &storage.blobs;
+    let images = Arc::new(Images::new(
+        catalog.clone(),
+        blobs.clone(),
+        block.clone(),
+        guests.allocator.clone(),
+        config.registries.clone(),
+        config.mirror.clone(),
+        config.program.clone(),
+    ));
+    let workshop = Arc::new(Workshop::new(guests.runner.clone(), blobs.clone(), home.local()));
+    let templates = Arc::new(Templates::new(
+        catalog.clone(),
+        blobs.clone(),
+        guests.pool.clone(),
+        lease.clone(),
+        background.clone(),
+    ));
+    let origins = Arc::new(Origins::new(images.clone(), workshop.clone(), templates.clone(), background.clone()));
+    let uploads =
+        Uploads::open(home.root().join("uploads"), lease.secret().map(|secret| (storage.store.clone(), secret)));
+    let builder = Builder::new(images.clone(), workshop.clone(), templates.clone(), uploads);
+    let builds =
+        Builds::open(catalog.clone(), builder, templates.clone(), background.clone(), config.build_limits).await;
+    let pusher = Pusher::new(
+        config.registries.clone(),
+        blobs.clone(),
+        block.clone(),
+        guests.runner.clone(),
+        guests.admission.clone(),
+        home.local(),
+    );
+    Making { images, workshop, templates, origins, builds: Arc::new(builds), pusher }
+}
+
+fn wire_roles(
+    base: &Base,
+    storage: &Storage,
+    guests: &Guests,
+    making: &Making,
+    records: &Records,
+    tuning: Tuning,
+) -> Roles {
+    let Guests { admission, machines, pool, runner, .. } = guests;
+    let blobs = &storage.blobs;
+    let ender = Arc::new(Ender::new(records.clone()));
+    let starter = Arc::new(Starter::new(
+        records.clone(),
+        ender.clone(),
+        blobs.clone(),
+        runner.clone(),
+        pool.clone(),
+        admission.clone(),
+        base.background.clone(),
+    ));
+    let saver = Saver::new(
+        records.clone(),
+        ender.clone(),
+        starter.clone(),
+        blobs.clone(),
+        runner.clone(),
+        pool.clone(),
+        making.templates.clone(),
+    );
+    let reclaimer = Reclaimer::new(records.clone(), ender.clone(), starter.clone(), blobs.clone());
+    let handover = Handover::new(
+        base.catalog.clone(),
+        records.clone(),
+        base.lease.clone(),
+        storage.publisher.clone(),
+        machines.clone(),
+    );
+    Roles {
+        records: records.clone(),
+        ender,
+        starter,
+        saver,
+        reclaimer,
+        handover,
+        background: base.background.clone(),
+        adoption_patience: tuning.agent_timeout.min(ADOPTION_PATIENCE),
+    }
+}
+
+/// A node that `is_stopping` only pauses what runs, so it leaves the store and its cluster alone.
+fn start_loops(parts: &Parts, allocator: &Arc<Allocator>, is_stopping: bool) {
+    let Parts { base: Base { catalog, background, .. }, storage, making, pool, sandboxes, governor, member, .. } =
+        parts;
+    let collector = storage.collector.clone();
+    background.supervise_to_its_end("collector", move || collector.clone().run());
+    supervise(background, "pool", pool, Pool::expire);
+    supervise(background, "disk check", allocator, Allocator::end_those_with_faults);
+    supervise(background, "build clean-up", &making.builds, Builds::sweep_periodically);
+    let expiry = (catalog.clone(), sandboxes.clone());
+    supervise(background, "expiry", &expiry, |(catalog, sandboxes)| expire_paused(catalog, sandboxes));
+    if is_stopping {
+        return;
+    }
+    supervise(background, "governor", governor, Governor::run);
+    supervise(background, "publisher", &storage.publisher, Publisher::run);
+    let collection = (catalog.clone(), storage.store.clone());
+    supervise(background, "store clean-up", &collection, |(catalog, store)| collect_store_periodically(catalog, store));
+    if catalog.is_shared() {
+        supervise(background, "report", member, Member::keep_reporting);
+        supervise(background, "reconciliation", member, Member::keep_tidy);
+        supervise(background, "drain", member, Member::keep_drained);
+    }
+}
+
+/// Each start of the loop gets its own handle on `owner`.
+fn supervise<T, F>(background: &Background, name: &'static str, owner: &T, run: fn(T) -> F)
+where
+    T: Clone + Send + 'static,
+    F: Future<Output = ()> + Send + 'static,
+{
+    let owner = owner.clone();
+    background.supervise(name, move || run(owner.clone()));
+}

@@ -1,0 +1,61 @@
+//! What a node is made of. Only this folder can see the parts, and none of them knows of the whole.
+
+use std::sync::Arc;
+
+use aenv_catalog::Catalog;
+use aenv_store::Store;
+
+use super::host::Host;
+use crate::{
+    background::Background,
+    blobs::{Blobs, Collector, Publisher},
+    capacity::Admission,
+    cluster::Member,
+    cluster_lease::ClusterLease,
+    governor::Governor,
+    machine::Pool,
+    sandbox::{Ender, Records, Sandboxes},
+    template::{Builds, Images, Origins, Pusher, Templates, Workshop},
+};
+
+/// Every operation, once begun, runs to its end even if its caller goes away.
+#[derive(Clone)]
+pub struct Node(pub(super) Arc<Parts>);
+
+pub(super) struct Parts {
+    pub base: Base,
+    pub storage: Storage,
+    pub making: Making,
+    pub admission: Arc<Admission>,
+    pub pool: Arc<Pool>,
+    pub records: Records,
+    pub ender: Arc<Ender>,
+    pub sandboxes: Sandboxes,
+    pub governor: Arc<Governor>,
+    pub member: Arc<Member>,
+}
+
+/// What every other part stands on.
+pub(super) struct Base {
+    pub host: Host,
+    pub catalog: Catalog,
+    pub lease: ClusterLease,
+    pub background: Background,
+}
+
+pub(super) struct Storage {
+    pub store: Store,
+    pub blobs: Arc<Blobs>,
+    pub publisher: Arc<Publisher>,
+    pub collector: Arc<Collector>,
+}
+
+/// What makes and keeps templates.
+pub(super) struct Making {
+    pub images: Arc<Images>,
+    pub workshop: Arc<Workshop>,
+    pub templates: Arc<Templates>,
+    pub origins: Arc<Origins>,
+    pub builds: Arc<Builds>,
+    pub pusher: Pusher,
+}

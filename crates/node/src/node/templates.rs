@@ -1,0 +1,72 @@
+//! What clients can do with templates, builds and named snapshots.
+
+use aenv_api::{
+    build::{NewBuild, Plan},
+    storage::Push,
+    template::{NewTemplate, PullEvent},
+};
+use aenv_catalog::{Build, Job};
+use tokio::sync::mpsc;
+use uuid::Uuid;
+
+use super::parts::{Making, Node};
+use crate::{
+    error::Result,
+    template::{Source, Uploads, pull},
+};
+
+impl Node {
+    /// Makes a template of an image, reporting progress to `events`.
+    pub async fn pull(&self, source: Source, template: NewTemplate, events: mpsc::Sender<PullEvent>) -> Result<Build> {
+        let node = self.clone();
+        let working = self.0.member.note_work();
+        let pulled = async move {
+            let _working = working;
+            let Making { images, workshop, templates, .. } = &node.0.making;
+            pull(images, workshop, templates, source, template, events).await
+        };
+        self.0.base.background.detach(pulled).await
+    }
+
+    /// Publishes a snapshot's root filesystem as an image. Returns the image's name, pinned by digest.
+    pub async fn push(&self, name: &str, request: Push) -> Result<String> {
+        self.0.making.pusher.push(name, request).await
+    }
+
+    /// Deletes a template or a snapshot. Sandboxes that came from it are unaffected.
+    pub async fn delete_template(&self, name: &str) -> Result<()> {
+        let templates = self.0.making.templates.clone();
+        let name = name.to_owned();
+        self.0.base.background.spawn(async move { templates.delete(&name).await }).await?
+    }
+
+    /// Deletes the snapshots that have a name, or the one with an ID. A template of the same name keeps its own builds.
+    pub async fn delete_snapshot(&self, name: &str) -> Result<()> {
+        let templates = self.0.making.templates.clone();
+        let name = name.to_owned();
+        self.0.base.background.spawn(async move { templates.delete_snapshots(&name).await }).await?
+    }
+
+    pub fn uploads(&self) -> &Uploads {
+        self.0.making.builds.uploads()
+    }
+
+    /// Gives a build its ID, and returns it with its template's name.
+    pub async fn announce_build(&self, request: NewBuild) -> Result<(Job, String)> {
+        self.0.making.builds.announce(request).await
+    }
+
+    /// Starts a build, which goes on in the background. One whose plan is refused has failed.
+    pub async fn start_build(&self, job: Job, plan: Plan) -> Result<()> {
+        self.0.base.background.spawn(self.0.making.builds.clone().start(job, plan)).await?
+    }
+
+    /// Points `tags` at the finished build that `target` names, and returns that build's ID.
+    pub async fn tag_build(&self, target: &str, tags: Vec<String>) -> Result<(Uuid, Vec<String>)> {
+        self.0.making.templates.tag(target, tags).await
+    }
+
+    pub async fn remove_tags(&self, template_id: &str, tags: Vec<String>) -> Result<()> {
+        self.0.making.templates.remove_tags(template_id, tags).await
+    }
+}

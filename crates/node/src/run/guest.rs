@@ -1,0 +1,291 @@
+//! A running guest: talking to its agent, freezing and thawing it, and learning of its end.
+//!
+//! A run knows how it has frozen its guest, so [`Run::thaw`] is right after any failure. Dropping a run kills the guest
+//! and cuts every connection into it.
+
+use std::{sync::Arc, time::Duration};
+
+use aenv_api::{
+    control::{self, Init, ProcessDefaults},
+    observation::Ending,
+};
+use aenv_block::Client;
+use aenv_catalog::Sandbox as Record;
+use aenv_store::{
+    Pin, Pins,
+    manifest::{Drive, Guest},
+};
+use aenv_vm::{ExitReason, Shape};
+use tokio_util::{
+    sync::{CancellationToken, DropGuard},
+    task::AbortOnDropHandle,
+};
+use uuid::Uuid;
+
+use super::{
+    layers::{LayerIds, LayerStore, Layers},
+    record::{Activity, RunRecord},
+};
+use crate::{
+    blobs::Pinned,
+    capacity::Withheld,
+    error::{Error, Result},
+    interrupt::Wait,
+    machine::{Link, Machine, Machines, agent},
+};
+
+/// What all of a node's runs are put together from.
+pub struct RunFactory {
+    pub(super) machines: Arc<Machines>,
+    pub(super) block: Arc<Client>,
+    pub(super) pins: Pins,
+    layers: Arc<LayerStore>,
+    agent_timeout: Duration,
+}
+
+impl RunFactory {
+    pub fn new(
+        machines: Arc<Machines>,
+        block: Arc<Client>,
+        pins: Pins,
+        layers: LayerStore,
+        agent_timeout: Duration,
+    ) -> Self {
+        Self { machines, block, pins, layers: Arc::new(layers), agent_timeout }
+    }
+
+    pub(super) fn assemble(
+        self: &Arc<Self>,
+        machine: Machine,
+        origin: Arc<Pinned>,
+        guest: Guest,
+        modules: Uuid,
+        layers: LayerIds,
+    ) -> Result<Run> {
+        let cut = CancellationToken::new();
+        let withheld = Arc::new(Withheld::default());
+        Ok(Run {
+            factory: self.clone(),
+            link: Link::new(machine.network().clone(), cut.clone(), withheld.clone(), self.agent_timeout),
+            _cut: cut.drop_guard(),
+            layers: self.layers.open(&origin.manifest, machine.exports(), layers)?,
+            modules: self.pins.pin(modules)?,
+            defaults: origin.manifest.defaults.clone(),
+            frozen: Frozen::No,
+            thawing: None,
+            lag: Duration::ZERO,
+            withheld,
+            machine,
+            origin,
+            guest,
+        })
+    }
+}
+
+pub struct Run {
+    pub(super) factory: Arc<RunFactory>,
+    pub(super) machine: Machine,
+    pub(super) link: Link,
+    _cut: DropGuard,
+    /// The snapshot that the present hypervisor started from.
+    pub(super) origin: Arc<Pinned>,
+    pub(super) guest: Guest,
+    pub(super) modules: Pin,
+    /// The origin's, with the sandbox's variables on top.
+    pub(super) defaults: ProcessDefaults,
+    pub(super) layers: Layers,
+    pub(super) frozen: Frozen,
+    /// After a freeze or a thaw of the filesystems that the agent did not confirm, asks it to thaw until it does.
+    thawing: Option<AbortOnDropHandle<()>>,
+    /// How long its CPUs have stood still since its clock was set.
+    lag: Duration,
+    pub(super) withheld: Arc<Withheld>,
+}
+
+/// What an operation has stopped, and must start again unless it ends the run. Parking is apart from this.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Frozen {
+    No,
+    Cpus,
+    Filesystems,
+}
+
+/// Why a guest ended by itself.
+pub struct Death {
+    pub ending: Ending,
+    pub cause: String,
+}
+
+impl Run {
+    pub fn link(&self) -> &Link {
+        &self.link
+    }
+
+    pub fn machine(&self) -> &Machine {
+        &self.machine
+    }
+
+    pub fn slot(&mut self) -> Result<&mut aenv_net::Slot> {
+        self.machine.slot()
+    }
+
+    pub fn shape(&self) -> Shape {
+        self.origin.shape()
+    }
+
+    pub fn withheld(&self) -> &Arc<Withheld> {
+        &self.withheld
+    }
+
+    /// Replaces what the next greeting gives the guest's commands.
+    pub fn set_defaults(&mut self, defaults: ProcessDefaults) {
+        self.defaults = defaults;
+    }
+
+    /// Leaves the guest running, with all that it has on the host, for the next server to take over.
+    pub fn abandon(self) {
+        std::mem::forget(self);
+    }
+
+    pub(super) fn write_record(&self, activity: Activity) -> Result<()> {
+        let record = RunRecord {
+            slot: self.machine.slot_index(),
+            exports: self.machine.exports().clone(),
+            origin: (**self.origin).clone(),
+            guest: self.guest.clone(),
+            modules: self.modules.id(),
+            layers: self.layers.ids(),
+            activity,
+            spoiled: self.layers.spoiled().map(str::to_owned),
+        };
+        record.write(&self.machine.resources().record_path())
+    }
+
+    /// Gives the guest the time, fresh randomness and the identity of `sandbox`, or none while a template is made.
+    pub async fn greet(&mut self, sandbox: Option<&Record>) -> Result<()> {
+        if let Some(sandbox) = sandbox {
+            self.defaults.env.extend(sandbox.env.clone());
+        }
+        let booted = Some(&self.origin.manifest).filter(|manifest| manifest.memory.is_none());
+        let drive = |(drive, index): (&Drive, u32)| control::Drive {
+            index,
+            mount_path: drive.mount_path.clone(),
+            read_only: drive.read_only,
+            sub_path: drive.sub_path.clone(),
+            room: drive.disk.room,
+        };
+        let init = Init {
+            clock: agent::clock(),
+            entropy: aenv_api::id::random(),
+            sandbox_id: sandbox.map(|sandbox| sandbox.id.clone()).unwrap_or_default(),
+            template_id: sandbox.map(|sandbox| sandbox.template_id.clone()).unwrap_or_default(),
+            access_token: sandbox.map(|sandbox| sandbox.access_token.clone()),
+            defaults: self.defaults.clone(),
+            mtu: self.factory.machines.mtu(),
+            expose_localhost: sandbox.is_none_or(|record| record.options.network.expose_localhost_ports != Some(false)),
+            drives: booted.iter().flat_map(|manifest| &manifest.drives).zip(0..).map(drive).collect(),
+            room: booted.and_then(|manifest| manifest.disk.room),
+        };
+        self.while_alive(agent::init(&self.link, &init)).await
+    }
+
+    /// Makes a control call that has no arguments.
+    pub async fn tell(&self, path: &str) -> Result<()> {
+        self.while_alive(agent::tell(&self.link, path)).await
+    }
+
+    /// Waits for a call to the agent, but not once it is clear why no answer will come.
+    pub async fn while_alive(&self, call: impl Future<Output = Result<()>>) -> Result<()> {
+        let answered = async {
+            tokio::select! {
+                biased;
+                exit = self.machine.vm().exit() => Err(self.machine.resources().explain(Error::internal(exit.to_string())).await),
+                result = call => result,
+                // The guest's memory comes from the block server, so it stands still while that does.
+                error = self.factory.block.until_unavailable() => Err(error.into()),
+            }
+        };
+        self.machine.interrupt().wait(Wait::Harmless, answered).await?
+    }
+
+    /// Returns once the hypervisor has ended. [`Self::death`] then says why.
+    pub async fn exited(&self) {
+        self.machine.vm().process().ended().await;
+    }
+
+    /// Waits until the hypervisor has ended.
+    pub async fn death(&self) -> Death {
+        let exit = self.machine.vm().exit().await;
+        if let Some(fault) = self.machine.resources().fault().await {
+            return Death { ending: Ending::HypervisorEnded, cause: format!("{fault} ({exit})") };
+        }
+        let ending = match exit.reason {
+            ExitReason::OutOfMemory => Ending::OutOfMemory,
+            ExitReason::Panic => Ending::GuestPanic,
+            ExitReason::Shutdown => Ending::GuestShutdown,
+            ExitReason::Hypervisor => Ending::HypervisorEnded,
+        };
+        Death { ending, cause: exit.to_string() }
+    }
+
+    pub async fn freeze_cpus(&mut self) -> Result<()> {
+        self.frozen = Frozen::Cpus;
+        self.machine.pause().await
+    }
+
+    /// Has the guest write what it has only cached, and hold further writes back.
+    pub(super) async fn freeze_filesystems(&mut self) -> Result<()> {
+        self.thawing = None;
+        self.frozen = Frozen::Filesystems;
+        let frozen = self.tell(control::FREEZE_PATH).await;
+        if frozen.is_err() {
+            self.thaw_in_background();
+        }
+        frozen
+    }
+
+    /// Undoes any freeze. Fails only if the guest's CPUs cannot run, since an agent that is silent may come back.
+    pub async fn thaw(&mut self) -> Result<()> {
+        match self.frozen {
+            Frozen::No => {}
+            Frozen::Cpus => {
+                self.resume_cpus().await?;
+                self.frozen = Frozen::No;
+            }
+            Frozen::Filesystems => match self.tell(control::THAW_PATH).await {
+                Ok(()) => self.frozen = Frozen::No,
+                Err(_) => self.thaw_in_background(),
+            },
+        }
+        Ok(())
+    }
+
+    fn thaw_in_background(&mut self) {
+        let link = self.link.clone();
+        let task = tokio::spawn(async move {
+            while agent::tell(&link, control::THAW_PATH).await.is_err() {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        });
+        self.thawing = Some(AbortOnDropHandle::new(task));
+        self.frozen = Frozen::No;
+    }
+
+    /// Starts the guest's CPUs, whether a capture or parking stopped them.
+    pub(super) async fn resume_cpus(&mut self) -> Result<()> {
+        self.machine.resume().await?;
+        let parked_for = self.withheld.note_unparked();
+        self.catch_up(parked_for);
+        Ok(())
+    }
+
+    /// A guest's clock may stand still with its CPUs. Once that adds up, it is set again in the background.
+    pub(super) fn catch_up(&mut self, stood_still: Duration) {
+        self.lag += stood_still;
+        if self.lag > agent::CLOCK_TOLERANCE {
+            self.lag = Duration::ZERO;
+            let link = self.link.clone();
+            tokio::spawn(async move { agent::call(&link, control::CLOCK_PATH, &agent::clock()).await });
+        }
+    }
+}

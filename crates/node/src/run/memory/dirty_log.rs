@@ -1,0 +1,130 @@
+//! Saving memory on Firecracker, which logs the pages that the guest changes and writes them out itself.
+//!
+//! It forgets the pages once it has written them, so they must never be discarded before they are in a layer. They go to
+//! one of two places, each of which keeps them across a failure:
+//!
+//! - a file in memory, which is quick, and is copied into a layer after the guest has gone on;
+//! - the block server's sink, which costs a round trip for each run of pages, but needs no spare memory.
+
+use std::{io, os::fd::AsRawFd, sync::Arc};
+
+use aenv_block::{Client, ExportId};
+use aenv_overlaybd::LayerWriter;
+use aenv_store::{LocalBlobs, Pin};
+use aenv_vm::{DirtyPages, Staged};
+use futures::future::BoxFuture;
+use tokio::task::spawn_blocking;
+use uuid::Uuid;
+
+use super::saver::{MemoryLayers, MemorySaver, Saved, Then, start_writing_back};
+use crate::{
+    blobs::seal,
+    capacity::{Admission, Ticket},
+    error::Result,
+    machine::Machine,
+    phases::Phases,
+};
+
+pub struct DirtyLog {
+    block: Arc<Client>,
+    local: LocalBlobs,
+    /// Says whether there is memory for the file. Absent if the file cannot be used here at all.
+    staging: Option<Arc<Admission>>,
+    sink: ExportId,
+    size: u64,
+}
+
+/// The file of dirty pages, with any promise of memory for it.
+struct DirtyPageFile {
+    pages: Staged,
+    _ticket: Option<Ticket>,
+}
+
+impl DirtyLog {
+    pub fn new(
+        block: Arc<Client>,
+        local: LocalBlobs,
+        staging: Option<Arc<Admission>>,
+        sink: ExportId,
+        size: u64,
+    ) -> Self {
+        Self { block, local, staging, sink, size }
+    }
+
+    /// Has the hypervisor write out the pages. Returns the devices' state, and the file if the pages went there.
+    async fn dump(&self, machine: &mut Machine) -> Result<(Vec<u8>, Option<DirtyPageFile>)> {
+        let pages = machine.vm().staged()?;
+        // At worst, all of the guest's memory has changed.
+        let ticket = self.staging.as_ref().and_then(|admission| admission.spare(self.size));
+        // The file's layer lies above the sink's. So once a failure has left pages in the file, newer ones must go there
+        // too, or the old ones would hide them.
+        if ticket.is_none() && pages.is_empty()? {
+            return Ok((machine.save(DirtyPages::Sink).await?, None));
+        }
+        Ok((machine.save(DirtyPages::File).await?, Some(DirtyPageFile { pages, _ticket: ticket })))
+    }
+
+    fn copy_later(&self, file: DirtyPageFile, layer: Pin, then: Then) -> BoxFuture<'static, Result<Pin>> {
+        let local = self.local.clone();
+        let size = self.size;
+        let copy = move || {
+            let DirtyPageFile { pages, _ticket } = file;
+            copy_into_layer(&pages, &local, layer.id(), size)?;
+            // Freeing the pages takes a while, and those of a guest that ends go with it. Any that stay are only saved
+            // again, so a failure here costs nothing but space.
+            if then == Then::Continue {
+                let _ = pages.clear();
+            }
+            Ok(layer)
+        };
+        Box::pin(async move { spawn_blocking(copy).await? })
+    }
+}
+
+impl MemorySaver for DirtyLog {
+    fn save<'a>(
+        &'a mut self,
+        machine: &'a mut Machine,
+        layers: MemoryLayers,
+        then: Then,
+        seal_disks: BoxFuture<'a, ()>,
+        phases: &'a Phases,
+    ) -> BoxFuture<'a, Saved> {
+        Box::pin(async move {
+            // Firecracker finishes its disks' requests only as it saves, so they are sealed after that.
+            let (devices, file) = match self.dump(machine).await {
+                Ok(dumped) => dumped,
+                Err(error) => return Saved { devices: Err(error), frozen: Ok(None), deferred: None },
+            };
+            phases.mark("dump");
+            // The sink is sealed even if this save did not use it, since one that failed may have.
+            let ((), frozen) = tokio::join!(seal_disks, seal(&self.block, &self.local, self.sink, layers.frozen));
+            let deferred = file.map(|file| self.copy_later(file, layers.deferred, then));
+            Saved { devices: Ok(devices), frozen, deferred }
+        })
+    }
+
+    /// The new hypervisor has a log and a file of its own.
+    fn restart(&mut self) {}
+
+    fn close_layers(&self) -> BoxFuture<'_, Result<()>> {
+        // The sink keeps open the layers that it has sealed, although nobody reads it.
+        Box::pin(async { Ok(self.block.attach(vec![(self.sink, Vec::new())]).await?) })
+    }
+}
+
+fn copy_into_layer(pages: &Staged, local: &LocalBlobs, layer: Uuid, size: u64) -> io::Result<()> {
+    local.create(layer, |file| {
+        let descriptor = file.as_raw_fd();
+        let mut writer = LayerWriter::create(file, layer, size)?;
+        pages.read(size, |ranges, mut bytes| {
+            for range in ranges {
+                let run = bytes.split_off(..(range.end - range.start) as usize).unwrap_or_default();
+                writer.write_sparse(range.start, run)?;
+            }
+            start_writing_back(descriptor);
+            Ok(())
+        })?;
+        writer.finish().map(drop)
+    })
+}

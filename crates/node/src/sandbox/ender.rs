@@ -1,0 +1,86 @@
+//! Ending sandboxes, and deciding whether one that met a failure must end.
+//!
+//! Nothing here waits for a guest or reads a snapshot before an end is recorded, so ending works whatever is wrong.
+
+use std::collections::BTreeMap;
+
+use aenv_api::observation::Ending;
+use aenv_catalog::{Event, Sandbox as Record, State};
+use parking_lot::Mutex;
+
+use super::{records::Records, state::Sandbox};
+use crate::{
+    error::{Error, Result},
+    run::Death,
+};
+
+pub struct Ender {
+    records: Records,
+    counts: Mutex<BTreeMap<&'static str, u64>>,
+}
+
+impl Ender {
+    pub fn new(records: Records) -> Self {
+        Self { records, counts: Mutex::default() }
+    }
+
+    /// How many sandboxes have ended here since the server started, by the code of the cause.
+    pub fn counts(&self) -> BTreeMap<&'static str, u64> {
+        self.counts.lock().clone()
+    }
+
+    /// If the end cannot be recorded, nothing has changed.
+    pub(super) async fn end(&self, sandbox: &mut Sandbox, ending: Ending, cause: &str) -> Result<()> {
+        let mut record = sandbox.record().ended(ending, cause.to_owned());
+        if !ending.is_intended() {
+            record.history.push(Event { time: record.end_at, text: sandbox.console(), is_console: true });
+        }
+        self.records.commit(sandbox, record, None).await?;
+        tracing::info!(code = ending.code(), "ended");
+        *self.counts.lock().entry(ending.code()).or_default() += 1;
+        Ok(())
+    }
+
+    /// A sandbox that has failed gives up its last snapshot, and the client learns why it had ended.
+    pub(super) async fn delete(&self, sandbox: &mut Sandbox) -> Result<()> {
+        let State::Ended { ending, cause, .. } = sandbox.record().state.clone() else {
+            return self.end(sandbox, Ending::Deleted, "it was deleted").await;
+        };
+        let record = Record { state: State::Ended { ending, cause, last: None }, ..sandbox.draft() };
+        self.records.commit(sandbox, record, None).await?;
+        Err(Error::ended(sandbox.record()))
+    }
+
+    /// Ends a sandbox whose guest is gone, even if that cannot be recorded.
+    pub(super) async fn fail(&self, sandbox: &mut Sandbox, Death { ending, cause }: Death) {
+        tracing::warn!("failed: {cause}");
+        if let Err(error) = self.end(sandbox, ending, &cause).await {
+            tracing::error!("cannot record its end: {error}");
+            sandbox.drop_guest(sandbox.record().ended(ending, cause));
+        }
+    }
+
+    /// Follows a failed `operation` on a running guest, which is never left frozen. Returns `error` with the outcome.
+    pub(super) async fn carry_on(&self, sandbox: &mut Sandbox, operation: &str, error: Error) -> Error {
+        let is_ending = sandbox.interrupt().is_ending();
+        let Ok(run) = sandbox.run() else { return error };
+        let thawed = run.thaw().await;
+        let outcome = match thawed {
+            // The interrupt may itself have killed the hypervisor, and the delete or the deadline is the true cause.
+            _ if is_ending => "is ending",
+            _ if run.machine().has_exited() => {
+                let death = run.death().await;
+                self.fail(sandbox, death).await;
+                "has ended"
+            }
+            Ok(()) => "is still running",
+            Err(cause) => {
+                let cause = format!("it could not go on after a failed {operation}: {cause}");
+                self.fail(sandbox, Death { ending: Ending::Failed, cause }).await;
+                "has ended"
+            }
+        };
+        sandbox.open_entrance();
+        error.context(format!("the {operation} failed, and sandbox {} {outcome}", sandbox.id()))
+    }
+}

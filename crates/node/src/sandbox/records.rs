@@ -1,0 +1,131 @@
+//! Sandboxes' records, and the requests that change nothing else.
+//!
+//! The catalog is always written first, and the sandbox takes the new record on only afterwards. So a write that fails
+//! changes nothing.
+
+use std::{sync::Arc, time::Duration};
+
+use aenv_api::{network::NetworkUpdate, observation::Ending};
+use aenv_catalog::{Catalog, Options, Sandbox as Record, State};
+use jiff::Timestamp;
+
+use super::{lifecycle::Phase, options, state::Sandbox};
+use crate::{
+    blobs::{Blobs, Pinned},
+    error::{Error, Result},
+};
+
+/// The state in a new sandbox's record. The catalog has none for a sandbox that has yet to start, and this one is true
+/// if it never does.
+pub fn unstarted() -> State {
+    State::Ended { ending: Ending::StartFailed, cause: "it did not start".to_owned(), last: None }
+}
+
+pub fn child_record(parent: &Record) -> Record {
+    let mut child = Record {
+        id: aenv_api::id::short(),
+        access_token: aenv_api::id::access_token(),
+        state: unstarted(),
+        options: Options { idempotency: None, parent: Some(parent.id.clone()), ..options::issue(&parent.options) },
+        history: Vec::new(),
+        started_at: Timestamp::now(),
+        ..parent.clone()
+    };
+    child.note(format!("it was forked from sandbox {}", parent.id));
+    child
+}
+
+#[derive(Clone)]
+pub struct Records {
+    catalog: Catalog,
+    blobs: Arc<Blobs>,
+}
+
+impl Records {
+    pub fn new(catalog: Catalog, blobs: Arc<Blobs>) -> Self {
+        Self { catalog, blobs }
+    }
+
+    pub(super) fn node(&self) -> &str {
+        self.catalog.node()
+    }
+
+    pub fn is_ours(&self, record: &Record) -> bool {
+        record.node.as_deref() == Some(self.node())
+    }
+
+    pub(super) async fn load(&self, id: &str) -> Result<Record> {
+        self.catalog.sandbox(id).await?.ok_or_else(|| Error::no_sandbox(id, None))
+    }
+
+    pub(super) async fn running_here(&self) -> Result<Vec<Record>> {
+        Ok(self.catalog.running_here().await?)
+    }
+
+    /// Fails if a write is bound to, because the node has lost its lease.
+    pub(super) async fn check(&self) -> Result<()> {
+        Ok(self.catalog.require_lease().await?)
+    }
+
+    /// Writes a record, and the snapshot that it names if that may be new.
+    pub(super) async fn store(&self, record: &Record, snapshot: Option<&Pinned>) -> Result<()> {
+        let released = self.catalog.put_sandbox(record, snapshot.map(|pinned| &**pinned)).await?;
+        self.blobs.release(released);
+        Ok(())
+    }
+
+    pub(super) async fn commit(&self, sandbox: &mut Sandbox, record: Record, snapshot: Option<&Pinned>) -> Result<()> {
+        self.store(&record, snapshot).await?;
+        sandbox.set_record(record);
+        Ok(())
+    }
+
+    /// Records a new sandbox as moving, for any node to start.
+    pub async fn offer(&self, record: Record, snapshot: &Pinned, timeout: Duration) -> Result<Record> {
+        let state = State::Paused { snapshot: snapshot.id };
+        let started_at = Timestamp::now();
+        let record = Record { state, started_at, end_at: started_at + timeout, is_moving: true, node: None, ..record };
+        self.store(&record, Some(snapshot)).await?;
+        Ok(record)
+    }
+
+    pub(super) async fn set_timeout(&self, sandbox: &mut Sandbox, timeout: Duration) -> Result<()> {
+        let record = Record { end_at: Timestamp::now() + timeout, ..sandbox.draft() };
+        self.commit(sandbox, record, None).await
+    }
+
+    /// Like [`Self::set_timeout`], but never brings the deadline forward.
+    pub(super) async fn extend(&self, sandbox: &mut Sandbox, timeout: Duration) -> Result<()> {
+        if Timestamp::now() + timeout <= sandbox.record().end_at {
+            return Ok(());
+        }
+        self.set_timeout(sandbox, timeout).await
+    }
+
+    pub(super) async fn set_retention(&self, sandbox: &mut Sandbox, seconds: Option<u64>) -> Result<()> {
+        let mut record = sandbox.draft();
+        record.options.paused_retention = seconds;
+        options::check(&record.options)?;
+        self.commit(sandbox, record, None).await
+    }
+
+    /// Replaces the egress policy, or changes nothing.
+    pub(super) async fn set_network(&self, sandbox: &mut Sandbox, update: NetworkUpdate) -> Result<()> {
+        let previous = sandbox.draft();
+        let mut record = sandbox.draft();
+        record.options.network.egress = update.egress;
+        record.options.internet = update.allow_internet_access;
+        let policy = options::policy(&record.options)?;
+        record.note("its network policy was replaced");
+        // The record goes first, since it is what the next server would enforce.
+        self.commit(sandbox, record, None).await?;
+        if sandbox.phase() != Phase::Running {
+            return Ok(());
+        }
+        let changed = sandbox.run()?.slot()?.change_policy(policy).await;
+        if changed.is_err() {
+            self.commit(sandbox, previous, None).await?;
+        }
+        Ok(changed?)
+    }
+}

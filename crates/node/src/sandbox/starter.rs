@@ -1,0 +1,329 @@
+//! Giving a sandbox a guest: for a create, a fork, a resume, a restore, a rollback, an arrival or an adoption.
+//!
+//! A start that fails leaves the sandbox as it was. Its ticket is taken here, in the sandbox's own task, so it lasts as
+//! long as the start does, whatever the client does meanwhile.
+
+use std::{sync::Arc, time::Duration};
+
+use aenv_api::{observation::Ending, sandbox::DEFAULT_TIMEOUT};
+use aenv_catalog::{Sandbox as Record, State};
+use jiff::Timestamp;
+
+use super::{
+    ender::Ender,
+    lifecycle::Phase,
+    options,
+    records::Records,
+    request::{Connect, Kin, NewGuest},
+    state::Sandbox,
+};
+use crate::{
+    background::Background,
+    blobs::{Blobs, Pinned},
+    capacity::{Admission, Ticket},
+    error::{Error, ErrorKind, Result},
+    interrupt::Wait,
+    machine::{Pool, Stock},
+    names,
+    phases::Phases,
+    run::{Death, Flushed, Launch, Run, Runner, Supply},
+};
+
+const DEFAULT: Duration = Duration::from_secs(DEFAULT_TIMEOUT);
+const BOOT_FROM_DISK: &str =
+    "its files can still be had by booting its disk: `aenv resume --disk-only`, or `memory: false`";
+
+/// Why a guest starts.
+#[derive(Clone, Copy, PartialEq)]
+enum Reason {
+    New(Kin),
+    Resume,
+    Restore,
+    Rollback,
+    Arrival,
+}
+
+impl Reason {
+    fn supply(self) -> Supply {
+        match self {
+            Self::New(Kin::Template) | Self::Rollback => Supply::Pooled,
+            Self::Resume => Supply::Blank,
+            Self::New(Kin::Fork) | Self::Restore | Self::Arrival => Supply::Fresh,
+        }
+    }
+}
+
+struct Start<'a> {
+    reason: Reason,
+    /// The sandbox's record, with any changes that the start brings.
+    record: Record,
+    snapshot: Arc<Pinned>,
+    /// Without one, the sandbox keeps its deadline.
+    timeout: Option<Duration>,
+    ticket: Ticket,
+    phases: &'a Phases,
+}
+
+pub struct Starter {
+    records: Records,
+    ender: Arc<Ender>,
+    blobs: Arc<Blobs>,
+    runner: Arc<Runner>,
+    pool: Arc<Pool>,
+    admission: Arc<Admission>,
+    background: Background,
+}
+
+impl Starter {
+    pub fn new(
+        records: Records,
+        ender: Arc<Ender>,
+        blobs: Arc<Blobs>,
+        runner: Arc<Runner>,
+        pool: Arc<Pool>,
+        admission: Arc<Admission>,
+        background: Background,
+    ) -> Self {
+        Self { records, ender, blobs, runner, pool, admission, background }
+    }
+
+    /// Waits for room, for what is left of the patience of a request that came at `asked_at`.
+    pub(super) async fn admit(&self, sandbox: &Sandbox, asked_at: Timestamp) -> Result<Ticket> {
+        let waited = Timestamp::now().duration_since(asked_at).try_into().unwrap_or_default();
+        let admitted = self.background.unless_closing(self.admission.admit_after(waited));
+        sandbox.interrupt().wait(Wait::Harmless, admitted).await??
+    }
+
+    pub(super) async fn create(&self, sandbox: &mut Sandbox, guest: NewGuest) -> Result<()> {
+        let NewGuest { snapshot, kin, timeout, phases, ticket } = guest;
+        let record = sandbox.draft();
+        let start =
+            Start { reason: Reason::New(kin), record, snapshot, timeout: Some(timeout), ticket, phases: &phases };
+        self.start(sandbox, start).await
+    }
+
+    /// Answers a connect to a sandbox that runs already.
+    pub(super) async fn rejoin(&self, sandbox: &mut Sandbox, request: &Connect) -> Result<()> {
+        if is_resize(sandbox.record(), request) {
+            return Err(Error::invalid("a running sandbox cannot be resized; pause it with `memory: false` first"));
+        }
+        self.records.extend(sandbox, request.timeout).await
+    }
+
+    pub(super) async fn resume(
+        &self,
+        sandbox: &mut Sandbox,
+        request: &Connect,
+        asked_at: Timestamp,
+        phases: &Phases,
+    ) -> Result<()> {
+        let mut record = sandbox.draft();
+        let mut snapshot = self.blobs.find_snapshot(sandbox.saved_as()?).await?;
+        phases.mark("catalog");
+        let is_resize = is_resize(&record, request);
+        if is_resize && request.memory && snapshot.manifest.memory.is_some() {
+            return Err(Error::resize(snapshot.shape()));
+        }
+        let boots = is_resize || !request.memory;
+        let shape = boots.then(|| names::shape_or(request.cpus, request.memory_mib, snapshot.shape())).transpose()?;
+        let ticket = self.admit(sandbox, asked_at).await?;
+        if let Some(shape) = shape {
+            match self.runner.flush(snapshot.clone(), sandbox.interrupt(), &ticket).await? {
+                Flushed::Whole(whole) => snapshot = whole,
+                // Its disk is all that can be had, and is what was asked for.
+                Flushed::Impossible(cause) => record.note(format!("files that it had only cached are lost: {cause}")),
+            }
+            snapshot = Arc::new(snapshot.disk_only(shape));
+        }
+        record.on_timeout = request.on_timeout.unwrap_or(record.on_timeout);
+        let has_memory = snapshot.manifest.memory.is_some();
+        let start = Start { reason: Reason::Resume, record, snapshot, timeout: Some(request.timeout), ticket, phases };
+        self.start(sandbox, start).await.map_err(|error| {
+            match has_memory && (error.is_unresponsive() || error.is_unloadable()) {
+                true => error.advise(BOOT_FROM_DISK),
+                false => error,
+            }
+        })
+    }
+
+    /// Resumes a sandbox for the traffic that has come for it.
+    pub(super) async fn wake(&self, sandbox: &mut Sandbox, asked_at: Timestamp) -> Result<()> {
+        let request = Connect {
+            timeout: DEFAULT,
+            memory: true,
+            cpus: None,
+            memory_mib: None,
+            on_timeout: None,
+            accept_running: true,
+        };
+        self.resume(sandbox, &request, asked_at, &Phases::start()).await
+    }
+
+    /// Starts a sandbox that has failed from its last snapshot.
+    pub(super) async fn restore(
+        &self,
+        sandbox: &mut Sandbox,
+        timeout: Duration,
+        asked_at: Timestamp,
+        phases: &Phases,
+    ) -> Result<()> {
+        let snapshot = self.blobs.find_snapshot(sandbox.saved_as()?).await?;
+        let ticket = self.admit(sandbox, asked_at).await?;
+        let record = sandbox.draft();
+        self.start(sandbox, Start { reason: Reason::Restore, record, snapshot, timeout: Some(timeout), ticket, phases })
+            .await
+    }
+
+    /// Starts a sandbox that is moving, with the deadline that it had.
+    pub(super) async fn arrive(&self, sandbox: &mut Sandbox, asked_at: Timestamp) -> Result<()> {
+        let snapshot = self.blobs.find_snapshot(sandbox.saved_as()?).await?;
+        let ticket = self.admit(sandbox, asked_at).await?;
+        let record = sandbox.draft();
+        let phases = &Phases::start();
+        self.start(sandbox, Start { reason: Reason::Arrival, record, snapshot, timeout: None, ticket, phases }).await
+    }
+
+    pub(super) async fn roll_back(
+        &self,
+        sandbox: &mut Sandbox,
+        snapshot: Arc<Pinned>,
+        asked_at: Timestamp,
+        phases: &Phases,
+    ) -> Result<()> {
+        let reason = Reason::Rollback;
+        let record = sandbox.draft();
+        if sandbox.phase() == Phase::Paused {
+            let ticket = self.admit(sandbox, asked_at).await?;
+            return self
+                .start(sandbox, Start { reason, record, snapshot, timeout: Some(DEFAULT), ticket, phases })
+                .await;
+        }
+        // The two guests never run together, so nothing outside hears from both.
+        sandbox.close_entrance();
+        let mut result = sandbox.run()?.freeze_cpus().await;
+        if result.is_ok() {
+            let ticket = self.admission.replacement();
+            result = self.start(sandbox, Start { reason, record, snapshot, timeout: None, ticket, phases }).await;
+        }
+        match result {
+            Ok(()) => Ok(()),
+            Err(error) => Err(self.ender.carry_on(sandbox, "rollback", error).await),
+        }
+    }
+
+    /// Starts a sandbox that was paused only because its hypervisor was lost. It keeps its deadline, and its room.
+    pub(super) async fn replace_machine(&self, sandbox: &mut Sandbox, snapshot: Arc<Pinned>) -> Result<()> {
+        let record = sandbox.draft();
+        let ticket = self.admission.replacement();
+        let phases = &Phases::start();
+        self.start(sandbox, Start { reason: Reason::Resume, record, snapshot, timeout: None, ticket, phases }).await
+    }
+
+    /// Takes on a guest of an earlier server's. One that is too busy to answer its greeting still has all that it needs.
+    pub(super) async fn adopt(&self, sandbox: &mut Sandbox, run: Box<Run>) -> Result<()> {
+        let record = sandbox.record().clone();
+        sandbox.set_guest(sandbox.draft(), run);
+        let Ok(enforced) = self.background.unless_closing(enforce_policy(sandbox)).await else { return Ok(()) };
+        if let Err(error) = enforced
+            && !sandbox.interrupt().is_ending()
+        {
+            let cause = format!("its network policy could not be kept: {error}");
+            self.ender.fail(sandbox, Death { ending: Ending::Failed, cause }).await;
+            return Err(error);
+        }
+        if let Ok(Err(error)) = self.background.unless_closing(sandbox.run()?.greet(Some(&record))).await {
+            tracing::warn!("{error}");
+        }
+        sandbox.open_entrance();
+        Ok(())
+    }
+
+    async fn start(&self, sandbox: &mut Sandbox, start: Start<'_>) -> Result<()> {
+        let Start { reason, mut record, snapshot, timeout, ticket, phases } = start;
+        let launch = Launch {
+            origin: snapshot.clone(),
+            supply: reason.supply(),
+            policy: options::policy(&record.options)?,
+            interrupt: sandbox.interrupt(),
+            phases,
+        };
+        let mut run = Box::new(self.runner.start(launch, ticket).await?);
+
+        record.note(self.history(reason, &record, &snapshot));
+        record.state = State::Running { machine: run.machine().resources().name().to_owned(), origin: snapshot.id };
+        record.is_moving = false;
+        record.cpus = snapshot.manifest.cpus;
+        record.memory_mib = snapshot.manifest.memory_mib;
+        record.disk_size = snapshot.manifest.disk.room.unwrap_or(snapshot.manifest.disk.size);
+        if let Some(timeout) = timeout {
+            record.started_at = Timestamp::now();
+            record.end_at = record.started_at + timeout;
+        }
+        if let Reason::New(_) = reason {
+            self.greet_while_storing(sandbox, &mut run, &record, &snapshot).await?;
+        } else {
+            run.greet(Some(&record)).await?;
+            self.records.store(&record, Some(&snapshot)).await?;
+        }
+        phases.mark("agent");
+
+        match reason.supply() {
+            Supply::Pooled if snapshot.manifest.memory.is_some() => self.pool.started(&snapshot),
+            Supply::Blank => {
+                run.start_merges();
+                self.pool.stock(Stock::Blank(snapshot.shape()));
+            }
+            Supply::Pooled | Supply::Fresh | Supply::Traced => {}
+        }
+        tracing::info!(snapshot = %snapshot.id, "running");
+        sandbox.set_guest(record, run);
+        sandbox.open_entrance();
+        Ok(())
+    }
+
+    /// A new sandbox has no earlier record to lose, so the catalog can sync while its guest wakes.
+    async fn greet_while_storing(
+        &self,
+        sandbox: &mut Sandbox,
+        run: &mut Run,
+        record: &Record,
+        snapshot: &Pinned,
+    ) -> Result<()> {
+        let (stored, greeted) = tokio::join!(self.records.store(record, Some(snapshot)), run.greet(Some(record)));
+        stored?;
+        if let Err(error) = &greeted {
+            let failed = sandbox.record().ended(Ending::StartFailed, format!("it did not start: {error}"));
+            self.records.commit(sandbox, failed, None).await?;
+        }
+        greeted
+    }
+
+    fn history(&self, reason: Reason, record: &Record, snapshot: &Pinned) -> String {
+        match (reason, &record.state) {
+            (Reason::New(_), _) => "it started".to_owned(),
+            (Reason::Resume, _) => "it was resumed".to_owned(),
+            (Reason::Restore, State::Ended { cause, .. }) => {
+                format!("it was restored from snapshot {} after it ended: {cause}", snapshot.id)
+            }
+            (Reason::Restore | Reason::Rollback, _) => format!("it was rolled back to snapshot {}", snapshot.id),
+            (Reason::Arrival, _) => format!("it arrived on node {}", self.records.node()),
+        }
+    }
+}
+
+fn is_resize(record: &Record, request: &Connect) -> bool {
+    request.cpus.is_some_and(|cpus| cpus != record.cpus)
+        || request.memory_mib.is_some_and(|mib| mib != record.memory_mib)
+}
+
+/// The earlier server's rules are still in force, so a passing failure can be waited out.
+async fn enforce_policy(sandbox: &mut Sandbox) -> Result<()> {
+    let policy = options::policy(&sandbox.record().options)?;
+    loop {
+        match sandbox.run()?.slot()?.enforce(policy.clone()).await.map_err(Error::from) {
+            Err(error) if error.kind == ErrorKind::Unavailable && !sandbox.interrupt().is_ending() => {}
+            enforced => return enforced,
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}

@@ -1,0 +1,192 @@
+//! `COPY` and `ADD`, by Docker's rules. They need nothing from the image: the agent unpacks what the host has arranged.
+
+use std::{
+    fs::File,
+    io::{self, BufWriter, Write},
+    path::PathBuf,
+};
+
+use aenv_api::{agent::filesystem::FileType, wildcard};
+use axum::body::Body;
+use serde::Serialize;
+use tokio::task::spawn_blocking;
+use tokio_util::io::{ReaderStream, SyncIoBridge};
+
+use super::{
+    pattern::{Pattern, absolute},
+    rewrite::{Picked, Placement, pack, rewrite, survey},
+    uploads::{Uploads, spool},
+};
+use crate::{
+    error::{Error, Result},
+    template::guest::{Guest, ROOT},
+};
+
+const PIECE_SIZE: usize = 256 << 10;
+/// Each match in a stage holds a file open.
+const MOST_MATCHES: usize = 500;
+
+#[derive(Serialize)]
+pub enum Files {
+    /// By hash.
+    Upload(String),
+    /// The cache goes by the stage's disk, wherever in the plan it is.
+    Stage(#[serde(skip)] usize),
+}
+
+#[derive(Serialize)]
+pub struct Copying {
+    pub files: Files,
+    pub patterns: Vec<Pattern>,
+    pub wildcards_may_miss: bool,
+    /// By name.
+    pub documents: Vec<(String, String)>,
+    /// Whether archives are unpacked.
+    pub unpack: bool,
+    pub destination: String,
+    /// Whether the destination's spelling makes it a directory.
+    pub into_directory: bool,
+    /// Where a relative destination starts. If absent, at the home of `user`.
+    pub workdir: Option<String>,
+    pub user: String,
+    /// If absent, what is uploaded goes to root, and what comes from a stage or an archive keeps its owner.
+    pub owner: Option<String>,
+    pub mode: Option<u32>,
+}
+
+impl Copying {
+    pub fn stage(&self) -> Option<usize> {
+        if let Files::Stage(index) = self.files { Some(index) } else { None }
+    }
+}
+
+pub enum Origin<'a> {
+    Uploads(&'a Uploads),
+    Guest(&'a Guest),
+}
+
+/// The part of a tar that is to be copied.
+struct Source {
+    tar: File,
+    pattern: Pattern,
+    /// The archives among it, which are sources of their own.
+    skipped: Vec<PathBuf>,
+    has_owners: bool,
+}
+
+impl Source {
+    fn new(tar: File, pattern: Pattern, has_owners: bool) -> Self {
+        Self { tar, pattern, skipped: Vec::new(), has_owners }
+    }
+}
+
+pub async fn copy(copying: &Copying, origin: Origin<'_>, guest: &Guest) -> Result<()> {
+    let scratch = guest.scratch();
+    let (mut sources, mut files, mut has_directory) = (Vec::new(), copying.documents.len(), false);
+    for pattern in &copying.patterns {
+        let mut matched = false;
+        for mut source in fetch(copying, pattern, &origin).await? {
+            let (tar, pattern) = (source.tar.try_clone()?, source.pattern.clone());
+            let scratch = copying.unpack.then(|| scratch.clone());
+            let found =
+                spawn_blocking(move || survey(&tar, &pattern, scratch.as_deref())).await?.map_err(unreadable)?;
+            matched |= !found.is_empty();
+            let mut archives = Vec::new();
+            for (path, picked) in found {
+                has_directory |= !matches!(picked, Picked::File);
+                files += 1;
+                if let Picked::Archive(tar) = picked {
+                    source.skipped.push(path);
+                    archives.push(Source::new(tar, Pattern::default(), true));
+                }
+            }
+            sources.extend([source].into_iter().chain(archives));
+        }
+        // The top exists even if nothing is in it.
+        has_directory |= pattern.0.is_empty();
+        if !(matched || pattern.0.is_empty() || copying.wildcards_may_miss && pattern.has_wildcard()) {
+            return Err(Error::invalid(format!("nothing matches {pattern}; check the path, and what is ignored")));
+        }
+    }
+    if !copying.documents.is_empty() {
+        let mut tar = tempfile::tempfile_in(&scratch)?;
+        tar.write_all(&pack(copying.documents.iter().map(|(name, text)| (name.as_str(), 0o644, text.as_bytes())))?)?;
+        sources.push(Source::new(tar, Pattern::new("*"), false));
+    }
+
+    if files == 0 && !has_directory {
+        return Ok(());
+    }
+    let base = match &copying.workdir {
+        Some(workdir) => workdir.clone(),
+        None if copying.destination.starts_with('/') => "/".to_owned(),
+        None => guest.stat("~", &copying.user).await?.map_or("/".to_owned(), |home| home.path),
+    };
+    let destination = absolute(&base, &copying.destination);
+    let is_directory = guest.stat(&destination, ROOT).await?.is_some_and(|entry| entry.kind == FileType::Directory);
+    let (directory, name) = match destination.rsplit_once('/') {
+        Some((parent, name)) if files == 1 && !(has_directory || is_directory || copying.into_directory) => {
+            (format!("{parent}/"), Some(PathBuf::from(name)))
+        }
+        _ => (destination, None),
+    };
+    for Source { tar, pattern, skipped, has_owners } in sources {
+        let placement = Placement { name: name.clone(), mode: copying.mode };
+        let (reader, writer) = tokio::io::duplex(PIECE_SIZE);
+        let writer = BufWriter::with_capacity(PIECE_SIZE, SyncIoBridge::new(writer));
+        let written = spawn_blocking(move || rewrite(&tar, &pattern, &skipped, &placement, writer));
+        let body = Body::from_stream(ReaderStream::with_capacity(reader, PIECE_SIZE));
+        let unpacked = guest.unpack(&directory, copying.owner.as_deref().or((!has_owners).then_some(ROOT)), body).await;
+        match written.await? {
+            // The guest stopped reading, and says why.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe && unpacked.is_err() => {}
+            written => written.map_err(unreadable)?,
+        }
+        unpacked?;
+    }
+    Ok(())
+}
+
+fn unreadable(error: io::Error) -> Error {
+    Error::invalid(format!("cannot read the files to copy: {error}"))
+}
+
+/// The tars in which to look for `pattern`.
+async fn fetch(copying: &Copying, pattern: &Pattern, origin: &Origin<'_>) -> Result<Vec<Source>> {
+    let mut sources = Vec::new();
+    match (origin, &copying.files) {
+        (Origin::Uploads(uploads), Files::Upload(hash)) => {
+            let missing = || Error::invalid("its files were not uploaded, or have expired; build it again");
+            sources.push(Source::new(uploads.fetch(hash).await?.ok_or_else(missing)?, pattern.clone(), false));
+        }
+        (Origin::Guest(donor), _) => {
+            for path in find(donor, pattern).await? {
+                let tar = spool(donor.pack(&path, None).await?, tempfile::tempfile_in(donor.scratch())?).await?;
+                sources.push(Source::new(tar, Pattern::new(if path == "/" { "." } else { "*" }), true));
+            }
+        }
+        (Origin::Uploads(_), Files::Stage(_)) => {}
+    }
+    Ok(sources)
+}
+
+/// The paths in a guest that `pattern` picks.
+async fn find(guest: &Guest, pattern: &Pattern) -> Result<Vec<String>> {
+    let mut found = vec![("/".to_owned(), FileType::Directory)];
+    for wanted in &pattern.0 {
+        let mut entries = Vec::new();
+        for (directory, _) in found.iter().filter(|(_, kind)| *kind == FileType::Directory) {
+            match wildcard::is_wildcard(wanted) {
+                true => entries.extend(guest.list(directory).await?),
+                false => entries.extend(guest.stat(&absolute(directory, wanted), ROOT).await?),
+            }
+            // A link that dangles has nothing to copy.
+            entries.retain(|entry| entry.kind != FileType::Symlink && wildcard::fits(wanted, entry.name.as_ref()));
+            if entries.len() > MOST_MATCHES {
+                return Err(Error::invalid(format!("over {MOST_MATCHES} files match {pattern}; copy their directory")));
+            }
+        }
+        found = entries.into_iter().map(|entry| (entry.path, entry.kind)).collect();
+    }
+    Ok(found.into_iter().map(|(path, _)| path).collect())
+}

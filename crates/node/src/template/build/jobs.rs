@@ -1,0 +1,198 @@
+//! Builds as jobs in the catalog: announced by a client, started, run a few at a time, and taken to a final status.
+
+use std::{
+    num::{NonZeroU16, NonZeroU32},
+    panic::AssertUnwindSafe,
+    sync::Arc,
+    time::Duration,
+};
+
+use aenv_api::build::{Level, NewBuild, Plan, Reason, Status};
+use aenv_catalog::{Catalog, Job, Snapshot};
+use aenv_store::manifest::Startup;
+use aenv_vm::Shape;
+use futures::FutureExt;
+use jiff::Timestamp;
+use tokio::sync::Semaphore;
+
+use super::{log::Log, plan, stage::Builder, uploads::Uploads};
+use crate::{
+    background::Background,
+    blobs::Pinned,
+    error::{Error, ErrorKind, Result},
+    names::{self, DEFAULT_SHAPE},
+    template::{
+        startup,
+        templates::{Templates, checked_tags},
+    },
+};
+
+/// How long cached steps, uploads and builds without a tag are kept once nothing uses them.
+const RETENTION: Duration = Duration::from_secs(24 * 3600);
+/// How long a client has between announcing a build and starting it.
+const START_WITHIN: Duration = Duration::from_secs(2 * 3600);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(600);
+/// How many builds may be running or queued, for each that may run.
+const QUEUE_FACTOR: usize = 32;
+const INTERRUPTED: &str = "the server stopped during the build; build it again, and finished steps come from the cache";
+
+/// The operator's bounds on builds.
+#[derive(Debug, Clone, Copy)]
+pub struct BuildLimits {
+    concurrency: usize,
+    timeout: Duration,
+}
+
+impl BuildLimits {
+    /// Takes how many builds run at once, and for how many seconds each.
+    pub fn new(concurrency: Option<NonZeroU16>, timeout: Option<NonZeroU32>) -> Self {
+        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+        Self {
+            concurrency: concurrency.map_or((cpus / 2).max(2), |count| count.get().into()),
+            timeout: Duration::from_secs(timeout.map_or(3600, |seconds| seconds.get().into())),
+        }
+    }
+}
+
+impl Default for BuildLimits {
+    fn default() -> Self {
+        Self::new(None, None)
+    }
+}
+
+pub struct Builds {
+    catalog: Catalog,
+    builder: Builder,
+    templates: Arc<Templates>,
+    background: Background,
+    limits: BuildLimits,
+    turns: Semaphore,
+}
+
+impl Builds {
+    /// Ends the builds that an earlier server left unfinished.
+    pub async fn open(
+        catalog: Catalog,
+        builder: Builder,
+        templates: Arc<Templates>,
+        background: Background,
+        limits: BuildLimits,
+    ) -> Self {
+        if let Err(error) = catalog.fail_jobs(None, &Reason { message: INTERRUPTED.into(), step: None }).await {
+            tracing::error!("cannot end the unfinished builds: {error}");
+        }
+        Self { catalog, builder, templates, background, limits, turns: Semaphore::new(limits.concurrency) }
+    }
+
+    pub fn uploads(&self) -> &Uploads {
+        self.builder.uploads()
+    }
+
+    /// Gives a build its ID, and returns it with its template's name.
+    pub async fn announce(&self, request: NewBuild) -> Result<(Job, String)> {
+        let given = request.name.or(request.alias).ok_or_else(|| Error::invalid("the build has no name; give one"))?;
+        let (name, tag) = names::template(&given)?;
+        let mut tags = request.tags;
+        if given.contains(':') || tags.is_empty() {
+            tags.push(tag);
+        }
+        let tags = checked_tags(tags)?;
+        let shape = names::shape_or(request.cpu_count, request.memory_mb, DEFAULT_SHAPE)?;
+        let most = self.limits.concurrency.saturating_mul(QUEUE_FACTOR);
+        if self.catalog.started_jobs().await? >= most {
+            let message = format!("the maximum number of concurrent builds ({most}) is reached; wait for one to end");
+            return Err(Error::new(ErrorKind::TooMany, message));
+        }
+        Ok((self.catalog.put_job(&name, tags, shape.cpus, shape.memory_mib).await?, name))
+    }
+
+    /// Starts a build, which goes on in the background. One whose plan is refused has failed.
+    pub async fn start(self: Arc<Self>, job: Job, plan: Plan) -> Result<()> {
+        if job.status != Status::Waiting || !self.catalog.start_job(job.id).await? {
+            return Err(Error::conflict(format!("build {} has been started or has ended; ask for a new one", job.id)));
+        }
+        let startup = startup::checked(plan.start_cmd.clone(), plan.ready_cmd.clone(), plan.probe.clone());
+        match plan::check(&plan).and(startup) {
+            Ok(startup) => {
+                self.background.clone().spawn(async move { self.run(job, plan, startup).await });
+                Ok(())
+            }
+            Err(error) => {
+                self.catalog.fail_jobs(Some(job.id), &Reason { message: error.message.clone(), step: None }).await?;
+                Err(error)
+            }
+        }
+    }
+
+    /// Takes a job to a final status, whatever happens.
+    async fn run(&self, job: Job, plan: Plan, startup: Option<Startup>) {
+        let log = Log::new(job.id);
+        let making =
+            self.background.unless_closing(AssertUnwindSafe(self.make(&job, &plan, startup, &log)).catch_unwind());
+        let result = match log.store_during(&self.catalog, making).await {
+            // It was deleted.
+            None => return,
+            Some(Err(_closing)) => Err(Error::unavailable(INTERRUPTED)),
+            Some(Ok(Err(_panic))) => Err(Error::internal("the server has a fault; see its log")),
+            Some(Ok(Ok(Err(error)))) => Err(error),
+            Some(Ok(Ok(Ok(made)))) => self.publish(&job, &made, &log).await,
+        };
+        let Err(error) = result else { return };
+        let reason = log.fail(&error.message);
+        let _ = log.store(&self.catalog).await;
+        while let Err(error) = self.catalog.fail_jobs(Some(job.id), &reason).await {
+            tracing::error!(build = %job.id, "cannot record its failure: {error}");
+            if self.background.unless_closing(tokio::time::sleep(Duration::from_secs(5))).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    async fn make(&self, job: &Job, plan: &Plan, startup: Option<Startup>, log: &Log) -> Result<Pinned> {
+        if self.turns.available_permits() == 0 {
+            log.say(Level::Info, "Waiting for other builds to finish");
+        }
+        let _turn = self.turns.acquire().await;
+        let shape = Shape { cpus: job.cpus, memory_mib: job.memory_mib };
+        let timeout = self.limits.timeout;
+        tokio::time::timeout(timeout, self.builder.build(plan, shape, startup, log)).await.map_err(|_| {
+            let seconds = timeout.as_secs();
+            Error::invalid(format!("the build ran past its {seconds} s; shorten it, or raise AENV_BUILD_TIMEOUT"))
+        })?
+    }
+
+    async fn publish(&self, job: &Job, made: &Pinned, log: &Log) -> Result<()> {
+        // Clients stop reading once the status is final, so the log must be whole by then.
+        log.say(Level::Info, "Done");
+        log.store(&self.catalog).await?;
+        let snapshot = Snapshot { id: job.id, manifest: made.manifest.clone() };
+        let Some(released) = self.catalog.finish_job(&snapshot).await? else { return Ok(()) };
+        self.templates.release(released);
+        if let Ok((_, template)) = self.templates.find(&job.id.to_string()).await {
+            self.templates.warm_up(template);
+        }
+        Ok(())
+    }
+
+    /// Keeps clearing away what has expired.
+    pub async fn sweep_periodically(self: Arc<Self>) {
+        loop {
+            if let Err(error) = self.background.track(self.sweep()).await {
+                tracing::warn!("cannot remove what old builds left: {error}");
+            }
+            tokio::time::sleep(SWEEP_INTERVAL).await;
+        }
+    }
+
+    async fn sweep(&self) -> Result<()> {
+        let now = Timestamp::now();
+        self.uploads().expire(RETENTION).await?;
+        if self.catalog.is_shared() && !self.catalog.is_my_turn("builds", SWEEP_INTERVAL).await? {
+            return Ok(());
+        }
+        self.catalog.fail_waiting_jobs(now - START_WITHIN, "its client never started it; build it again").await?;
+        self.templates.release(self.catalog.expire_jobs(now - RETENTION).await?);
+        self.templates.release(self.catalog.expire_steps(now - RETENTION).await?);
+        self.uploads().expire_shared().await
+    }
+}

@@ -1,0 +1,22 @@
+//! Template builds.
+//!
+//! A build is one of the `jobs` in the catalog and, while it runs, a task here. Each `stage` of its `plan` turns steps
+//! into `action`s, which run in a guest unless the cache has the disk that they would make. The last disk is booted
+//! afresh and saved with its memory.
+
+mod accounts;
+mod action;
+mod copy;
+mod jobs;
+mod log;
+mod pattern;
+mod plan;
+mod rewrite;
+mod stage;
+mod uploads;
+
+pub use self::{
+    jobs::{BuildLimits, Builds},
+    stage::Builder,
+    uploads::{LARGEST_UPLOAD, Uploads},
+};

@@ -1,0 +1,26 @@
+//! Templates: making them from images and build plans, keeping them, and finding what a new sandbox starts from.
+//!
+//! [`Images`] turns images into disks. The [`Workshop`] starts the guests in which a disk is changed by a `build`, or goes
+//! through its `startup` and is saved with its memory. [`Templates`] puts the results in the catalog.
+
+mod build;
+mod finish;
+mod guest;
+mod images;
+mod origin;
+mod pull;
+mod push;
+
+mod startup;
+mod templates;
+mod workshop;
+
+pub use self::{
+    build::{BuildLimits, Builder, Builds, LARGEST_UPLOAD, Uploads},
+    images::Images,
+    origin::{Cold, Origin, Origins, Resolved},
+    pull::{Source, pull},
+    push::Pusher,
+    templates::Templates,
+    workshop::Workshop,
+};

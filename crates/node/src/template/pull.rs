@@ -1,0 +1,63 @@
+//! From an image to a template: convert its layers, boot it once, and keep the snapshot.
+
+use std::{path::Path, sync::Arc};
+
+use aenv_api::template::{NewTemplate, PullEvent, RegistryCredentials};
+use aenv_catalog::Build;
+use aenv_image::Image;
+use aenv_store::Manifest;
+use tokio::sync::mpsc;
+
+use super::{images::Images, startup, templates::Templates, workshop::Workshop};
+use crate::{
+    error::{Error, Result},
+    names::{self, DEFAULT_SHAPE},
+};
+
+pub enum Source {
+    Registry {
+        image: String,
+        credentials: Option<RegistryCredentials>,
+    },
+    /// An OCI layout or the output of `docker save`, as a tar file that may have no name.
+    Archive(std::fs::File),
+}
+
+pub async fn pull(
+    images: &Images,
+    workshop: &Workshop,
+    templates: &Templates,
+    source: Source,
+    request: NewTemplate,
+    events: mpsc::Sender<PullEvent>,
+) -> Result<Build> {
+    // A client that is slow or gone misses some progress, and holds nothing up.
+    let report = |event| drop(events.try_send(event));
+    let step = |message: &str| report(PullEvent::Step { message: message.to_owned() });
+    let shape = names::shape_or(request.cpu_count, request.memory_mb, DEFAULT_SHAPE)?;
+    let name = request.name.as_deref().map(names::template).transpose()?;
+    let startup = startup::checked(request.start_cmd, request.ready_cmd, request.probe)?;
+
+    step("Reading the image");
+    let image = match &source {
+        Source::Registry { image, credentials } => images.find(image, credentials.clone()).await?,
+        Source::Archive(file) => {
+            Image::from_archive(Path::new(&format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file)))).await?
+        }
+    };
+    let (name, tag) = match (name, image.default_name()) {
+        (Some(name), _) => name,
+        (None, Some(name)) => names::template(&name)?,
+        (None, None) => return Err(Error::invalid("the image has no name of its own; give one with --name")),
+    };
+
+    let disk = images.snapshot(Some(&image), shape, report).await?;
+
+    step(if startup.is_some() { "Booting, and waiting until it is ready" } else { "Booting" });
+    let manifest = Manifest { startup, ..disk.manifest.clone() };
+    let snapshot = Arc::new(startup::make_template(workshop, manifest, &step).await?);
+
+    let build = templates.put(&snapshot, Some((&name, &tag)), None).await?;
+    templates.warm_up(snapshot);
+    Ok(build)
+}

@@ -1,0 +1,77 @@
+//! Publishing a snapshot's root filesystem as an overlaybd image.
+
+use std::{io, path::PathBuf, sync::Arc};
+
+use aenv_api::storage::Push;
+use aenv_image::{AllowedRegistries, PushLayer};
+use aenv_store::Pin;
+use parking_lot::Mutex;
+use uuid::Uuid;
+
+use crate::{
+    blobs::Blobs,
+    capacity::Admission,
+    error::{Error, Result},
+    interrupt::Interrupt,
+    run::{Flushed, Runner},
+};
+
+pub struct Pusher {
+    registries: AllowedRegistries,
+    blobs: Arc<Blobs>,
+    block: Arc<aenv_block::Client>,
+    runner: Arc<Runner>,
+    admission: Arc<Admission>,
+    scratch: PathBuf,
+}
+
+impl Pusher {
+    pub fn new(
+        registries: AllowedRegistries,
+        blobs: Arc<Blobs>,
+        block: Arc<aenv_block::Client>,
+        runner: Arc<Runner>,
+        admission: Arc<Admission>,
+        scratch: PathBuf,
+    ) -> Self {
+        Self { registries, blobs, block, runner, admission, scratch }
+    }
+
+    /// Returns the image's name, pinned by digest.
+    pub async fn push(&self, name: &str, request: Push) -> Result<String> {
+        self.registries.check(&request.image)?;
+        let (build, mut snapshot) = self.blobs.find_build(name).await?;
+        // A template's disk was synced before it was saved, but a sandbox's latest writes may be only in its memory.
+        if build.sandbox_id.is_some() && self.runner.can_restore_memory(&snapshot) {
+            let ticket = self.admission.admit_in_time().await?;
+            snapshot = match self.runner.flush(snapshot, &Interrupt::default(), &ticket).await? {
+                Flushed::Whole(whole) => whole,
+                Flushed::Impossible(cause) => {
+                    return Err(cause.context("the snapshot's guest cannot write out its files"));
+                }
+            };
+        }
+        let manifest = &snapshot.manifest;
+        let copy = Arc::default();
+        let layers =
+            manifest.disk.layers.iter().map(|layer| self.local_file(layer.id, manifest.disk.size, &copy)).collect();
+        Ok(aenv_image::push(&request.image, request.credentials, layers, &manifest.defaults, &self.scratch).await?)
+    }
+
+    /// A layer that is not on this host is copied here, in place of the previous `copy`.
+    fn local_file(&self, layer: Uuid, size: u64, copy: &Arc<Mutex<Option<Pin>>>) -> PushLayer {
+        let blobs = self.blobs.clone();
+        let block = self.block.clone();
+        let copy = copy.clone();
+        Box::new(move || {
+            Box::pin(async move {
+                if blobs.is_local(layer) {
+                    return Ok(blobs.local().path(layer));
+                }
+                let id = copy.lock().insert(blobs.pins().reserve()).id();
+                block.merge(vec![layer], size, id).await.map_err(|error| io::Error::other(Error::from(error)))?;
+                Ok(blobs.local().path(id))
+            })
+        })
+    }
+}
