@@ -32,13 +32,13 @@ def test_every_route_refuses_no_key_a_wrong_key_and_another_sandboxes_token(serv
     """The routes are read from the OpenAPI document and the source, so that a new one cannot be left out."""
     other = server.api("POST", "/v2/sandboxes", 201, json={}).json()["envdAccessToken"]
     routes = [
-        *found(r'\.route\(\s*"([^"]+)"', "gateway/src/**/*.rs"),
+        *found(r'(?:Get|Post|Put|Delete|Any) "(/[^"]*)"', "gateway/src/api/routes.rs"),
         *server.api("GET", "/openapi.json").json()["paths"],
-        "/volumes",
-        "/secrets",
+        "/running",
+        "/sandboxes/{id}/arrive",
         "/no/such/route",
     ]
-    assert len(routes) > 45
+    assert set(KEYLESS) < set(routes)
     for route in routes:
         path = re.sub(r"{.*?}", "base", route.replace("{id}", sandbox.sandbox_id))
         for method in ("GET", "POST", "PUT", "DELETE"):

@@ -12,8 +12,12 @@ use serde::Serialize;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// The SDKs obey this header before their own rule, which is to repeat a request after a 429, 502, 503 or 504.
+pub const SHOULD_RETRY: &str = "should-retry";
+
 pub struct Error {
     status: StatusCode,
+    forbids_retry: bool,
     message: String,
     details: Details,
 }
@@ -46,7 +50,7 @@ struct Details {
 
 impl Error {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), details: Details::default() }
+        Self { status, forbids_retry: false, message: message.into(), details: Details::default() }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -59,6 +63,12 @@ impl Error {
 
     pub fn with_code(mut self, code: impl Into<Option<&'static str>>) -> Self {
         self.details.error_code = code.into();
+        self
+    }
+
+    /// For a request that may have had its effect.
+    pub fn without_retry(mut self) -> Self {
+        self.forbids_retry = true;
         self
     }
 
@@ -78,11 +88,17 @@ impl Error {
 impl IntoResponse for Error {
     fn into_response(mut self) -> Response {
         let (status, details) = (self.status, std::mem::take(&mut self.details));
-        let retry = (status == StatusCode::TOO_MANY_REQUESTS).then_some([(RETRY_AFTER, "5")]);
+        let (should_retry, retry_after) = match status {
+            _ if self.forbids_retry => (Some("false"), None),
+            StatusCode::SERVICE_UNAVAILABLE => (Some("true"), Some("1")),
+            StatusCode::TOO_MANY_REQUESTS => (None, Some("5")),
+            _ => (None, None),
+        };
         let is_refusal = status == StatusCode::MISDIRECTED_REQUEST || details.error_code == Some("node_full");
         (
             status,
-            retry,
+            should_retry.map(|value| [(SHOULD_RETRY, value)]),
+            retry_after.map(|seconds| [(RETRY_AFTER, seconds)]),
             is_refusal.then_some(Extension(Refusal)),
             details.error_code.map(Code).map(Extension),
             Json(Failure { body: self.into_body(), details }),
@@ -104,5 +120,26 @@ impl<E: Into<aenv_node::Error>> From<E> for Error {
             ErrorKind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self::new(status, error.message).with_code(error.code)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_unavailable_is_a_503_that_invites_a_retry() {
+        let unavailable = || aenv_node::Error::new(ErrorKind::Unavailable, "the store is away");
+        for error in [
+            unavailable().into(),
+            anyhow::Error::from(unavailable()).context("while starting").into(),
+            aenv_catalog::Error::NoLease.into(),
+            crate::traffic::for_traffic(unavailable()),
+        ] {
+            let response = Error::into_response(error);
+            assert_eq!(response.status(), 503);
+            assert_eq!(response.headers()[SHOULD_RETRY], "true");
+            assert_eq!(response.headers()[RETRY_AFTER], "1");
+        }
     }
 }

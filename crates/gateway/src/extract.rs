@@ -1,4 +1,6 @@
-//! Reading requests leniently, and refusing them in JSON.
+//! Reading requests, and refusing them in JSON.
+
+use std::{error::Error as _, time::Duration};
 
 use aenv_catalog::Cursor;
 use aide::{OperationInput, generate::GenContext, openapi::Operation};
@@ -8,14 +10,20 @@ use axum::{
     extract::{FromRequest, FromRequestParts, Request},
 };
 use http::{StatusCode, request::Parts};
+use http_body_util::LengthLimitError;
 use percent_encoding::percent_decode_str;
 use schemars::JsonSchema;
 use serde::{Deserialize, de::DeserializeOwned};
 
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    timeouts::Stalled,
+};
 
 pub const ID_LENGTH: usize = 20;
 const LONGEST_BODY: usize = 1 << 20;
+/// For the whole of a body that is kept in memory, however steadily it comes.
+const BODY_WITHIN: Duration = Duration::from_secs(300);
 const LONGEST_PAGE: u32 = 1000;
 
 /// A JSON body, whatever its content type. None at all, or `null`, reads as `{}`.
@@ -26,21 +34,47 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
         let bytes = whole_body(request.into_body()).await?;
-        let json = Some(bytes.trim_ascii()).filter(|json| !matches!(*json, b"" | b"null")).unwrap_or(b"{}");
-        let parsed = match json.first() {
-            Some(b'{') => serde_json::from_slice(json).map_err(|error| error.to_string()),
-            _ => Err("it is not an object".to_owned()),
-        };
-        parsed
-            .map(Self)
-            .map_err(|error| Error::invalid(format!("the body is not the JSON that this route takes: {error}")))
+        parse_object(&bytes).map(Self)
+    }
+}
+
+fn parse_object<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    let json = Some(bytes.trim_ascii()).filter(|json| !matches!(*json, b"" | b"null")).unwrap_or(b"{}");
+    let parsed = match json.first() {
+        Some(b'{') => serde_json::from_slice(json).map_err(|error| error.to_string()),
+        _ => Err("it is not an object".to_owned()),
+    };
+    parsed.map_err(|error| Error::invalid(format!("the body is not the JSON that this route takes: {error}")))
+}
+
+/// A body of any length and content.
+pub struct RawBody(pub axum::body::Body);
+
+impl<S: Sync> FromRequest<S> for RawBody {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self> {
+        Ok(Self(request.into_body()))
     }
 }
 
 pub async fn whole_body(body: axum::body::Body) -> Result<Bytes> {
-    axum::body::to_bytes(body, LONGEST_BODY).await.map_err(|error| {
-        Error::new(StatusCode::PAYLOAD_TOO_LARGE, format!("cannot read the body ({error}); send at most 1 MiB"))
-    })
+    let Ok(read) = tokio::time::timeout(BODY_WITHIN, axum::body::to_bytes(body, LONGEST_BODY)).await else {
+        let message = format!("the request's body took over {} s; send it again", BODY_WITHIN.as_secs());
+        return Err(Error::new(StatusCode::REQUEST_TIMEOUT, message));
+    };
+    read.map_err(unreadable_body)
+}
+
+pub fn unreadable_body(error: axum::Error) -> Error {
+    let mut causes = std::iter::successors(error.source(), |cause| (*cause).source());
+    if causes.clone().any(|cause| cause.is::<Stalled>()) {
+        Error::new(StatusCode::REQUEST_TIMEOUT, format!("{error}; send it again"))
+    } else if causes.any(|cause| cause.is::<LengthLimitError>()) {
+        Error::new(StatusCode::PAYLOAD_TOO_LARGE, "the request's body is too long; send at most 1 MiB")
+    } else {
+        Error::invalid(format!("the request's body broke off: {error}"))
+    }
 }
 
 pub struct Query<T>(pub T);
@@ -113,6 +147,12 @@ impl<T: JsonSchema> OperationInput for Body<T> {
 impl<T: JsonSchema> OperationInput for Query<T> {
     fn operation_input(context: &mut GenContext, operation: &mut Operation) {
         axum::extract::Query::<T>::operation_input(context, operation);
+    }
+}
+
+impl OperationInput for RawBody {
+    fn operation_input(context: &mut GenContext, operation: &mut Operation) {
+        Vec::<u8>::operation_input(context, operation);
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 use aenv_catalog::Report;
 use axum::{body::Body, extract::Request};
 use futures::future::BoxFuture;
-use http::{HeaderValue, Response, Uri, uri::PathAndQuery};
+use http::{HeaderValue, Response, StatusCode, Uri, uri::PathAndQuery};
 use hyper::body::Incoming;
 use hyper_util::{
     client::legacy::{
@@ -18,6 +18,7 @@ use hyper_util::{
     },
     rt::{TokioIo, TokioTimer},
 };
+use serde::de::DeserializeOwned;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
@@ -25,11 +26,13 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    peer::{Credentials, Errand, HEADER},
-    tls,
+    auth::{Credentials, PEER_HEADER, PeerHeader, Verdict},
+    error::{Error, Result},
+    traffic::tls,
 };
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(3);
+const LONGEST_REPLY: usize = 64 << 20;
 
 pub struct Connection {
     url: String,
@@ -68,21 +71,22 @@ impl Connection {
         (Some(&self.url), &self.certificate) == (report.info.url.as_ref(), &report.certificate)
     }
 
-    pub async fn send(&self, mut request: Request, errand: Errand) -> Outcome {
-        let errand = serde_json::json!(Errand { token: self.credentials.of_gateway.clone(), ..errand });
+    pub async fn send(&self, mut request: Request, header: PeerHeader) -> Outcome {
+        let header = serde_json::json!(PeerHeader { token: self.credentials.of_gateway.clone(), ..header });
         let uri = format!("{}{}", self.url, request.uri().path_and_query().map_or("/", PathAndQuery::as_str));
-        let (Ok(uri), Ok(errand)) = (uri.parse(), HeaderValue::try_from(errand.to_string())) else {
+        let (Ok(uri), Ok(header)) = (uri.parse(), HeaderValue::try_from(header.to_string())) else {
             return Outcome::Unreachable(format!("{uri:?} is not a URL"));
         };
         *request.uri_mut() = uri;
-        request.headers_mut().insert(HEADER, errand);
+        request.headers_mut().insert(PEER_HEADER, header);
         match self.cut.run_until_cancelled(self.client.request(request)).await {
-            Some(Ok(mut response)) => match self.credentials.read_reply(response.headers_mut().remove(HEADER).as_ref())
-            {
-                Some(false) => Outcome::Answered(response),
-                Some(true) => Outcome::Refused(response),
-                None => Outcome::Unreachable(format!("something else answers at {}", self.url)),
-            },
+            Some(Ok(mut response)) => {
+                match self.credentials.read_reply(response.headers_mut().remove(PEER_HEADER).as_ref()) {
+                    Some(Verdict::Accepted) => Outcome::Answered(response),
+                    Some(Verdict::Refused) => Outcome::Refused(response),
+                    None => Outcome::Unreachable(format!("something else answers at {}", self.url)),
+                }
+            }
             Some(Err(error)) if error.is_connect() => {
                 Outcome::Unreachable(anyhow::Error::from(error).root_cause().to_string())
             }
@@ -90,6 +94,16 @@ impl Connection {
             None => Outcome::Broken("it was lost".to_owned()),
         }
     }
+}
+
+/// The JSON in a node's reply.
+pub async fn read<T: DeserializeOwned>(response: Response<Body>) -> Result<T> {
+    let unreadable =
+        |cause: String| Error::new(StatusCode::BAD_GATEWAY, format!("a node's reply cannot be read: {cause}"));
+    let body = axum::body::to_bytes(response.into_body(), LONGEST_REPLY)
+        .await
+        .map_err(|error| unreadable(error.to_string()))?;
+    serde_json::from_slice(&body).map_err(|error| unreadable(error.to_string()))
 }
 
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}

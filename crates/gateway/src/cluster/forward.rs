@@ -1,6 +1,9 @@
 //! Passing a request to a node, and to the next if that one refuses.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use aenv_api::{
     API_KEY_HEADER, ErrorBody,
@@ -10,29 +13,30 @@ use aenv_node::Room;
 use axum::{
     Json,
     body::{Body, Bytes, HttpBody},
-    extract::Request,
+    extract::{Request, State},
+    middleware,
     response::{IntoResponse, Response},
 };
 use futures::StreamExt;
 use http::{
-    HeaderValue, Method, StatusCode, Version,
+    Method, StatusCode, Version,
     header::{EXPECT, UPGRADE},
 };
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
-use serde::de::DeserializeOwned;
 
 use super::{
-    Cluster,
-    connection::Outcome,
-    goal::{Attempts, Choice, Goal, Purpose},
+    class::{Class, Goal, Purpose},
+    connection::{Outcome, read},
+    retry::{self, Basis, Next, Setback},
+    routing::{Attempts, Choice},
+    state::Cluster,
 };
 use crate::{
+    auth::{ARRIVE_PATH, Caller, PeerHeader},
     error::{Error, Result},
     extract::whole_body,
-    peer::Errand,
-    proxy::{join, remove_hop_headers},
-    target::Target,
+    traffic::{Target, join, remove_hop_headers},
 };
 
 /// A body up to this size is kept, so that it can be sent again.
@@ -44,7 +48,6 @@ const MOST_REFUSALS: usize = 12;
 /// So few children of a fork start sooner beside their parent, and share its memory there.
 const LEAST_KEPT: u32 = 4;
 const CHILDREN_AT_ONCE: usize = 16;
-const LONGEST_REPLY: usize = 64 << 20;
 
 enum Payload {
     Whole(Bytes),
@@ -60,27 +63,41 @@ impl Payload {
     }
 }
 
+/// What the node is told with each attempt at one request.
+struct Sender {
+    caller: Caller,
+    /// The most children of a fork that stay with their parent.
+    kept: Option<u32>,
+}
+
+/// Takes the requests that are for a sandbox's port, and lets those for the API go on.
+pub async fn intercept(
+    State(cluster): State<Arc<Cluster>>,
+    request: Request,
+    next: middleware::Next,
+) -> Result<Response> {
+    match Target::of(&cluster.shared, request).await? {
+        (Some(target), request) => {
+            cluster.forward_traffic(&target, request).await.map_err(|error| error.about(&target.id))
+        }
+        (None, request) => Ok(next.run(request).await),
+    }
+}
+
 impl Cluster {
-    /// Takes a request for the API.
-    pub async fn forward(&self, request: Request) -> Result<Response> {
+    /// Takes a request for the API. `sandbox` is the one that its path names, if its class is about one.
+    pub async fn forward(&self, class: Class, sandbox: &str, caller: Caller, request: Request) -> Result<Response> {
         let (mut head, body) = request.into_parts();
         head.headers.remove(API_KEY_HEADER);
-        let (mut goal, path) = (Goal::of(&head.method, head.uri.path()), head.uri.path().to_owned());
-        let is_fork = head.method == Method::POST && path.ends_with("/fork") && matches!(goal, Goal::Sandbox(..));
-        let (payload, mut kept) = match is_fork || matches!(goal, Goal::Start(_)) && path != "/templates/import" {
-            true => (Payload::Whole(whole_body(body).await?), None),
-            false => (Payload::of(body).await?, None),
+        let payload =
+            if class.keeps_body() { Payload::Whole(whole_body(body).await?) } else { Payload::of(body).await? };
+        let body: &[u8] = match &payload {
+            Payload::Whole(bytes) => bytes,
+            Payload::Stream(_) => &[],
         };
-        match (&mut goal, &payload) {
-            (Goal::Start(source), Payload::Whole(body)) => *source = self.source_in(&path, body),
-            (_, Payload::Whole(body)) if is_fork => {
-                let count = serde_json::from_slice::<Fork>(body).ok().and_then(|fork| fork.count).unwrap_or(1);
-                let nodes = self.view().ready_peers().count() as u32;
-                kept = (nodes > 1).then(|| count.div_ceil(nodes).max(LEAST_KEPT));
-            }
-            _ => {}
-        }
-        let response = self.pass(&goal, Request::from_parts(head, ()), payload, kept).await?;
+        let goal = class.goal(sandbox, body, self.shared.image_metadata_key.as_deref());
+        let kept = if class == Class::Fork { self.children_to_keep(body) } else { None };
+        let response = self.pass(&goal, Request::from_parts(head, ()), payload, Sender { caller, kept }).await?;
         if kept.is_some() && response.status().is_success() {
             self.settle_children(response).await
         } else {
@@ -88,35 +105,46 @@ impl Cluster {
         }
     }
 
-    pub async fn forward_traffic(&self, target: &Target, request: Request) -> Result<Response> {
+    /// None if there is no other node for a fork's children to go to.
+    fn children_to_keep(&self, body: &[u8]) -> Option<u32> {
+        let count = serde_json::from_slice::<Fork>(body).ok().and_then(|fork| fork.count).unwrap_or(1);
+        let nodes = self.view().ready_peers().count() as u32;
+        (nodes > 1).then(|| count.div_ceil(nodes).max(LEAST_KEPT))
+    }
+
+    async fn forward_traffic(&self, target: &Target, request: Request) -> Result<Response> {
         let (mut head, body) = request.into_parts();
-        self.gateway.keys.remove_from(&mut head.headers);
+        self.shared.keys.remove_from(&mut head.headers);
         let goal = Goal::Sandbox(target.id.clone(), Purpose::Traffic(target.port));
-        self.pass(&goal, Request::from_parts(head, ()), Payload::of(body).await?, None).await
+        let sender = Sender { caller: Caller::Anonymous, kept: None };
+        self.pass(&goal, Request::from_parts(head, ()), Payload::of(body).await?, sender).await
     }
 
     /// Has a node start a sandbox that is moving, and returns why it did not.
     pub(super) async fn land(&self, id: &str) -> Option<ErrorBody> {
-        match self.order(Method::POST, id, "/arrive", Purpose::Other).await {
+        match self.order(Method::POST, ARRIVE_PATH, id, Purpose::Other).await {
             Ok(response) if response.status().is_success() => None,
             Ok(response) => Some(read(response).await.unwrap_or_else(Error::into_body)),
             Err(error) => Some(error.into_body()),
         }
     }
 
-    async fn order(&self, method: Method, id: &str, action: &str, purpose: Purpose) -> Result<Response> {
-        let request = Request::builder().method(method).uri(format!("/sandboxes/{id}{action}")).body(());
+    /// A request of the gateway's own about a sandbox.
+    async fn order(&self, method: Method, route: &str, id: &str, purpose: Purpose) -> Result<Response> {
+        let request = Request::builder().method(method).uri(route.replace("{id}", id)).body(());
         let request = request.map_err(|error| Error::invalid(error.to_string()))?;
-        self.pass(&Goal::Sandbox(id.to_owned(), purpose), request, Payload::Whole(Bytes::new()), None).await
+        let sender = Sender { caller: Caller::Gateway, kept: None };
+        self.pass(&Goal::Sandbox(id.to_owned(), purpose), request, Payload::Whole(Bytes::new()), sender).await
     }
 
     /// Answers a fork once all its children run, wherever that is.
     async fn settle_children(&self, response: Response) -> Result<Response> {
-        let (status, timing) = (response.status(), response.headers().get("server-timing").cloned());
+        let status = response.status();
+        let timing = response.headers().get("server-timing").cloned();
         let settle = |child: ForkResult| async move {
             let Some(id) = child.sandbox.as_ref().map(|sandbox| sandbox.sandbox_id.clone()) else { return child };
             let Some(error) = self.land(&id).await else { return child };
-            let _ = self.order(Method::DELETE, &id, "", Purpose::Delete).await;
+            let _ = self.order(Method::DELETE, "/sandboxes/{id}", &id, Purpose::Delete).await;
             ForkResult { sandbox: None, error: Some(error) }
         };
         let children = futures::stream::iter(read::<Vec<ForkResult>>(response).await?).map(settle);
@@ -124,20 +152,16 @@ impl Cluster {
         Ok((status, timing.map(|timing| [("server-timing", timing)]), Json(children)).into_response())
     }
 
-    async fn pass(
-        &self,
-        goal: &Goal,
-        mut head: Request<()>,
-        mut payload: Payload,
-        kept: Option<u32>,
-    ) -> Result<Response> {
+    async fn pass(&self, goal: &Goal, mut head: Request<()>, mut payload: Payload, sender: Sender) -> Result<Response> {
         let upgrade = head.headers().contains_key(UPGRADE).then(|| hyper::upgrade::on(&mut head));
         remove_hop_headers(head.headers_mut(), upgrade.is_some());
         head.headers_mut().remove(EXPECT);
         head.extensions_mut().clear();
         *head.version_mut() = Version::HTTP_11;
 
-        let (mut attempts, mut refusals, mut deadline) = (Attempts::default(), 0, None);
+        let mut attempts = Attempts::default();
+        let mut refusals = 0;
+        let mut deadline = None;
         let mut obstacle = "none is ready, or this sandbox's has just been lost".to_owned();
         while refusals < MOST_REFUSALS {
             let Some(mut choice) = self.choose(goal, &attempts).await? else {
@@ -147,8 +171,9 @@ impl Cluster {
                 tokio::time::sleep(RETRY).await;
                 continue;
             };
-            choice.errand.kept = kept;
-            let is_full = match send(&choice, &head, &mut payload).await {
+            choice.header.caller = sender.caller.clone();
+            choice.header.kept = sender.kept;
+            let (setback, refusal) = match send(&choice, &head, &mut payload).await {
                 Outcome::Answered(mut response) => {
                     let upgrade = upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
                     remove_hop_headers(response.headers_mut(), upgrade.is_some());
@@ -159,34 +184,34 @@ impl Cluster {
                     return Ok(response.map(Body::new));
                 }
                 Outcome::Broken(cause) => return Ok(broken(goal, &cause)),
-                Outcome::Refused(response) if response.status() != StatusCode::TOO_MANY_REQUESTS => {
+                Outcome::Refused(response) if response.status() == StatusCode::TOO_MANY_REQUESTS => {
+                    (Setback::Full, Some(response))
+                }
+                Outcome::Refused(response) => {
                     obstacle = message(response).await;
-                    false
-                }
-                // It has waited in a queue.
-                Outcome::Refused(response) if choice.errand.room != Some(Room::Now) => {
-                    return Ok(response.map(Body::new));
-                }
-                Outcome::Refused(_) => true,
-                Outcome::Unreachable(cause) if choice.is_owner && choice.node.is_some() => {
-                    obstacle = format!("the sandbox's node cannot be reached ({cause})");
-                    break;
+                    (Setback::Refused, None)
                 }
                 Outcome::Unreachable(cause) => {
-                    obstacle = format!("a node cannot be reached ({cause})");
-                    false
+                    let node = if choice.basis == Basis::Owner { "the sandbox's node" } else { "a node" };
+                    obstacle = format!("{node} cannot be reached ({cause})");
+                    (Setback::Unreachable, None)
                 }
             };
-            match goal {
-                Goal::Sandbox(id, _) => self.routes.forget(id),
-                Goal::Start(Some(source)) if !is_full => drop(self.needs.lock().remove(source)),
-                _ => {}
+            match retry::decide(setback, choice.basis, choice.header.room) {
+                Next::PassOver => attempts.full.extend(choice.node),
+                Next::Exclude => {
+                    attempts.unfit.extend(choice.node);
+                    if let Goal::Start(Some(source)) = goal {
+                        self.needs.lock().remove(source);
+                    }
+                }
+                Next::GiveUp => match refusal {
+                    Some(response) => return Ok(response.map(Body::new)),
+                    None => break,
+                },
             }
-            // An owner that has let go of a sandbox is still the one to queue on, if all the others are full too.
-            if is_full {
-                attempts.full.extend(choice.node)
-            } else {
-                attempts.unfit.extend(choice.node)
+            if let Goal::Sandbox(id, _) = goal {
+                self.locations.forget(id);
             }
             refusals += 1;
         }
@@ -197,20 +222,20 @@ impl Cluster {
     }
 }
 
-async fn send(Choice { connection, errand, .. }: &Choice, head: &Request<()>, payload: &mut Payload) -> Outcome {
+async fn send(Choice { connection, header, .. }: &Choice, head: &Request<()>, payload: &mut Payload) -> Outcome {
     let body = match payload {
         Payload::Whole(bytes) => {
-            return connection.send(head.clone().map(|()| bytes.clone().into()), errand.clone()).await;
+            return connection.send(head.clone().map(|()| bytes.clone().into()), header.clone()).await;
         }
         Payload::Stream(body) => body,
     };
-    match connection.send(Request::default(), Errand { is_probe: true, ..errand.clone() }).await {
+    match connection.send(Request::default(), PeerHeader { is_probe: true, ..header.clone() }).await {
         Outcome::Answered(_) => {}
         Outcome::Broken(cause) => return Outcome::Unreachable(cause),
         outcome => return outcome,
     }
-    let errand = Errand { room: errand.room.map(|_| Room::Soon), ..errand.clone() };
-    match connection.send(head.clone().map(|()| std::mem::take(body)), errand).await {
+    let header = PeerHeader { room: header.room.map(|_| Room::Soon), ..header.clone() };
+    match connection.send(head.clone().map(|()| std::mem::take(body)), header).await {
         Outcome::Refused(response) => Outcome::Broken(message(response).await),
         Outcome::Unreachable(cause) => Outcome::Broken(cause),
         outcome => outcome,
@@ -222,19 +247,9 @@ fn broken(goal: &Goal, cause: &str) -> Response {
     let is_traffic = matches!(goal, Goal::Sandbox(_, Purpose::Traffic(_)));
     let status = if is_traffic { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::BAD_GATEWAY };
     let message = format!("the node gave no reply ({cause}), so the request may or may not have had its effect");
-    ([("should-retry", HeaderValue::from_static("false"))], Error::new(status, message).with_code("node_silent"))
-        .into_response()
+    Error::new(status, message).with_code("node_silent").without_retry().into_response()
 }
 
 async fn message(refusal: http::Response<Incoming>) -> String {
     read(refusal.map(Body::new)).await.unwrap_or_else(Error::into_body).message
-}
-
-pub(super) async fn read<T: DeserializeOwned>(response: Response) -> Result<T> {
-    let unreadable =
-        |cause: String| Error::new(StatusCode::BAD_GATEWAY, format!("a node's reply cannot be read: {cause}"));
-    let body = axum::body::to_bytes(response.into_body(), LONGEST_REPLY)
-        .await
-        .map_err(|error| unreadable(error.to_string()))?;
-    serde_json::from_slice(&body).map_err(|error| unreadable(error.to_string()))
 }

@@ -12,7 +12,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::Cluster;
+use super::state::Cluster;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// A longer gap between two looks may hide a time in which the catalog was away.
@@ -54,10 +54,11 @@ impl Silences {
 
 impl Cluster {
     pub async fn watch(self: Arc<Self>) {
+        let _ended = self.watch_ended.drop_guard_ref();
         let keys = async {
             loop {
                 sleep(INTERVAL).await;
-                self.gateway.keys.refresh().await;
+                self.shared.keys.refresh().await;
             }
         };
         tokio::join!(self.watch_leases(), self.clone().land_moving(), keys);
@@ -79,7 +80,7 @@ impl Cluster {
                 continue;
             };
             for member in silences.observe(Instant::now(), &view.members) {
-                tokio::spawn(expire(self.gateway.catalog.clone(), member.clone()));
+                tokio::spawn(expire(self.shared.catalog.clone(), member.clone()));
             }
         }
     }
@@ -91,7 +92,7 @@ impl Cluster {
             while let Some(Ok(id)) = landings.try_join_next() {
                 busy.remove(&id);
             }
-            for id in self.gateway.catalog.moving(LANDINGS_AT_ONCE).await.unwrap_or_default() {
+            for id in self.shared.catalog.moving(LANDINGS_AT_ONCE).await.unwrap_or_default() {
                 if busy.insert(id.clone()) {
                     let cluster = self.clone();
                     landings.spawn(async move {

@@ -1,0 +1,243 @@
+//! The routes that build templates, and those that describe and tag their builds.
+
+use std::sync::Arc;
+
+use aenv_api::{
+    build::{
+        Alias, AssignTags, AssignedTags, BuildCreated, BuildQuery, BuildSummary, NewBuild, Plan, Progress,
+        ProgressQuery, RemoveTags, Status, Tag, TemplateDetail, Upload,
+    },
+    sandbox::ENVD_VERSION,
+    template::{DEFAULT_TAG, Template},
+};
+use aenv_catalog::{Catalog, Job, TemplateName};
+use aenv_node::{LARGEST_UPLOAD, Node};
+use axum::{Json, extract::State, response::NoContent};
+use http::{
+    HeaderMap, StatusCode, Uri,
+    header::{CONTENT_LENGTH, HOST},
+};
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{
+    call::Call,
+    reply::{Accepted, Created, Page},
+    templates,
+};
+use crate::{
+    error::{Error, Result},
+    extract::{Body, Path, Query, RawBody, paging},
+    shared::Shared,
+};
+
+const LOG_PAGE: u32 = 100;
+const LONGEST_LOG_PAGE: u32 = 1000;
+
+fn no_template(name: &str) -> Error {
+    Error::new(StatusCode::NOT_FOUND, format!("template '{name}' was not found; see `aenv template list`"))
+}
+
+async fn find_template(catalog: &Catalog, name: &str) -> Result<TemplateName> {
+    catalog.template_name(name).await?.ok_or_else(|| no_template(name))
+}
+
+async fn find_job(catalog: &Catalog, template: &str, id: &str) -> Result<Job> {
+    let template = find_template(catalog, template).await?;
+    let job = match id.parse() {
+        Ok(id) => catalog.job(id).await?,
+        Err(_) => None,
+    };
+    job.filter(|job| job.template_id == template.id).ok_or_else(|| {
+        let message = format!("build '{id}' of '{}' was not found; it may have been deleted", template.name);
+        Error::new(StatusCode::NOT_FOUND, message)
+    })
+}
+
+pub async fn announce(State(node): State<Node>, Body(request): Body<NewBuild>) -> Result<Accepted<Json<BuildCreated>>> {
+    let (job, name) = node.announce_build(request).await?;
+    Ok(Accepted(Json(describe(job, name))))
+}
+
+fn describe(Job { id, template_id, tags, .. }: Job, name: String) -> BuildCreated {
+    BuildCreated { template_id, build_id: id, public: false, names: vec![name.clone()], aliases: vec![name], tags }
+}
+
+pub async fn announce_older(
+    State(node): State<Node>,
+    Body(request): Body<NewBuild>,
+) -> Result<Accepted<Json<Template>>> {
+    let (job, name) = node.announce_build(request).await?;
+    let template = Template {
+        build_count: node.catalog().history(&job.template_id).await?.len() as u64,
+        template_id: job.template_id,
+        build_id: job.id,
+        names: vec![name.clone()],
+        aliases: vec![name],
+        tags: job.tags,
+        image_ref: None,
+        cpu_count: job.cpus,
+        memory_mb: job.memory_mib,
+        disk_size_mb: 0,
+        public: false,
+        created_at: job.created_at,
+        updated_at: job.updated_at,
+        created_by: None,
+        last_spawned_at: None,
+        spawn_count: 0,
+        envd_version: ENVD_VERSION.to_owned(),
+        build_status: "waiting".to_owned(),
+    };
+    Ok(Accepted(Json(template)))
+}
+
+pub async fn offer_upload(
+    State(node): State<Node>,
+    State(shared): State<Arc<Shared>>,
+    Path((name, hash)): Path<(String, String)>,
+    uri: Uri,
+    headers: HeaderMap,
+) -> Result<Created<Upload>> {
+    find_template(node.catalog(), &name).await?;
+    let present = node.uploads().is_present(&hash).await?;
+    // The client reaches this server by whatever way it just did.
+    let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok()?.split(',').next());
+    let scheme = header("x-forwarded-proto").unwrap_or(if shared.has_tls { "https" } else { "http" });
+    let host = header("x-forwarded-host").or(header(HOST.as_str())).or(uri.authority().map(|host| host.as_str()));
+    let host = host.ok_or_else(|| Error::invalid("the request has no Host header"))?;
+    let url = format!("{scheme}://{host}/uploads/{hash}?ticket={}", node.uploads().ticket(&hash));
+    Ok(Created(Upload { present, url }))
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct UploadQuery {
+    ticket: String,
+}
+
+pub async fn upload(
+    State(node): State<Node>,
+    Path(hash): Path<String>,
+    Query(query): Query<UploadQuery>,
+    headers: HeaderMap,
+    RawBody(body): RawBody,
+) -> Result<()> {
+    if !node.uploads().admits(&hash, &query.ticket) {
+        return Err(Error::new(StatusCode::FORBIDDEN, "this upload URL is wrong or has expired; ask for a new one"));
+    }
+    if headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok()) > Some(LARGEST_UPLOAD) {
+        let message = format!("the files are over {} GiB; copy them in parts", LARGEST_UPLOAD >> 30);
+        return Err(Error::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+    }
+    node.uploads().receive(&hash, body).await?;
+    Ok(())
+}
+
+pub async fn start(
+    State(node): State<Node>,
+    Path((name, build)): Path<(String, String)>,
+    Body(plan): Body<Plan>,
+) -> Result<Accepted<()>> {
+    node.start_build(find_job(node.catalog(), &name, &build).await?, plan).await?;
+    Ok(Accepted(()))
+}
+
+pub async fn progress(
+    State(catalog): State<Catalog>,
+    Path((name, build)): Path<(String, String)>,
+    Query(query): Query<ProgressQuery>,
+) -> Result<Json<Progress>> {
+    // The status comes first, so that a final one is never paired with an unfinished log.
+    let Job { id, template_id, status, reason, .. } = find_job(&catalog, &name, &build).await?;
+    let limit = query.limit.unwrap_or(LOG_PAGE).min(LONGEST_LOG_PAGE);
+    let log_entries = catalog.log(id, query.logs_offset, limit).await?;
+    Ok(Json(Progress { template_id, build_id: id, status, logs: Vec::new(), log_entries, reason }))
+}
+
+pub async fn list(
+    State(catalog): State<Catalog>,
+    Path(name): Path<String>,
+    Query(query): Query<BuildQuery>,
+) -> Result<Page<BuildSummary>> {
+    let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
+    let statuses = query.statuses.split_terminator(',').map(|status| serde_json::from_value(status.into()));
+    let statuses: Vec<Status> = statuses
+        .collect::<std::result::Result<_, _>>()
+        .map_err(|error| Error::invalid(format!("statuses: {error}")))?;
+    let wanted = |job: &Job| {
+        (statuses.is_empty() || statuses.contains(&job.status))
+            && (query.tags.is_empty() || query.tags.split(',').any(|wanted| job.tags.iter().any(|tag| tag == wanted)))
+    };
+    let found = catalog.history_page(&find_template(&catalog, &name).await?.id, wanted, after, limit).await?;
+    Ok(Page(found.items.into_iter().map(Job::summary).collect(), found.next))
+}
+
+pub async fn under_way(State(catalog): State<Catalog>) -> Result<Json<Vec<BuildCreated>>> {
+    Ok(Json(catalog.building().await?.into_iter().map(|(name, job)| describe(job, name)).collect()))
+}
+
+pub async fn detail(State(catalog): State<Catalog>, Path(name): Path<String>) -> Result<Json<TemplateDetail>> {
+    let template = find_template(&catalog, &name).await?;
+    let history = catalog.history(&template.id).await?;
+    let mut defaults = history.iter().filter(|job| job.tags.iter().any(|tag| tag == DEFAULT_TAG));
+    let latest = defaults.clone().next().or(history.first()).ok_or_else(|| no_template(&name))?;
+    Ok(Json(TemplateDetail {
+        template_id: template.id,
+        names: vec![template.name],
+        public: false,
+        is_default: false,
+        created_at: template.created_at,
+        updated_at: history.iter().map(|job| job.updated_at).fold(template.created_at, Ord::max),
+        created_by: None,
+        last_spawned_at: None,
+        spawn_count: 0,
+        build_count: history.len() as u64,
+        build_status: latest.status,
+        default_build: defaults.find(|job| job.status == Status::Ready).cloned().map(Job::summary),
+    }))
+}
+
+/// A template's builds that are ready or have started, newest first. Clients build what they cannot find, so a template
+/// whose builds all failed or were abandoned counts as absent.
+async fn live_builds(catalog: &Catalog, name: &str) -> Result<Vec<Job>> {
+    let mut history = catalog.history(&find_template(catalog, name).await?.id).await?;
+    history.retain(|job| matches!(job.status, Status::Building | Status::Ready));
+    if history.is_empty() { Err(no_template(name)) } else { Ok(history) }
+}
+
+pub async fn alias(State(catalog): State<Catalog>, Path(given): Path<String>) -> Result<Json<Alias>> {
+    let (name, tag) = given.split_once(':').map_or((given.as_str(), None), |(name, tag)| (name, Some(tag)));
+    let has_tag = |job: &Job| tag.is_none_or(|tag| job.tags.iter().any(|own| own == tag) || job.id.to_string() == tag);
+    let job = live_builds(&catalog, name).await?.into_iter().find(has_tag).ok_or_else(|| no_template(&given))?;
+    Ok(Json(Alias { template_id: job.template_id, public: false }))
+}
+
+/// A tag that no finished build has yet is listed with the newest build that is to get it.
+pub async fn tags(State(catalog): State<Catalog>, Path(name): Path<String>) -> Result<Json<Vec<Tag>>> {
+    let mut builds = live_builds(&catalog, &name).await?;
+    builds.sort_by_key(|job| job.status != Status::Ready);
+    let mut tags = Vec::new();
+    for Job { id, tags: names, created_at, .. } in builds {
+        tags.extend(names.into_iter().map(|tag| Tag { tag, build_id: id, created_at }));
+    }
+    tags.sort_by(|one, other| one.tag.cmp(&other.tag));
+    tags.dedup_by(|later, earlier| later.tag == earlier.tag);
+    Ok(Json(tags))
+}
+
+pub async fn assign_tags(State(node): State<Node>, Body(request): Body<AssignTags>) -> Result<Created<AssignedTags>> {
+    let (build_id, tags) = node.tag_build(&request.target, request.tags).await?;
+    Ok(Created(AssignedTags { build_id, tags }))
+}
+
+pub async fn remove_tags(State(node): State<Node>, call: Call, Body(request): Body<RemoveTags>) -> Result<NoContent> {
+    match request {
+        // Without a body, this is the route that deletes a template, which happens to be called `tags`.
+        RemoveTags { name: None, tags: None } => return templates::delete_named(State(node), call, "tags").await,
+        RemoveTags { name, tags } => {
+            let template = find_template(node.catalog(), &name.unwrap_or_default()).await?;
+            node.remove_tags(&template.id, tags.unwrap_or_default()).await?;
+        }
+    }
+    Ok(NoContent)
+}

@@ -1,0 +1,31 @@
+//! What load balancers and supervisors ask.
+
+use std::sync::Arc;
+
+use aenv_node::{Node, Room};
+use axum::{extract::State, response::NoContent};
+
+use crate::{
+    cluster::Cluster,
+    error::{Error, Result},
+    shared::Shared,
+};
+
+pub async fn alive() -> NoContent {
+    NoContent
+}
+
+pub async fn node_is_ready(State(node): State<Node>, State(shared): State<Arc<Shared>>) -> Result<NoContent> {
+    if shared.is_cluster_node {
+        node.accept(Room::Soon).map_err(|refusal| Error::unavailable(refusal.message))?;
+    }
+    Ok(NoContent)
+}
+
+/// A gateway stays ready without its database, since it still routes traffic.
+pub async fn gateway_is_ready(State(cluster): State<Arc<Cluster>>) -> Result<NoContent> {
+    if !cluster.is_watching() {
+        return Err(Error::unavailable("the gateway no longer watches the nodes; see its log, and restart it"));
+    }
+    Ok(NoContent)
+}

@@ -1,0 +1,26 @@
+//! The API. `routes` is the one table of routes, `router` makes each role's router of it, and `gate` is what a request
+//! goes through before its handler. The other files are handlers, and what they share.
+
+mod builds;
+mod call;
+mod console;
+mod gate;
+mod health;
+mod idempotency;
+mod keys;
+mod metrics;
+mod nodes;
+mod observation;
+mod openapi;
+mod peers;
+mod reply;
+mod route;
+mod router;
+mod routes;
+mod sandboxes;
+mod state;
+mod storage;
+mod templates;
+mod unsupported;
+
+pub use self::router::{direct_router, gateway_router, node_router};

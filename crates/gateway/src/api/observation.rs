@@ -1,0 +1,164 @@
+//! Sandboxes' metrics and logs, and why they ended.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use aenv_api::observation::{EndedSandbox, Level, LogEntry, Metric};
+use aenv_catalog::{Catalog, Sandbox as Record};
+use aenv_node::Node;
+use axum::{Json, extract::State};
+use futures::future::join_all;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::reply::Page;
+use crate::{
+    error::{Error, Result},
+    extract::{Query, SandboxId, paging, sandbox_id},
+};
+
+const MOST_SANDBOXES: usize = 100;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Paging {
+    limit: Option<u32>,
+    next_token: Option<String>,
+}
+
+pub async fn ended(State(catalog): State<Catalog>, Query(query): Query<Paging>) -> Result<Page<EndedSandbox>> {
+    let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
+    let describe = |Record { id, state, template_id, alias, started_at, end_at, metadata, .. }| {
+        let aenv_catalog::State::Ended { ending, cause, last } = state else { return None };
+        Some(EndedSandbox {
+            sandbox_id: id,
+            template: alias.unwrap_or(template_id),
+            started_at,
+            end_at,
+            metadata,
+            code: ending.code().to_owned(),
+            cause,
+            can_be_restored: last.is_some(),
+        })
+    };
+    let found = catalog.ended(after, limit).await?;
+    Ok(Page(found.items.into_iter().filter_map(describe).collect(), found.next))
+}
+
+/// In Unix seconds, both included.
+#[derive(Deserialize, JsonSchema)]
+pub struct Period {
+    start: Option<i64>,
+    end: Option<i64>,
+}
+
+pub async fn metrics(
+    State(node): State<Node>,
+    SandboxId(id): SandboxId,
+    Query(period): Query<Period>,
+) -> Result<Json<Vec<Metric>>> {
+    let period = period.start.unwrap_or(i64::MIN)..=period.end.unwrap_or(i64::MAX);
+    let mut samples = node.metrics(&id).await?;
+    samples.retain(|sample| period.contains(&sample.timestamp_unix));
+    Ok(Json(samples))
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Several {
+    /// Joined by commas.
+    sandbox_ids: String,
+}
+
+impl Several {
+    pub fn ids(&self) -> Result<BTreeSet<&str>> {
+        let ids: BTreeSet<&str> = self.sandbox_ids.split(',').map(sandbox_id).collect();
+        match ids.len() {
+            ..=MOST_SANDBOXES => Ok(ids),
+            count => Err(Error::invalid(format!("sandbox_ids names {count} sandboxes; name at most {MOST_SANDBOXES}"))),
+        }
+    }
+}
+
+/// The latest sample of each named sandbox that runs.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct LatestMetrics {
+    pub sandboxes: BTreeMap<String, Metric>,
+}
+
+pub async fn latest_metrics(State(node): State<Node>, Query(query): Query<Several>) -> Result<Json<LatestMetrics>> {
+    let ids = query.ids()?;
+    let series = join_all(ids.iter().map(|id| node.metrics(id))).await;
+    let latest = ids.iter().zip(series).filter_map(|(id, series)| Some((id.to_string(), series.ok()?.pop()?)));
+    Ok(Json(LatestMetrics { sandboxes: latest.collect() }))
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct LogQuery {
+    /// Where to begin, in Unix milliseconds.
+    #[serde(alias = "start")]
+    cursor: Option<i64>,
+    limit: Option<usize>,
+    direction: Option<Direction>,
+    /// The lowest that is wanted.
+    level: Option<Level>,
+    search: Option<String>,
+}
+
+#[derive(PartialEq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum Direction {
+    Forward,
+    Backward,
+}
+
+async fn entries(node: &Node, id: &str, query: LogQuery) -> Result<Vec<LogEntry>> {
+    let mut entries = node.log(id).await?;
+    let backward = query.direction == Some(Direction::Backward);
+    entries.retain(|entry| {
+        let time = entry.timestamp.as_millisecond();
+        query.cursor.is_none_or(|cursor| if backward { time <= cursor } else { time >= cursor })
+            && query.level.is_none_or(|level| entry.level >= level)
+            && query.search.as_ref().is_none_or(|text| entry.message.contains(text))
+    });
+    if backward {
+        entries.reverse();
+    }
+    entries.truncate(query.limit.unwrap_or(1000));
+    Ok(entries)
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Log {
+    logs: Vec<LogEntry>,
+}
+
+pub async fn log(
+    State(node): State<Node>,
+    SandboxId(id): SandboxId,
+    Query(query): Query<LogQuery>,
+) -> Result<Json<Log>> {
+    Ok(Json(Log { logs: entries(&node, &id, query).await? }))
+}
+
+/// The first generation's reply, which has each entry in two forms.
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct LogWithLines {
+    logs: Vec<LogLine>,
+    log_entries: Vec<LogEntry>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct LogLine {
+    timestamp: String,
+    line: String,
+}
+
+pub async fn log_with_lines(
+    State(node): State<Node>,
+    SandboxId(id): SandboxId,
+    Query(query): Query<LogQuery>,
+) -> Result<Json<LogWithLines>> {
+    let log_entries = entries(&node, &id, query).await?;
+    let line = |entry: &LogEntry| LogLine { timestamp: entry.timestamp.to_string(), line: entry.message.clone() };
+    Ok(Json(LogWithLines { logs: log_entries.iter().map(line).collect(), log_entries }))
+}

@@ -1,0 +1,122 @@
+//! Each role's router. All are made of the table, and have a gate before every handler, those of errors included.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+};
+
+use aenv_node::Node;
+use axum::{
+    Router,
+    extract::Request,
+    middleware::from_fn_with_state,
+    routing::{MethodRouter, any, on},
+};
+use http::{Method, StatusCode, Uri};
+
+use super::{
+    call::Call,
+    gate::{self, Gate},
+    idempotency::IdempotencyLocks,
+    route::{Answer, Route, Verb},
+    routes,
+    state::{OnAny, OnNode},
+    unsupported,
+};
+use crate::{
+    auth::Permission,
+    cluster::{Class, Cluster},
+    error::Error,
+    extract::{Path, sandbox_id},
+    shared::Shared,
+};
+
+/// A single server's routes, or those that a cluster's node offers its gateways.
+pub fn node_router(node: &Node, shared: &Arc<Shared>) -> Router {
+    let is_offered = |permission| permission != Permission::Peer || shared.is_cluster_node;
+    with_errors(on_node(node, shared, is_offered), shared)
+}
+
+/// The routes that a cluster's node offers others than its gateways.
+pub fn direct_router(node: &Node, shared: &Arc<Shared>) -> Router {
+    let refuse = async || Error::new(StatusCode::UNAUTHORIZED, "this is a cluster's node; send requests to a gateway");
+    let paths = on_node(node, shared, Permission::is_direct).into_iter();
+    let router = paths.fold(Router::new(), |router, (path, methods)| router.route(path, methods.router));
+    router.fallback(refuse).method_not_allowed_fallback(refuse)
+}
+
+pub fn gateway_router(cluster: &Arc<Cluster>) -> Router {
+    let shared = &cluster.shared;
+    let mount = |method, answer| match answer {
+        Answer::Anywhere(handler) => handler.mount(method, OnAny { shared: shared.clone() }),
+        Answer::Each { gateway, .. } | Answer::Gateway { gateway, .. } => gateway.mount(method, cluster.clone()),
+        Answer::Node(class, _) => forwarder(method, class, cluster.clone()),
+    };
+    with_errors(mount_all(shared, |permission| permission != Permission::Peer, mount), shared)
+}
+
+fn on_node(node: &Node, shared: &Arc<Shared>, is_offered: impl Fn(Permission) -> bool) -> Paths {
+    let state = OnNode { shared: shared.clone(), node: node.clone(), idempotency: IdempotencyLocks::default() };
+    mount_all(shared, is_offered, |method, answer| match answer {
+        Answer::Anywhere(handler) => handler.mount(method, OnAny { shared: shared.clone() }),
+        Answer::Node(_, node) | Answer::Each { node, .. } => node.mount(method, state.clone()),
+        Answer::Gateway { feature, .. } => on(method.filter(), async move || unsupported::refusal(feature)),
+    })
+}
+
+fn forwarder(method: Verb, class: Class, cluster: Arc<Cluster>) -> MethodRouter {
+    on(method.filter(), move |call: Call, Path(path): Path<HashMap<String, String>>, request: Request| async move {
+        let sandbox = path.get("id").map_or("", |id| sandbox_id(id));
+        cluster.forward(class, sandbox, call.caller, request).await
+    })
+}
+
+type Paths = BTreeMap<&'static str, Methods>;
+
+/// The routes of one path.
+#[derive(Default)]
+struct Methods {
+    router: MethodRouter,
+    needs_key: bool,
+}
+
+fn mount_all(
+    shared: &Arc<Shared>,
+    is_offered: impl Fn(Permission) -> bool,
+    mount: impl Fn(Verb, Answer) -> MethodRouter,
+) -> Paths {
+    let mut paths = Paths::new();
+    for Route { method, path, permission, answer, .. } in routes::all() {
+        if !is_offered(permission) {
+            continue;
+        }
+        let makes_sandboxes = answer.class().is_some_and(Class::makes_sandboxes);
+        let handler = mount(method, answer);
+        let gate = Gate { shared: shared.clone(), permission, makes_sandboxes };
+        let methods = paths.entry(path).or_default();
+        methods.needs_key |= !permission.is_keyless();
+        let gated = handler.route_layer(from_fn_with_state(Arc::new(gate), gate::pass));
+        methods.router = std::mem::take(&mut methods.router).merge(gated);
+    }
+    paths
+}
+
+/// Adds the answers to a wrong path and a wrong method. Without a key, neither shows which routes need one.
+fn with_errors(paths: Paths, shared: &Arc<Shared>) -> Router {
+    let gated = |handler: MethodRouter, permission| -> MethodRouter {
+        let gate = Gate { shared: shared.clone(), permission, makes_sandboxes: false };
+        handler.layer(from_fn_with_state(Arc::new(gate), gate::pass))
+    };
+    let wrong_path = async |method: Method, uri: Uri| {
+        Error::new(StatusCode::NOT_FOUND, format!("{method} {} is not a route of this server", uri.path()))
+    };
+    let wrong_method = async |method: Method, uri: Uri| {
+        Error::new(StatusCode::METHOD_NOT_ALLOWED, format!("{} does not take {method}", uri.path()))
+    };
+    let mut router = Router::new();
+    for (path, methods) in paths {
+        let permission = if methods.needs_key { Permission::Key } else { Permission::Public };
+        router = router.route(path, methods.router.fallback_service(gated(any(wrong_method), permission)));
+    }
+    router.fallback_service(gated(any(wrong_path), Permission::Key))
+}

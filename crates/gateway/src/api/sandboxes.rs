@@ -1,0 +1,358 @@
+//! The sandbox routes, of both generations.
+
+use std::{sync::Arc, time::Duration};
+
+use aenv_api::{
+    network::NetworkUpdate,
+    sandbox::{self as wire, DEFAULT_TIMEOUT, ENVD_VERSION, ListQuery, MAX_FORK_COUNT},
+    storage::ColdSandbox,
+};
+use aenv_catalog::{Idempotency, OnTimeout, Options, Sandbox as Record, SandboxFilter};
+use aenv_node::{Cold, Connect, Create, Node, Origin, Phases};
+use axum::{Json, extract::State, response::NoContent};
+use http::HeaderMap;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{
+    call::Call,
+    idempotency,
+    reply::{Created, Ensured, Page},
+    state::OnNode,
+    storage, unsupported,
+};
+use crate::{
+    error::{Error, Result},
+    extract::{Body, Query, SandboxId, decode, paging},
+    shared::Shared,
+};
+
+/// Ten years.
+const LONGEST_TIMEOUT: u64 = 10 * 365 * 24 * 3600;
+
+/// Seconds that a refresh gives when it names no duration.
+const DEFAULT_REFRESH: u64 = 15;
+
+fn timeout(seconds: Option<u64>) -> Result<Duration> {
+    match seconds.unwrap_or(DEFAULT_TIMEOUT) {
+        seconds @ ..=LONGEST_TIMEOUT => Ok(Duration::from_secs(seconds)),
+        _ => Err(Error::invalid(format!("timeout is in seconds, and at most {LONGEST_TIMEOUT}"))),
+    }
+}
+
+fn describe(shared: &Shared, record: &Record) -> wire::Sandbox {
+    wire::Sandbox {
+        sandbox_id: record.id.clone(),
+        template_id: record.template_id.clone(),
+        client_id: "aenv".to_owned(),
+        envd_version: ENVD_VERSION.to_owned(),
+        alias: record.alias.clone(),
+        envd_access_token: Some(record.access_token.clone()),
+        traffic_access_token: record.options.traffic_token.clone(),
+        domain: shared.domain.clone(),
+        cpu_count: record.cpus,
+        memory_mb: record.memory_mib,
+    }
+}
+
+async fn describe_fully(shared: &Shared, record: Record) -> Result<wire::SandboxInfo> {
+    let (state, storage) = match &record.state {
+        aenv_catalog::State::Running { .. } => (wire::State::Running, None),
+        aenv_catalog::State::Paused { .. } if record.is_moving => (wire::State::Running, None),
+        aenv_catalog::State::Paused { snapshot } => {
+            (wire::State::Paused, Some(storage::of(&shared.catalog, *snapshot).await?))
+        }
+        aenv_catalog::State::Ended { .. } => return Err(aenv_node::Error::ended(&record).into()),
+    };
+    let on_timeout = if record.on_timeout == OnTimeout::Kill { wire::OnTimeout::Kill } else { wire::OnTimeout::Pause };
+    let pause_mode = if record.paused_with_memory { wire::PauseMode::Full } else { wire::PauseMode::Filesystem };
+    Ok(wire::SandboxInfo {
+        expires_at: record.expires_at(),
+        sandbox: describe(shared, &record),
+        state,
+        started_at: record.started_at,
+        end_at: record.end_at,
+        disk_size_mb: record.disk_size >> 20,
+        metadata: record.metadata,
+        lifecycle: wire::Lifecycle { auto_resume: record.auto_resume, on_timeout },
+        paused_retention_seconds: record.options.paused_retention,
+        allow_internet_access: record.options.internet,
+        network: Some(record.options.network).filter(|network| *network != Default::default()),
+        pause_mode: (state == wire::State::Paused).then_some(pause_mode),
+        storage,
+        node_id: record.node,
+        parent_id: record.options.parent,
+    })
+}
+
+pub async fn create(
+    State(state): State<OnNode>,
+    call: Call,
+    headers: HeaderMap,
+    Body(request): Body<wire::NewSandbox>,
+) -> Result<Created<wire::Sandbox>> {
+    let image = state.shared.image_metadata_key.as_ref().and_then(|key| request.metadata.as_ref()?.get(key));
+    let source = match (image, &request.template_id) {
+        (Some(image), _) => Origin::Image(image.clone()),
+        (None, name) => Origin::Name(name.clone().unwrap_or_else(|| "base".to_owned())),
+    };
+    start(state, source, idempotency::read(&headers, &request)?, request, call.phases).await
+}
+
+pub async fn create_cold(
+    State(state): State<OnNode>,
+    call: Call,
+    headers: HeaderMap,
+    Body(request): Body<ColdSandbox>,
+) -> Result<Created<wire::Sandbox>> {
+    let idempotency = idempotency::read(&headers, &request)?;
+    let cold = Cold {
+        image: request.image,
+        credentials: request.credentials,
+        disk_mib: request.disk_size_mb,
+        boot_arguments: request.extra_boot_args.unwrap_or_default(),
+        drives: request.attached_drives.unwrap_or_default(),
+    };
+    start(state, Origin::Cold(Box::new(cold)), idempotency, request.sandbox, call.phases).await
+}
+
+async fn start(
+    state: OnNode,
+    source: Origin,
+    idempotency: Option<Idempotency>,
+    request: wire::NewSandbox,
+    phases: Phases,
+) -> Result<Created<wire::Sandbox>> {
+    unsupported::check_sandbox(&request)?;
+    let on_timeout = match request.auto_pause {
+        Some(true) => OnTimeout::Pause { memory: request.auto_pause_memory.unwrap_or(true) },
+        _ => OnTimeout::Kill,
+    };
+    let auto_resume = request.auto_resume.is_some_and(|resume| resume.enabled);
+    if auto_resume && on_timeout == (OnTimeout::Pause { memory: false }) {
+        return Err(Error::invalid("autoResume needs the sandbox's memory; leave out `autoPauseMemory: false`"));
+    }
+    let create = Create {
+        source,
+        cpus: request.cpu_count,
+        memory_mib: request.memory_mb,
+        timeout: timeout(request.timeout)?,
+        metadata: request.metadata.unwrap_or_default(),
+        env: request.env_vars.unwrap_or_default(),
+        on_timeout,
+        auto_resume,
+        options: Options {
+            network: request.network.unwrap_or_default(),
+            internet: request.allow_internet_access,
+            traffic_token: None,
+            paused_retention: request.paused_retention_seconds,
+            idempotency,
+            parent: None,
+        },
+    };
+    let record = state.idempotency.create(state.node, create, phases).await?;
+    Ok(Created(describe(&state.shared, &record)))
+}
+
+pub async fn connect(
+    State(state): State<OnNode>,
+    SandboxId(id): SandboxId,
+    call: Call,
+    Body(request): Body<wire::Connect>,
+) -> Result<Ensured<wire::Sandbox>> {
+    have_running(&state, &id, read_connect(request)?, call.phases).await
+}
+
+pub async fn resume(
+    State(state): State<OnNode>,
+    SandboxId(id): SandboxId,
+    call: Call,
+    Body(request): Body<wire::Connect>,
+) -> Result<Ensured<wire::Sandbox>> {
+    have_running(&state, &id, Connect { accept_running: false, ..read_connect(request)? }, call.phases).await
+}
+
+fn read_connect(request: wire::Connect) -> Result<Connect> {
+    Ok(Connect {
+        timeout: timeout(request.timeout)?,
+        memory: request.memory.unwrap_or(true),
+        cpus: request.cpu_count,
+        memory_mib: request.memory_mb,
+        on_timeout: request
+            .auto_pause
+            .map(|pause| if pause { OnTimeout::Pause { memory: true } } else { OnTimeout::Kill }),
+        accept_running: true,
+    })
+}
+
+async fn have_running(state: &OnNode, id: &str, connect: Connect, phases: Phases) -> Result<Ensured<wire::Sandbox>> {
+    let (record, resumed) = state.node.connect(id, connect, phases).await?;
+    Ok(Ensured { value: describe(&state.shared, &record), is_new: resumed })
+}
+
+pub async fn get(State(shared): State<Arc<Shared>>, SandboxId(id): SandboxId) -> Result<Json<wire::SandboxInfo>> {
+    let record = shared.catalog.sandbox(&id).await?.ok_or_else(|| aenv_node::Error::no_sandbox(&id, None))?;
+    describe_fully(&shared, record).await.map(Json)
+}
+
+pub async fn delete(State(node): State<Node>, SandboxId(id): SandboxId) -> Result<NoContent> {
+    node.delete(&id).await?;
+    Ok(NoContent)
+}
+
+pub async fn set_timeout(
+    State(node): State<Node>,
+    SandboxId(id): SandboxId,
+    Body(request): Body<wire::SetTimeout>,
+) -> Result<NoContent> {
+    node.set_timeout(&id, timeout(Some(request.timeout))?).await?;
+    Ok(NoContent)
+}
+
+pub async fn refresh(
+    State(node): State<Node>,
+    SandboxId(id): SandboxId,
+    Body(request): Body<wire::Refresh>,
+) -> Result<NoContent> {
+    node.refresh(&id, timeout(request.duration.or(Some(DEFAULT_REFRESH)))?).await?;
+    Ok(NoContent)
+}
+
+pub async fn set_network(
+    State(node): State<Node>,
+    SandboxId(id): SandboxId,
+    Body(update): Body<NetworkUpdate>,
+) -> Result<NoContent> {
+    unsupported::check_egress(&update.egress)?;
+    node.set_network(&id, update).await?;
+    Ok(NoContent)
+}
+
+pub async fn set_retention(
+    State(node): State<Node>,
+    SandboxId(id): SandboxId,
+    Body(request): Body<wire::PausedRetention>,
+) -> Result<NoContent> {
+    node.set_retention(&id, request.paused_retention_seconds).await?;
+    Ok(NoContent)
+}
+
+pub async fn pause(
+    State(node): State<Node>,
+    SandboxId(id): SandboxId,
+    call: Call,
+    Body(request): Body<wire::Pause>,
+) -> Result<NoContent> {
+    if request.require_healthy_guest == Some(true) {
+        node.check_health(&id).await?;
+    }
+    node.pause(&id, request.memory.unwrap_or(true), call.phases).await?;
+    Ok(NoContent)
+}
+
+pub async fn fork(
+    State(node): State<Node>,
+    SandboxId(id): SandboxId,
+    call: Call,
+    State(shared): State<Arc<Shared>>,
+    Body(request): Body<wire::Fork>,
+) -> Result<Created<Vec<wire::ForkResult>>> {
+    let count = request.count.unwrap_or(1);
+    if !(1..=MAX_FORK_COUNT).contains(&count) {
+        return Err(Error::invalid(format!("a fork cannot have {count} children; choose from 1 to {MAX_FORK_COUNT}")));
+    }
+    let children =
+        node.fork(&id, count, call.kept, timeout(request.timeout)?, call.phases).await?.into_iter().map(|child| {
+            match child {
+                Ok(record) => wire::ForkResult { sandbox: Some(describe(&shared, &record)), error: None },
+                Err(error) => wire::ForkResult { sandbox: None, error: Some(Error::from(error).into_body()) },
+            }
+        });
+    Ok(Created(children.collect()))
+}
+
+pub async fn rollback(
+    State(node): State<Node>,
+    SandboxId(id): SandboxId,
+    call: Call,
+    State(shared): State<Arc<Shared>>,
+    Body(request): Body<wire::Rollback>,
+) -> Result<Json<wire::Sandbox>> {
+    Ok(Json(describe(&shared, &node.rollback(&id, &request.snapshot_id, call.phases).await?)))
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub struct Restore {
+    /// Seconds from now.
+    timeout: Option<u64>,
+}
+
+pub async fn restore(
+    State(node): State<Node>,
+    SandboxId(id): SandboxId,
+    call: Call,
+    State(shared): State<Arc<Shared>>,
+    Body(request): Body<Restore>,
+) -> Result<Json<wire::Sandbox>> {
+    Ok(Json(describe(&shared, &node.restore(&id, timeout(request.timeout)?, call.phases).await?)))
+}
+
+pub async fn list(
+    State(shared): State<Arc<Shared>>,
+    Query(query): Query<ListQuery>,
+) -> Result<Page<wire::SandboxInfo>> {
+    let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
+    respond(&shared, filter(query)?, after, limit).await
+}
+
+/// The first generation's list. Unless it is told otherwise, it has only running sandboxes, and all on one page.
+pub async fn list_running(
+    State(shared): State<Arc<Shared>>,
+    Query(query): Query<ListQuery>,
+) -> Result<Page<wire::SandboxInfo>> {
+    let (after, page_size) = paging(query.next_token.as_deref(), query.limit)?;
+    let limit = if query.limit.is_some() { page_size } else { u32::MAX };
+    let state = query.state.filter(|states| !states.is_empty()).or(Some("running".to_owned()));
+    respond(&shared, filter(ListQuery { state, ..query })?, after, limit).await
+}
+
+async fn respond(
+    shared: &Shared,
+    filter: SandboxFilter,
+    after: Option<aenv_catalog::Cursor>,
+    limit: u32,
+) -> Result<Page<wire::SandboxInfo>> {
+    let found = shared.catalog.sandboxes(&filter, after, limit).await?;
+    let mut items =
+        futures::future::try_join_all(found.items.into_iter().map(|record| describe_fully(shared, record))).await?;
+    for item in &mut items {
+        (item.sandbox.envd_access_token, item.sandbox.traffic_access_token, item.network) = (None, None, None);
+    }
+    Ok(Page(items, found.next))
+}
+
+fn filter(query: ListQuery) -> Result<SandboxFilter> {
+    let states: Vec<_> =
+        query.state.iter().flat_map(|states| states.split(',')).filter(|state| !state.is_empty()).collect();
+    if let Some(state) = states.iter().find(|state| !matches!(**state, "running" | "paused")) {
+        return Err(Error::invalid(format!("'{state}' is not a state; use running or paused")));
+    }
+    let pairs = query.metadata.iter().flat_map(|pairs| form_urlencoded::parse(pairs.as_bytes()));
+    Ok(SandboxFilter {
+        // The SDKs encode each side once more than a form needs.
+        metadata: pairs.map(|(key, value)| (decode(&key), decode(&value))).collect(),
+        state: match (states.contains(&"running"), states.contains(&"paused")) {
+            (true, false) => Some(wire::State::Running),
+            (false, true) => Some(wire::State::Paused),
+            _ => None,
+        },
+        oldest_first: match query.order.as_deref() {
+            None | Some("desc") => false,
+            Some("asc") => true,
+            Some(order) => return Err(Error::invalid(format!("'{order}' is not an order; use asc or desc"))),
+        },
+        id_prefix: query.prefix,
+        template: query.template,
+        started_after: query.started_after,
+    })
+}

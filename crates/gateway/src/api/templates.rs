@@ -1,0 +1,167 @@
+//! The template and snapshot routes.
+
+use aenv_api::{
+    sandbox::ENVD_VERSION,
+    template::{self as wire, NewTemplate, PullEvent, TemplateQuery},
+};
+use aenv_catalog::{Build, Catalog, Reference, Template};
+use aenv_node::{Node, Source};
+use axum::{extract::State, response::NoContent};
+use futures::TryStreamExt;
+use http::StatusCode;
+use schemars::JsonSchema;
+use serde::Deserialize;
+use tokio::{io::AsyncWriteExt, sync::mpsc};
+
+use super::{
+    call::Call,
+    reply::{Created, Events, Page},
+    storage,
+};
+use crate::{
+    error::{Error, Result},
+    extract::{Body, Path, Query, RawBody, SandboxId, paging, unreadable_body},
+};
+
+/// Twice the size of an image's filesystem, since layers can replace what lower ones hold.
+const LARGEST_ARCHIVE: u64 = 128 << 30;
+
+fn describe(Template { id, name, created_at, tags, build_count, build }: Template) -> wire::Template {
+    let manifest = build.snapshot.manifest;
+    wire::Template {
+        template_id: id,
+        build_id: build.snapshot.id,
+        names: vec![name.clone()],
+        aliases: vec![name],
+        tags,
+        image_ref: manifest.image,
+        cpu_count: manifest.cpus,
+        memory_mb: manifest.memory_mib,
+        disk_size_mb: manifest.disk.size >> 20,
+        public: false,
+        created_at,
+        updated_at: build.created_at,
+        created_by: None,
+        last_spawned_at: None,
+        spawn_count: 0,
+        build_count,
+        envd_version: ENVD_VERSION.to_owned(),
+        build_status: "ready".to_owned(),
+    }
+}
+
+async fn describe_snapshot(catalog: &Catalog, build: Build) -> Result<wire::Snapshot> {
+    let mut names = Vec::new();
+    if let Some((_, name)) = &build.template {
+        names.extend(catalog.tags(build.snapshot.id).await?.iter().map(|tag| format!("{name}:{tag}")));
+    }
+    let manifest = build.snapshot.manifest;
+    Ok(wire::Snapshot {
+        snapshot_id: build.snapshot.id.to_string(),
+        names,
+        storage: storage::of(catalog, build.snapshot.id).await?,
+        sandbox_id: build.sandbox_id.unwrap_or_default(),
+        memory: manifest.memory.is_some(),
+        cpu_count: manifest.cpus,
+        memory_mb: manifest.memory_mib,
+        disk_size_mb: manifest.disk.size >> 20,
+        created_at: build.created_at,
+    })
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct TemplateListQuery {
+    name: Option<String>,
+    limit: Option<u32>,
+    next_token: Option<String>,
+}
+
+pub async fn list(
+    State(catalog): State<Catalog>,
+    Query(query): Query<TemplateListQuery>,
+) -> Result<Page<wire::Template>> {
+    let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
+    let found = catalog.templates(query.name.as_deref(), after, limit).await?;
+    Ok(Page(found.items.into_iter().map(describe).collect(), found.next))
+}
+
+pub async fn delete(node: State<Node>, call: Call, Path(name): Path<String>) -> Result<NoContent> {
+    delete_named(node, call, &name).await
+}
+
+pub async fn delete_named(State(node): State<Node>, call: Call, name: &str) -> Result<NoContent> {
+    node.delete_template(name).await?;
+    tracing::info!(name, caller = %call.caller, "deleted a template or a snapshot");
+    Ok(NoContent)
+}
+
+pub async fn create_snapshot(
+    State(node): State<Node>,
+    SandboxId(id): SandboxId,
+    call: Call,
+    Body(request): Body<wire::NewSnapshot>,
+) -> Result<Created<wire::Snapshot>> {
+    let build = node.snapshot(&id, request.name.as_deref(), request.memory.unwrap_or(true), call.phases).await?;
+    Ok(Created(describe_snapshot(node.catalog(), build).await?))
+}
+
+pub async fn list_snapshots(
+    State(catalog): State<Catalog>,
+    Query(query): Query<TemplateQuery>,
+) -> Result<Page<wire::Snapshot>> {
+    let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
+    let name = query.name.as_deref().map(Reference::parse);
+    let found = catalog.sandbox_builds(query.sandbox_id.as_deref(), name, after, limit).await?;
+    let mut items = Vec::new();
+    for build in found.items {
+        items.push(describe_snapshot(&catalog, build).await?);
+    }
+    Ok(Page(items, found.next))
+}
+
+pub async fn pull(State(node): State<Node>, Body(request): Body<wire::Pull>) -> Result<Events> {
+    Ok(make(node, Source::Registry { image: request.image, credentials: request.credentials }, request.template))
+}
+
+pub async fn import(
+    State(node): State<Node>,
+    Query(template): Query<NewTemplate>,
+    RawBody(body): RawBody,
+) -> Result<Events> {
+    // A file without a name leaves nothing behind, however this ends.
+    let mut file = tokio::fs::File::from_std(tempfile::tempfile_in(node.home().local())?);
+    let mut pieces = body.into_data_stream().map_err(unreadable_body);
+    let mut size = 0;
+    while let Some(piece) = pieces.try_next().await? {
+        size += piece.len() as u64;
+        if size > LARGEST_ARCHIVE {
+            let message = format!("the archive is over {} GiB, which no image here can be", LARGEST_ARCHIVE >> 30);
+            return Err(Error::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+        }
+        file.write_all(&piece).await?;
+    }
+    file.flush().await?;
+    Ok(make(node, Source::Archive(file.into_std().await), template))
+}
+
+fn make(node: Node, source: Source, template: NewTemplate) -> Events {
+    let (events, received) = mpsc::channel(256);
+    tokio::spawn(async move {
+        let made = async {
+            let build = node.pull(source, template, events.clone()).await?;
+            let found = node.catalog().templates(build.template.as_ref().map(|(id, _)| id.as_str()), None, 1).await?;
+            let template = found.items.into_iter().next();
+            let template =
+                template.ok_or_else(|| Error::new(StatusCode::CONFLICT, "the template was deleted meanwhile"))?;
+            Result::Ok(describe(Template { build, ..template }))
+        };
+        let _ = events
+            .send(match made.await {
+                Ok(template) => PullEvent::Done { template: Box::new(template) },
+                Err(error) => PullEvent::Failed { error: error.into_body() },
+            })
+            .await;
+    });
+    Events(received)
+}

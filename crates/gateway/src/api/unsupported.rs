@@ -1,0 +1,54 @@
+//! Refusals of the E2B features that this server lacks. Running a sandbox without something that it asked for could
+//! open a network, or lose data, unnoticed.
+
+use aenv_api::{network::Egress, sandbox::NewSandbox};
+use serde_json::Value;
+
+use crate::error::{Error, Result};
+
+pub const DRAINING: &str = "draining, since it is no cluster; `aenv stop` pauses its sandboxes";
+const VOLUMES: &str = "volumes; upload the files, or put them in a template or a snapshot";
+const SECRETS: &str = "secrets; pass the values in envVars";
+
+pub fn refusal(feature: &str) -> Error {
+    Error::invalid(format!("this server does not support {feature}")).with_code("not_supported")
+}
+
+pub async fn volumes() -> Error {
+    refusal(VOLUMES)
+}
+
+pub async fn secrets() -> Error {
+    refusal(SECRETS)
+}
+
+pub fn check_sandbox(request: &NewSandbox) -> Result<()> {
+    for (name, value) in &request.other {
+        match name.as_str() {
+            "mcp" if !value.is_null() => return Err(refusal("MCP gateways; leave out `mcp`")),
+            "iam" if !is_empty(value) => return Err(refusal("identity tokens; leave out `iam`")),
+            "volumeMounts" if !is_empty(value) => return Err(refusal(&format!("`volumeMounts` or {VOLUMES}"))),
+            "secrets" if !is_empty(value) => return Err(refusal(SECRETS)),
+            _ => {}
+        }
+    }
+    request.network.as_ref().map_or(Ok(()), |network| check_egress(&network.egress))
+}
+
+pub fn check_egress(egress: &Egress) -> Result<()> {
+    match egress {
+        Egress { rules, .. } if !is_empty(rules) => Err(refusal("rewriting outbound headers; leave out `rules`")),
+        Egress { egress_proxy, .. } if !is_empty(egress_proxy) => {
+            Err(refusal("egress proxies; leave out `egressProxy`"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn is_empty(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.is_empty(),
+        Value::Object(fields) => fields.values().all(is_empty),
+        _ => value.is_null(),
+    }
+}

@@ -1,0 +1,66 @@
+//! What a gateway remembers of its cluster. Any of it may be out of date, since the nodes check each request.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::OnceCell;
+use tokio_util::sync::CancellationToken;
+
+use super::{locations::Locations, placement::Needs, view::View};
+use crate::shared::Shared;
+
+pub struct Cluster {
+    pub shared: Arc<Shared>,
+    secret: String,
+    view: RwLock<Arc<View>>,
+    /// Whether the last look at the catalog failed.
+    pub(super) is_blind: AtomicBool,
+    pub(super) locations: Locations,
+    /// By the name of a template or an image. Emptied with each new view.
+    pub(super) needs: Mutex<HashMap<String, Arc<OnceCell<Arc<Needs>>>>>,
+    /// Cancelled when the background loops end, which they should do only as the process stops.
+    pub(super) watch_ended: CancellationToken,
+}
+
+impl Cluster {
+    pub async fn join(shared: Arc<Shared>) -> aenv_catalog::Result<Arc<Self>> {
+        let cluster = Self {
+            secret: shared.catalog.secret().await?,
+            shared,
+            view: RwLock::default(),
+            is_blind: AtomicBool::new(false),
+            locations: Locations::default(),
+            needs: Mutex::default(),
+            watch_ended: CancellationToken::new(),
+        };
+        cluster.look().await?;
+        Ok(Arc::new(cluster))
+    }
+
+    /// Whether the catalog answered when it was last asked.
+    pub fn can_see(&self) -> bool {
+        !self.is_blind.load(Ordering::Relaxed)
+    }
+
+    pub fn is_watching(&self) -> bool {
+        !self.watch_ended.is_cancelled()
+    }
+
+    pub fn view(&self) -> Arc<View> {
+        self.view.read().clone()
+    }
+
+    /// Reads the nodes anew.
+    pub async fn look(&self) -> aenv_catalog::Result<Arc<View>> {
+        let members = self.shared.catalog.members().await?;
+        let mut view = self.view.write();
+        *view = Arc::new(view.next(members, &self.secret));
+        Ok(view.clone())
+    }
+}

@@ -1,0 +1,20 @@
+//! What the requests of every role share.
+
+use aenv_catalog::Catalog;
+
+use crate::{auth::Keys, telemetry::Telemetry, timeouts::Timeouts};
+
+pub struct Shared {
+    pub catalog: Catalog,
+    pub keys: Keys,
+    pub telemetry: Telemetry,
+    pub timeouts: Timeouts,
+    /// Whether this is a cluster's node, whose clients are gateways.
+    pub is_cluster_node: bool,
+    pub domain: Option<String>,
+    /// Whether clients connect over TLS.
+    pub has_tls: bool,
+    pub image_metadata_key: Option<String>,
+    /// Held during the search for the sandbox of a signed URL.
+    pub signature_search: tokio::sync::Mutex<()>,
+}
