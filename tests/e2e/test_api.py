@@ -60,8 +60,8 @@ def test_malformed_requests(server):
     assert server.api("GET", "/v2/sandboxes", 200).json() == []
 
 
-def test_unknown_fields_and_nulls_are_tolerated(server):
-    body = {"templateID": "base", "timeout": None, "metadata": None, "network": None, "fieldOfTheFuture": 1}
+def test_null_fields_are_tolerated_even_unknown_ones(server):
+    body = {"templateID": "base", "timeout": None, "metadata": None, "network": None, "fieldOfTheFuture": None}
     assert server.state(server.api("POST", "/v2/sandboxes", 201, json=body).json()["sandboxID"]) == "running"
 
 

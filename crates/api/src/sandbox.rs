@@ -1,10 +1,10 @@
-//! Requests and replies of the sandbox routes. Requests tolerate unknown fields and nulls, as E2B's clients need.
+//! Requests and replies of the sandbox routes. A null field is an absent one, as E2B's clients need.
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::Value;
 
 use crate::{ErrorBody, network::Network};
@@ -44,7 +44,18 @@ pub struct NewSandbox {
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct AutoResume {
+    #[serde(alias = "policy", deserialize_with = "flag_or_policy")]
     pub enabled: bool,
+}
+
+/// E2B's SDK 2.14 sends `policy`, as `any` or `off`, in place of `enabled`.
+fn flag_or_policy<'a, D: Deserializer<'a>>(deserializer: D) -> Result<bool, D::Error> {
+    match Value::deserialize(deserializer)? {
+        Value::Bool(enabled) => Ok(enabled),
+        policy if policy == "any" => Ok(true),
+        policy if policy == "off" => Ok(false),
+        _ => Err(de::Error::custom("autoResume.enabled must be true or false")),
+    }
 }
 
 /// `POST /v2/sandboxes/{id}/connect`, answered with a [`Sandbox`]: 200 if it was running, 201 if it was resumed.

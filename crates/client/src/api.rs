@@ -128,7 +128,8 @@ impl Client {
 
     /// Starts a sandbox that has failed from its last snapshot. Of the request, only the timeout counts.
     pub async fn restore(&self, id: &str, request: &Connect) -> Result<Sandbox> {
-        decode(self.post(&["sandboxes", id, "restore"], request).await?).await
+        let request = Connect { timeout: request.timeout, ..Connect::default() };
+        decode(self.post(&["sandboxes", id, "restore"], &request).await?).await
     }
 
     pub async fn keys(&self) -> Result<Vec<Key>> {

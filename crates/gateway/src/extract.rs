@@ -1,4 +1,4 @@
-//! Reading requests, and refusing them in JSON.
+//! Reading requests, and refusing them in JSON. A field or a parameter that would not be read is refused.
 
 use std::{error::Error as _, time::Duration};
 
@@ -9,14 +9,16 @@ use axum::{
     body::Bytes,
     extract::{FromRequest, FromRequestParts, Request},
 };
-use http::{StatusCode, request::Parts};
+use http::{StatusCode, Uri, request::Parts};
 use http_body_util::LengthLimitError;
 use percent_encoding::percent_decode_str;
 use schemars::JsonSchema;
 use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::{Map, Value};
 
 use crate::{
     error::{Error, Result},
+    fields::{self, Part},
     timeouts::Stalled,
 };
 
@@ -29,11 +31,13 @@ const LONGEST_PAGE: u32 = 1000;
 /// A JSON body, whatever its content type. None at all, or `null`, reads as `{}`.
 pub struct Body<T>(pub T);
 
-impl<T: DeserializeOwned, S: Sync> FromRequest<S> for Body<T> {
+impl<T: DeserializeOwned + JsonSchema + 'static, S: Sync> FromRequest<S> for Body<T> {
     type Rejection = Error;
 
     async fn from_request(request: Request, _: &S) -> Result<Self> {
         let bytes = whole_body(request.into_body()).await?;
+        // The names come first, since serde would report a misspelt field as a missing one.
+        fields::check::<T>(Part::Body, &parse_object(&bytes)?)?;
         parse_object(&bytes).map(Self)
     }
 }
@@ -45,6 +49,11 @@ fn parse_object<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
         _ => Err("it is not an object".to_owned()),
     };
     parsed.map_err(|error| Error::invalid(format!("the body is not the JSON that this route takes: {error}")))
+}
+
+/// For a route that takes no body.
+pub async fn refuse_body(body: axum::body::Body) -> Result<()> {
+    fields::check_unread(Part::Body, &parse_object(&whole_body(body).await?)?)
 }
 
 /// A body of any length and content.
@@ -79,13 +88,25 @@ pub fn unreadable_body(error: axum::Error) -> Error {
 
 pub struct Query<T>(pub T);
 
-impl<T: DeserializeOwned, S: Sync> FromRequestParts<S> for Query<T> {
+impl<T: DeserializeOwned + JsonSchema + 'static, S: Sync> FromRequestParts<S> for Query<T> {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self> {
+        fields::check::<T>(Part::Query, &parameters(&parts.uri))?;
         let query = axum::extract::Query::try_from_uri(&parts.uri);
         query.map(|query| Self(query.0)).map_err(|error| Error::invalid(error.body_text()))
     }
+}
+
+/// For a route that takes no query.
+pub fn refuse_query(uri: &Uri) -> Result<()> {
+    fields::check_unread(Part::Query, &parameters(uri))
+}
+
+/// Those that have a value.
+fn parameters(uri: &Uri) -> Map<String, Value> {
+    let pairs = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
+    pairs.filter(|(_, value)| !value.is_empty()).map(|(name, value)| (name.into_owned(), value.into())).collect()
 }
 
 /// The route's parameters.

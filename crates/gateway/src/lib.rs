@@ -10,13 +10,14 @@
 //! - `shared` is the state that every role has.
 //! - `telemetry` records requests.
 //! - `auth` finds out who is calling, from an API key or from a gateway's header.
-//! - `extract`, `timeouts` and `error` read requests, and refuse them.
+//! - `extract`, `fields`, `timeouts` and `error` read requests, and refuse them.
 
 mod api;
 mod auth;
 mod cluster;
 mod error;
 mod extract;
+mod fields;
 mod listener;
 mod server;
 mod shared;

@@ -54,8 +54,15 @@ async fn find_job(catalog: &Catalog, template: &str, id: &str) -> Result<Job> {
     })
 }
 
+async fn announced(node: &Node, request: NewBuild) -> Result<(Job, String)> {
+    if request.name.is_some() && request.alias.is_some() && request.name != request.alias {
+        return Err(Error::invalid("`alias` is the old word for `name`, and the two differ; give only `name`"));
+    }
+    Ok(node.announce_build(request).await?)
+}
+
 pub async fn announce(State(node): State<Node>, Body(request): Body<NewBuild>) -> Result<Accepted<Json<BuildCreated>>> {
-    let (job, name) = node.announce_build(request).await?;
+    let (job, name) = announced(&node, request).await?;
     Ok(Accepted(Json(describe(job, name))))
 }
 
@@ -67,7 +74,7 @@ pub async fn announce_older(
     State(node): State<Node>,
     Body(request): Body<NewBuild>,
 ) -> Result<Accepted<Json<Template>>> {
-    let (job, name) = node.announce_build(request).await?;
+    let (job, name) = announced(&node, request).await?;
     let template = Template {
         build_count: node.catalog().history(&job.template_id).await?.len() as u64,
         template_id: job.template_id,

@@ -4,16 +4,18 @@ use std::sync::Arc;
 
 use aenv_node::Phases;
 use axum::{
+    body::Body,
     extract::{Request, State},
     middleware::Next,
     response::{IntoResponse, Response},
 };
 use http::{HeaderValue, StatusCode, request::Parts};
 
-use super::call::Call;
+use super::{call::Call, route::Reads};
 use crate::{
     auth::{Caller, PeerHeader, Permission},
     error::{Error, Result, SHOULD_RETRY},
+    extract,
     shared::Shared,
     timeouts::fail_if_stalled,
 };
@@ -22,6 +24,7 @@ use crate::{
 pub struct Gate {
     pub shared: Arc<Shared>,
     pub permission: Permission,
+    pub reads: Reads,
     pub makes_sandboxes: bool,
 }
 
@@ -53,7 +56,13 @@ impl Gate {
         if !self.permission.allows(&call.caller) {
             return Err(Error::new(StatusCode::FORBIDDEN, format!("{} may not use this route", call.caller)));
         }
-        let body = fail_if_stalled(body, self.shared.timeouts.body);
+        if !self.reads.query {
+            extract::refuse_query(&head.uri)?;
+        }
+        let mut body = fail_if_stalled(body, self.shared.timeouts.body);
+        if !self.reads.body {
+            extract::refuse_body(std::mem::replace(&mut body, Body::empty())).await?;
+        }
         head.extensions.insert(call.clone());
         Ok(Request::from_parts(head, body))
     }

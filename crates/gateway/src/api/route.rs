@@ -78,6 +78,18 @@ impl Answer {
 pub struct Handler<S> {
     mount: Box<dyn FnOnce(MethodFilter) -> MethodRouter<S>>,
     describe: fn(&mut GenContext) -> Operation,
+    describe_input: fn(&mut GenContext, &mut Operation),
+}
+
+/// The parts of a request that a handler reads, and so checks itself.
+#[derive(Clone, Copy)]
+pub struct Reads {
+    pub query: bool,
+    pub body: bool,
+}
+
+impl Reads {
+    pub const ALL: Self = Self { query: true, body: true };
 }
 
 impl<S: Clone + Send + Sync + 'static> Handler<S> {
@@ -88,11 +100,18 @@ impl<S: Clone + Send + Sync + 'static> Handler<S> {
         O: OperationOutput,
         T: 'static,
     {
-        Self { mount: Box::new(|filter| on(filter, handler)), describe: describe::<I, O> }
+        Self {
+            mount: Box::new(|filter| on(filter, handler)),
+            describe: describe::<I, O>,
+            describe_input: I::operation_input,
+        }
     }
 
-    pub fn mount(self, method: Verb, state: S) -> MethodRouter {
-        (self.mount)(method.filter()).with_state(state)
+    pub fn mount(self, method: Verb, state: S) -> (MethodRouter, Reads) {
+        let mut input = Operation::default();
+        aide::generate::in_context(|context| (self.describe_input)(context, &mut input));
+        let reads = Reads { query: !input.parameters.is_empty(), body: input.request_body.is_some() };
+        ((self.mount)(method.filter()).with_state(state), reads)
     }
 }
 

@@ -18,7 +18,7 @@ use super::{
     call::Call,
     gate::{self, Gate},
     idempotency::IdempotencyLocks,
-    route::{Answer, Route, Verb},
+    route::{Answer, Reads, Route, Verb},
     routes,
     state::{OnAny, OnNode},
     unsupported,
@@ -50,7 +50,8 @@ pub fn gateway_router(cluster: &Arc<Cluster>) -> Router {
     let mount = |method, answer| match answer {
         Answer::Anywhere(handler) => handler.mount(method, OnAny { shared: shared.clone() }),
         Answer::Each { gateway, .. } | Answer::Gateway { gateway, .. } => gateway.mount(method, cluster.clone()),
-        Answer::Node(class, _) => forwarder(method, class, cluster.clone()),
+        // The node checks the query and the body, since it may be of a release that knows more fields.
+        Answer::Node(class, _) => (forwarder(method, class, cluster.clone()), Reads::ALL),
     };
     with_errors(mount_all(shared, |permission| permission != Permission::Peer, mount), shared)
 }
@@ -60,7 +61,9 @@ fn on_node(node: &Node, shared: &Arc<Shared>, is_offered: impl Fn(Permission) ->
     mount_all(shared, is_offered, |method, answer| match answer {
         Answer::Anywhere(handler) => handler.mount(method, OnAny { shared: shared.clone() }),
         Answer::Node(_, node) | Answer::Each { node, .. } => node.mount(method, state.clone()),
-        Answer::Gateway { feature, .. } => on(method.filter(), async move || unsupported::refusal(feature)),
+        Answer::Gateway { feature, .. } => {
+            (on(method.filter(), async move || unsupported::refusal(feature)), Reads::ALL)
+        }
     })
 }
 
@@ -83,7 +86,7 @@ struct Methods {
 fn mount_all(
     shared: &Arc<Shared>,
     is_offered: impl Fn(Permission) -> bool,
-    mount: impl Fn(Verb, Answer) -> MethodRouter,
+    mount: impl Fn(Verb, Answer) -> (MethodRouter, Reads),
 ) -> Paths {
     let mut paths = Paths::new();
     for Route { method, path, permission, answer, .. } in routes::all() {
@@ -91,20 +94,24 @@ fn mount_all(
             continue;
         }
         let makes_sandboxes = answer.class().is_some_and(Class::makes_sandboxes);
-        let handler = mount(method, answer);
-        let gate = Gate { shared: shared.clone(), permission, makes_sandboxes };
+        let (handler, reads) = mount(method, answer);
+        // Probes and browsers add parameters of their own to get past caches, and a refusal has more to say.
+        let reads = if permission.is_keyless() || method == Verb::Any { Reads::ALL } else { reads };
+        let gate = Gate { shared: shared.clone(), permission, reads, makes_sandboxes };
         let methods = paths.entry(path).or_default();
         methods.needs_key |= !permission.is_keyless();
         let gated = handler.route_layer(from_fn_with_state(Arc::new(gate), gate::pass));
         methods.router = std::mem::take(&mut methods.router).merge(gated);
     }
+    // Mounting has left the handlers' schemas in this thread's context.
+    aide::generate::reset_context();
     paths
 }
 
 /// Adds the answers to a wrong path and a wrong method. Without a key, neither shows which routes need one.
 fn with_errors(paths: Paths, shared: &Arc<Shared>) -> Router {
     let gated = |handler: MethodRouter, permission| -> MethodRouter {
-        let gate = Gate { shared: shared.clone(), permission, makes_sandboxes: false };
+        let gate = Gate { shared: shared.clone(), permission, reads: Reads::ALL, makes_sandboxes: false };
         handler.layer(from_fn_with_state(Arc::new(gate), gate::pass))
     };
     let wrong_path = async |method: Method, uri: Uri| {

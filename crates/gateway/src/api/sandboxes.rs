@@ -10,7 +10,7 @@ use aenv_api::{
 use aenv_catalog::{Idempotency, OnTimeout, Options, Sandbox as Record, SandboxFilter};
 use aenv_node::{Cold, Connect, Create, Node, Origin, Phases};
 use axum::{Json, extract::State, response::NoContent};
-use http::HeaderMap;
+use http::{HeaderMap, StatusCode};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -105,6 +105,14 @@ pub async fn create_cold(
     headers: HeaderMap,
     Body(request): Body<ColdSandbox>,
 ) -> Result<Created<wire::Sandbox>> {
+    // `aenv start --cold` names the image in both.
+    if request.sandbox.template_id.as_ref().is_some_and(|template| *template != request.image) {
+        return Err(Error::invalid("this route boots `image`; leave out `templateID`, or use POST /v2/sandboxes"));
+    }
+    let mut drives = request.attached_drives.iter().flatten();
+    if drives.any(|drive| drive.disk_size_mb.is_some() && drive.read_only != Some(false)) {
+        return Err(Error::invalid("a read-only drive has no `diskSizeMB`; leave it out, or add `readOnly: false`"));
+    }
     let idempotency = idempotency::read(&headers, &request)?;
     let cold = Cold {
         image: request.image,
@@ -186,7 +194,13 @@ fn read_connect(request: wire::Connect) -> Result<Connect> {
 }
 
 async fn have_running(state: &OnNode, id: &str, connect: Connect, phases: Phases) -> Result<Ensured<wire::Sandbox>> {
+    let is_kill = |on_timeout| on_timeout == OnTimeout::Kill;
+    let wants_kill = connect.on_timeout.map(is_kill);
     let (record, resumed) = state.node.connect(id, connect, phases).await?;
+    if wants_kill.is_some_and(|wanted| wanted != is_kill(record.on_timeout)) {
+        let message = format!("sandbox {id} is running, and `autoPause` can change only as it resumes; pause it first");
+        return Err(Error::new(StatusCode::CONFLICT, message));
+    }
     Ok(Ensured { value: describe(&state.shared, &record), is_new: resumed })
 }
 

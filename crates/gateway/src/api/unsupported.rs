@@ -2,9 +2,11 @@
 //! open a network, or lose data, unnoticed.
 
 use aenv_api::{network::Egress, sandbox::NewSandbox};
-use serde_json::Value;
 
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    fields::is_empty,
+};
 
 pub const DRAINING: &str = "draining, since it is no cluster; `aenv stop` pauses its sandboxes";
 const VOLUMES: &str = "volumes; upload the files, or put them in a template or a snapshot";
@@ -42,13 +44,5 @@ pub fn check_egress(egress: &Egress) -> Result<()> {
             Err(refusal("egress proxies; leave out `egressProxy`"))
         }
         _ => Ok(()),
-    }
-}
-
-fn is_empty(value: &Value) -> bool {
-    match value {
-        Value::Array(items) => items.is_empty(),
-        Value::Object(fields) => fields.values().all(is_empty),
-        _ => value.is_null(),
     }
 }

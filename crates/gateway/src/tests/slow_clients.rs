@@ -78,6 +78,7 @@ async fn a_body_that_stops_is_refused() {
     for (request, headers, start) in [
         ("POST /keys", format!("{key}\r\ncontent-length: 10"), "{"),
         ("POST /v2/sandboxes", format!("{key}\r\ntransfer-encoding: chunked"), "1\r\n{\r\n"),
+        ("GET /nodes", format!("{key}\r\ncontent-length: 10"), ""),
         ("POST /files", "e2b-sandbox-id: any\r\ncontent-length: 10".to_owned(), "a"),
     ] {
         streams.push(bench.open(&(head(request, &headers) + start)).await);
