@@ -3,13 +3,13 @@
 use std::{io, sync::Arc};
 
 use aenv_api::{
-    agent::HEALTH_PATH,
+    agent::{HEALTH_PATH, connect::STREAM_CONTENT_TYPE},
     control,
     link::AGENT_PORT,
     network::{TRAFFIC_TOKEN_HEADER, TUNNEL_PROTOCOL},
 };
 use aenv_catalog::Sandbox as Record;
-use aenv_node::{Entrance, ErrorKind, Link, Node};
+use aenv_node::{Entrance, Link, Node};
 use axum::{
     body::Body,
     extract::{Request, State},
@@ -18,16 +18,20 @@ use axum::{
 };
 use http::{
     HeaderMap, HeaderValue, StatusCode, Version,
-    header::{CONNECTION, CONTENT_SECURITY_POLICY, EXPECT, HOST, PROXY_AUTHORIZATION, UPGRADE},
+    header::{
+        CONNECTION, CONTENT_LENGTH, CONTENT_SECURITY_POLICY, CONTENT_TYPE, EXPECT, HOST, PROXY_AUTHORIZATION, UPGRADE,
+    },
 };
 use http_body_util::BodyExt;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use rustix::io::Errno;
 use subtle::ConstantTimeEq;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    cut::{self, for_traffic},
     target::{Target, parse_port},
     tls,
 };
@@ -88,7 +92,10 @@ async fn forward(node: &Node, shared: &Shared, target: &Target, mut request: Req
         true => tls::send(&link, port, request).await,
         false => link.send(port, request).await,
     };
-    let mut response = response.map_err(|error| unreachable(&link, port, error))?.map(Body::new);
+    let mut response = match response {
+        Ok(response) => response.map(Body::new),
+        Err(error) => return Err(unreachable(node, &target.id, &link, port, error).await),
+    };
     let upgrade = upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS);
     remove_hop_headers(response.headers_mut(), upgrade.is_some());
     if let Some(client) = upgrade {
@@ -101,6 +108,10 @@ async fn forward(node: &Node, shared: &Shared, target: &Target, mut request: Req
     }
     // An old guest server must not make the client's connection one that ends with the reply.
     *response.version_mut() = Version::HTTP_11;
+    if port == AGENT_PORT && is_open_stream(response.headers()) {
+        response =
+            response.map(|body| cut::explaining_end(body, link.cut(), node.catalog().clone(), record.id.clone()));
+    }
     let open = (port == AGENT_PORT).then(|| link.open_reply());
     Ok(response.map(|body| {
         Body::new(body.map_frame(move |frame| {
@@ -126,7 +137,10 @@ pub async fn tunnel(
     }
     let link = node.link(&id).await?;
     let stream = link.open_stream()?;
-    let guest = link.connect(port).await.map_err(|error| unreachable(&link, port, error).about(&id))?;
+    let guest = match link.connect(port).await {
+        Ok(guest) => guest,
+        Err(error) => return Err(unreachable(&node, &id, &link, port, error).await.about(&id)),
+    };
     join(link.cut(), stream, hyper::upgrade::on(&mut request), async { Some(guest) });
     Ok((StatusCode::SWITCHING_PROTOCOLS, [(CONNECTION, "upgrade"), (UPGRADE, TUNNEL_PROTOCOL)]).into_response())
 }
@@ -146,25 +160,35 @@ pub fn join<T: AsyncRead + AsyncWrite + Unpin + Send>(
     }));
 }
 
-pub fn for_traffic(error: aenv_node::Error) -> Error {
-    match error.kind {
-        ErrorKind::NotFound => not_found(&error.message).with_code(error.code),
-        _ => error.into(),
+/// Why a request got no reply from the guest.
+async fn unreachable(node: &Node, id: &str, link: &Link, port: u16, error: io::Error) -> Error {
+    // The agent listens for as long as its guest lives.
+    let is_cut = if port == AGENT_PORT { cut::is_imminent(&link.cut()).await } else { link.cut().is_cancelled() };
+    if is_cut { cut::explain(node.catalog(), id).await } else { no_reply(id, port, &error) }
+}
+
+/// Why a guest that still runs gave no reply.
+fn no_reply(id: &str, port: u16, error: &io::Error) -> Error {
+    if matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM)) {
+        return Error::unavailable(format!("the server cannot open a connection to the sandbox: {error}; try again"));
+    }
+    // By these words the SDKs tell a sandbox that runs from one that is gone.
+    let closed = format!("The sandbox is running but port is not open: {port}");
+    let bad_gateway = |message| Error::new(StatusCode::BAD_GATEWAY, message);
+    match error.kind() {
+        io::ErrorKind::ConnectionRefused | io::ErrorKind::TimedOut if port == AGENT_PORT => {
+            let advice = format!("try again, or see `aenv logs {id}`");
+            let message = format!("{closed}. Its agent does not answer ({error}); {advice}");
+            bad_gateway(message).with_code("sandbox_guest_unresponsive")
+        }
+        io::ErrorKind::ConnectionRefused => bad_gateway(closed),
+        _ => bad_gateway(format!("The sandbox's port {port} gave no valid reply: {error}")),
     }
 }
 
-// The SDKs take a sandbox for gone only on this status, and tell the cases apart by these words.
-fn not_found(reason: &str) -> Error {
-    Error::new(StatusCode::BAD_GATEWAY, format!("The sandbox was not found ({reason})"))
-}
-
-fn unreachable(link: &Link, port: u16, error: io::Error) -> Error {
-    let message = match error.kind() {
-        _ if link.cut().is_cancelled() => return not_found("it stopped during the request"),
-        io::ErrorKind::ConnectionRefused => format!("The sandbox is running but port is not open: {port}"),
-        _ => format!("The sandbox's port {port} gave no valid reply: {error}"),
-    };
-    Error::new(StatusCode::BAD_GATEWAY, message)
+/// Whether a reply is a Connect stream that is still being written.
+fn is_open_stream(headers: &HeaderMap) -> bool {
+    headers.get(CONTENT_TYPE).is_some_and(|kind| kind == STREAM_CONTENT_TYPE) && !headers.contains_key(CONTENT_LENGTH)
 }
 
 /// Removes the headers that describe one connection rather than the message.
@@ -174,5 +198,28 @@ pub fn remove_hop_headers(headers: &mut HeaderMap, upgrading: bool) {
     if !upgrading {
         headers.remove(CONNECTION);
         headers.remove(UPGRADE);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::Code;
+
+    #[test]
+    fn a_silent_agent_is_told_from_a_closed_port_and_from_the_hosts_own_trouble() {
+        let unresponsive = Some("sandbox_guest_unresponsive");
+        for (port, error, status, code) in [
+            (AGENT_PORT, io::Error::from(io::ErrorKind::TimedOut), 502, unresponsive),
+            (AGENT_PORT, io::ErrorKind::ConnectionRefused.into(), 502, unresponsive),
+            (AGENT_PORT, io::Error::other("not HTTP"), 502, None),
+            (AGENT_PORT, Errno::MFILE.into(), 503, None),
+            (80, io::ErrorKind::ConnectionRefused.into(), 502, None),
+            (80, io::ErrorKind::TimedOut.into(), 502, None),
+        ] {
+            let response = no_reply("any", port, &error).into_response();
+            assert_eq!(response.status(), status, "{port} {error}");
+            assert_eq!(response.extensions().get::<Code>().map(|code| code.0), code, "{port} {error}");
+        }
     }
 }
