@@ -107,7 +107,7 @@ pub struct Template {
     pub build_status: String,
 }
 
-/// `POST /sandboxes/{id}/snapshots`, answered with 201 and a [`Snapshot`].
+/// `POST /sandboxes/{id}/snapshots`, answered with 201 and a [`TakenSnapshot`].
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct NewSnapshot {
@@ -116,7 +116,17 @@ pub struct NewSnapshot {
     pub memory: Option<bool>,
 }
 
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct TakenSnapshot {
+    #[serde(flatten)]
+    pub snapshot: Snapshot,
+    /// What the user may not have expected, such as that the name is a template's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub notice: Option<String>,
+}
+
 /// An entry of `GET /snapshots`. Its ID serves wherever a template's does, `DELETE /templates/{id}` included.
+/// `DELETE /snapshots/{id or name}` deletes only snapshots.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Snapshot {
@@ -138,7 +148,7 @@ pub struct Snapshot {
     pub created_at: Timestamp,
 }
 
-/// The query of `GET /snapshots` and `GET /v2/templates`.
+/// The query of `GET /snapshots` and, without `sandboxID`, of `GET /v2/templates`.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct TemplateQuery {

@@ -10,7 +10,7 @@ use aenv_api::{
     sandbox::{
         Connect, Fork, ForkResult, ListQuery, NewSandbox, Pause, Refresh, Rollback, Sandbox, SandboxInfo, SetTimeout,
     },
-    template::{NewSnapshot, NewTemplate, Pull, Snapshot, Template, TemplateQuery},
+    template::{NewSnapshot, NewTemplate, Pull, Snapshot, TakenSnapshot, Template, TemplateQuery},
 };
 use reqwest::{Body, Method, RequestBuilder, Response, header::CONTENT_TYPE};
 use serde::{Serialize, de::DeserializeOwned};
@@ -145,7 +145,17 @@ impl Client {
     }
 
     pub async fn create_snapshot(&self, id: &str, request: &NewSnapshot) -> Result<Snapshot> {
+        Ok(self.take_snapshot(id, request).await?.snapshot)
+    }
+
+    /// Like [`Self::create_snapshot`], with any notice for the user.
+    pub async fn take_snapshot(&self, id: &str, request: &NewSnapshot) -> Result<TakenSnapshot> {
         decode(self.post(&["sandboxes", id, "snapshots"], request).await?).await
+    }
+
+    /// Deletes a snapshot by its ID, or all that have a name. A template of the same name keeps its own builds.
+    pub async fn delete_snapshot(&self, name: &str) -> Result<()> {
+        self.delete(&["snapshots", name]).await
     }
 
     /// Every snapshot that matches.

@@ -4,13 +4,14 @@ use std::process::ExitCode;
 
 use aenv_api::{
     sandbox::{self, MAX_FORK_COUNT},
-    template::{NewSnapshot, TemplateQuery},
+    template::{NewSnapshot, TakenSnapshot, TemplateQuery},
 };
+use aenv_client::Client;
 use anyhow::{Result, anyhow};
 use clap::{Args, Subcommand, value_parser};
 
 use super::{auth::Server, report, sandbox::Target, store::Common, template, values};
-use crate::output::Output;
+use crate::output::{Output, note};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -45,7 +46,11 @@ impl Command {
         match self {
             Self::Create { name, disk_only, output, target } => {
                 let (client, id) = target.find().await?;
-                let snapshot = client.create_snapshot(&id, &NewSnapshot { name, memory: Some(!disk_only) }).await?;
+                let request = NewSnapshot { name, memory: Some(!disk_only) };
+                let TakenSnapshot { snapshot, notice } = client.take_snapshot(&id, &request).await?;
+                if let Some(notice) = notice {
+                    note(&format!("note: {notice}"));
+                }
                 output.print(&snapshot, || snapshot.snapshot_id.clone())?;
             }
             Self::List { output, server } => {
@@ -61,7 +66,7 @@ impl Command {
                     ]
                 })?;
             }
-            Self::Delete(command) => return command.run().await,
+            Self::Delete(command) => return command.run(Client::delete_snapshot).await,
         }
         Ok(ExitCode::SUCCESS)
     }

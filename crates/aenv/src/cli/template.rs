@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 use aenv_api::template::{NewTemplate, TemplateQuery};
+use aenv_client::Client;
 use anyhow::Result;
 use clap::{Args, Subcommand};
 
@@ -46,7 +47,7 @@ impl Command {
                 Ok(ExitCode::SUCCESS)
             }
             Self::Default(command) => command.run(),
-            Self::Delete(command) => command.run().await,
+            Self::Delete(command) => command.run(Client::delete_template).await,
             Self::Watch(command) => command.run().await.map(|()| ExitCode::SUCCESS),
         }
     }
@@ -79,7 +80,7 @@ impl Settings {
     }
 }
 
-/// Deletes templates or snapshots, which the API treats alike.
+/// What `template delete` and `snapshot delete` both take.
 #[derive(Args)]
 pub struct Delete {
     /// Names, or whole IDs
@@ -90,11 +91,11 @@ pub struct Delete {
 }
 
 impl Delete {
-    pub async fn run(self) -> Result<ExitCode> {
+    pub async fn run(self, delete: impl AsyncFn(&Client, &str) -> aenv_client::Result<()>) -> Result<ExitCode> {
         let client = self.server.client()?;
         let mut code = ExitCode::SUCCESS;
         for name in &self.names {
-            match client.delete_template(name).await {
+            match delete(&client, name).await {
                 Ok(()) => note(&format!("Deleted {name}")),
                 Err(error) => code = report(&error.into()),
             }

@@ -61,6 +61,7 @@ pub fn all() -> Vec<Route> {
         Get "/sandboxes/{id}/storage", Key, node(Owner, storage::of_sandbox), "Whether a paused sandbox is in the store";
 
         Get "/snapshots", Key, anywhere(templates::list_snapshots), "List snapshots";
+        Delete "/snapshots/{name}", Key, node(AnyNode, templates::delete_snapshot), "Delete snapshots, and no template's own build";
         Get "/templates", Key, anywhere(templates::list), "List templates, as old SDKs do";
         Get "/v2/templates", Key, anywhere(templates::list), "List templates";
         Get "/v2/templates/{name}", Key, anywhere(builds::detail), "Describe a template";

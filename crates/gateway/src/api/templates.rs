@@ -4,7 +4,7 @@ use aenv_api::{
     sandbox::ENVD_VERSION,
     template::{self as wire, NewTemplate, PullEvent, TemplateQuery},
 };
-use aenv_catalog::{Build, Catalog, Reference, Template};
+use aenv_catalog::{Build, Catalog, Reference, Template, displaced_tag};
 use aenv_node::{Node, Source};
 use axum::{extract::State, response::NoContent};
 use futures::TryStreamExt;
@@ -96,14 +96,38 @@ pub async fn delete_named(State(node): State<Node>, call: Call, name: &str) -> R
     Ok(NoContent)
 }
 
+pub async fn delete_snapshot(State(node): State<Node>, call: Call, Path(name): Path<String>) -> Result<NoContent> {
+    node.delete_snapshot(&name).await?;
+    tracing::info!(name, caller = %call.caller, "deleted a snapshot");
+    Ok(NoContent)
+}
+
 pub async fn create_snapshot(
     State(node): State<Node>,
     SandboxId(id): SandboxId,
     call: Call,
     Body(request): Body<wire::NewSnapshot>,
-) -> Result<Created<wire::Snapshot>> {
+) -> Result<Created<wire::TakenSnapshot>> {
     let build = node.snapshot(&id, request.name.as_deref(), request.memory.unwrap_or(true), call.phases).await?;
-    Ok(Created(describe_snapshot(node.catalog(), build).await?))
+    let notice = joining_notice(node.catalog(), &build).await?;
+    Ok(Created(wire::TakenSnapshot { snapshot: describe_snapshot(node.catalog(), build).await?, notice }))
+}
+
+/// What to tell a user whose new snapshot has a template's name.
+async fn joining_notice(catalog: &Catalog, snapshot: &Build) -> Result<Option<String>> {
+    let Some((template_id, name)) = &snapshot.template else { return Ok(None) };
+    if !catalog.has_own_builds(template_id).await? {
+        return Ok(None);
+    }
+    let mut notice = format!("'{name}' is a template, and this snapshot has joined it");
+    for tag in catalog.tags(snapshot.snapshot.id).await? {
+        notice += &format!(": {name}:{tag} now starts the snapshot");
+        let displaced = displaced_tag(&tag);
+        if catalog.build(Reference::Template(name, Some(&displaced))).await?.is_some() {
+            notice += &format!(", and what it started before is {name}:{displaced} until the snapshot is deleted");
+        }
+    }
+    Ok(Some(notice))
 }
 
 pub async fn list_snapshots(

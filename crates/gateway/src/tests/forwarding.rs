@@ -73,6 +73,7 @@ async fn only_new_work_asks_for_room() {
         ("POST /v2/templates/a/builds/b", Some(Room::Now)),
         ("POST /v3/templates", None),
         ("DELETE /templates/pull", None),
+        ("DELETE /snapshots/a%2Fb", None),
     ] {
         assert_has(&bench.ask(request, "{}").await, &["200 OK"]);
         assert_eq!(only(&bench).header.room, room, "{request}");
