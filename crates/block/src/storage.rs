@@ -11,6 +11,7 @@ use crate::{Error, ErrorKind, Paths, Storage, Transport, write_record};
 
 pub struct Configuration {
     record: PathBuf,
+    local: PathBuf,
     pub runtime: Runtime,
     /// Absent until there is a [`Storage`] that works.
     open: Mutex<Option<Open>>,
@@ -34,7 +35,7 @@ impl Configuration {
     pub fn recover(paths: &Paths) -> Result<Self> {
         let threads = std::thread::available_parallelism().map_or(2, usize::from).min(8);
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
-        let this = Self { record: paths.storage(), runtime, open: Mutex::default() };
+        let this = Self { record: paths.storage(), local: paths.local.clone(), runtime, open: Mutex::default() };
         if let Ok(record) = std::fs::read(&this.record) {
             match serde_json::from_slice(&record).map_err(Into::into).and_then(|storage| this.open(storage)) {
                 Ok(open) => *this.open.lock() = Some(open),
@@ -99,7 +100,8 @@ impl Configuration {
                 }
             }
         }
-        let (store, cache) = (self.runtime.block_on(Store::open(&storage.store))?, open_cache(&storage)?);
+        let store = self.runtime.block_on(Store::open(&storage.store))?.remembered_in(&self.local);
+        let cache = open_cache(&storage)?;
         Ok(Open { remote: Remote::new(store, cache.clone(), self.runtime.handle().clone()), storage, cache })
     }
 

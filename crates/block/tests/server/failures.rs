@@ -213,6 +213,27 @@ async fn only_missing_or_corrupt_data_is_damage() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn the_mount_point_of_a_store_is_not_taken_for_a_new_store() {
+    let Some(server) = Server::start(Transport::Fuse).await else { return };
+    let client = &server.client;
+    client.upload(server.layer(0, &[1; 512])).await.unwrap();
+    fs::rename(server.path("store"), server.path("away")).unwrap();
+    fs::create_dir(server.path("store")).unwrap();
+
+    let layer = server.layer(0, &[2; 512]);
+    assert_eq!(kind(client.upload(layer).await), ErrorKind::Unavailable);
+    server.kill_worker().await;
+    let refusal = client.upload(layer).await.unwrap_err().to_string();
+    assert_eq!(fs::read_dir(server.path("store")).unwrap().count(), 0);
+
+    let (_, note) = refusal.split_once("if it is lost for good, delete ").unwrap();
+    fs::remove_file(note).unwrap();
+    client.upload(layer).await.unwrap();
+    assert!(server.path("store/version").exists());
+    server.stop().await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_stopped_server_is_unavailable_and_afterwards_only_cleans_up() {
     let Some(server) = Server::start(Transport::Fuse).await else { return };
     let client = &server.client;

@@ -27,9 +27,9 @@ pub(crate) use claims::Purpose;
 pub use collect::{CollectOptions, CollectReport};
 pub use roots::Root;
 
-use crate::Error;
 use crate::error::root_cause;
 use crate::location::{hash_of, is_loopback};
+use crate::{Error, Outlast, replace_file};
 
 /// The version of the layout and of roots.
 const VERSION: u32 = 1;
@@ -51,6 +51,8 @@ pub struct Store {
     name: Arc<str>,
     directory: Option<Arc<PathBuf>>,
     checked: Arc<OnceCell<()>>,
+    /// A file on this host that holds the name of the directory store that was last found marked.
+    last_marked: Option<Arc<PathBuf>>,
 }
 
 impl Store {
@@ -76,19 +78,47 @@ impl Store {
                 (Arc::new(PrefixStore::new(LocalFileSystem::new().with_fsync(true), prefix)), Some(directory.into()))
             }
         };
-        Ok(Self { objects, name: location.into(), directory, checked: Arc::default() })
+        Ok(Self { objects, name: location.into(), directory, checked: Arc::default(), last_marked: None })
+    }
+
+    /// Keeps a note in the home's `local` directory once a directory store has been found marked. From then on a
+    /// directory without the mark is away. Otherwise the empty mount point of a store would be taken for a new store:
+    /// every blob would seem to be missing, and those written meanwhile would be hidden by the next mount.
+    #[must_use]
+    pub fn remembered_in(self, local: &std::path::Path) -> Self {
+        let last_marked = self.directory.is_some().then(|| Arc::new(local.join("last-store")));
+        Self { last_marked, ..self }
+    }
+
+    /// The note, if it is about this store.
+    fn note(&self) -> Option<&PathBuf> {
+        self.last_marked.as_deref().filter(|note| std::fs::read(note).is_ok_and(|name| name == self.name.as_bytes()))
+    }
+
+    fn remember(&self) {
+        if let Some(note) = self.last_marked.as_deref()
+            && self.note().is_none()
+        {
+            // A full disk must not make the store unusable. The next check tries again.
+            let _ = replace_file(note, self.name.as_bytes(), Outlast::Host);
+        }
     }
 
     /// Asks the store whether it is reachable and of a version that we know, and marks an unmarked one as ours.
     pub async fn check(&self) -> Result<(), Error> {
         let path = Path::from("version");
+        // Asked first, since another process may be marking a new store just now.
+        let was_marked = self.note().is_some();
         let marker = loop {
             if let Some(marker) = self.get(&path).await? {
                 break marker;
             }
+            if was_marked {
+                return Err(self.away());
+            }
             let marker = format!("{{\"version\":{VERSION}}}\n");
-            match in_time(self.objects.put_opts(&path, marker.into(), PutMode::Create.into())).await {
-                Ok(_) => return Ok(()),
+            match in_time(self.objects.put_opts(&path, marker.clone().into(), PutMode::Create.into())).await {
+                Ok(_) => break marker.into(),
                 Err(object_store::Error::AlreadyExists { .. }) => tokio::time::sleep(Duration::from_millis(20)).await,
                 Err(error) => return Err(self.failed(error)),
             }
@@ -98,7 +128,10 @@ impl Store {
 
     fn check_marker(&self, marker: &[u8]) -> Result<(), Error> {
         match serde_json::from_slice(marker) {
-            Ok(Versioned { version: VERSION }) => Ok(()),
+            Ok(Versioned { version: VERSION }) => {
+                self.remember();
+                Ok(())
+            }
             Ok(Versioned { version }) if version > VERSION => Err(Error::Newer { what: self.place(), version }),
             _ => Err(Error::Damaged(format!(
                 "the file `version` in {} is not aenv's; restore it, or give aenv a directory or prefix of its own",
@@ -107,8 +140,12 @@ impl Store {
         }
     }
 
-    /// Checks the store, unless that has already succeeded.
+    /// Checks the store, unless that has already succeeded. A remembered directory is checked every time, since it can
+    /// be unmounted at any moment.
     pub(crate) async fn ready(&self) -> Result<(), Error> {
+        if self.last_marked.is_some() {
+            return self.check().await;
+        }
         self.checked.get_or_try_init(|| self.check()).await.copied()
     }
 
@@ -121,11 +158,17 @@ impl Store {
     async fn require_marker(&self) -> Result<(), Error> {
         match self.get(&Path::from("version")).await? {
             Some(marker) => self.check_marker(&marker),
-            None => Err(Error::Unavailable(format!(
-                "{} is not there, or lacks its file `version`; mount it, or correct AENV_STORE, then try again",
-                self.place()
-            ))),
+            None => Err(self.away()),
         }
+    }
+
+    fn away(&self) -> Error {
+        let anew = self.note().map(|note| format!("; if it is lost for good, delete {}", note.display()));
+        Error::Unavailable(format!(
+            "{} is not there, or lacks its file `version`; mount it, or correct AENV_STORE, then try again{}",
+            self.place(),
+            anew.unwrap_or_default()
+        ))
     }
 
     /// The error for a blob that was not found. It counts as missing only if the store itself is there.
