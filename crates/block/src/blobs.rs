@@ -11,7 +11,7 @@ use std::{
 
 use aenv_api::template::RegistryCredentials;
 use aenv_overlaybd::{FileSource, Layer, ReadAt};
-use aenv_store::{LocalBlobs, Location, RemoteBlob};
+use aenv_store::{Headroom, LocalBlobs, Location, RemoteBlob};
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -26,6 +26,7 @@ const LARGEST_READ: u64 = 64 << 20;
 
 pub struct Blobs {
     pub local: LocalBlobs,
+    pub headroom: Headroom,
     pub configuration: Configuration,
     /// A file for each located blob. They are the only table, so a new worker has nothing to load.
     locations: PathBuf,
@@ -62,7 +63,8 @@ impl Blobs {
         std::fs::DirBuilder::new().recursive(true).mode(0o700).create(paths.locations())?;
         let (local, configuration) = (LocalBlobs::open(&paths.local)?, Configuration::recover(paths)?);
         let (locating, open_layers, fetchers) = Default::default();
-        Ok(Self { local, configuration, locations: paths.locations(), locating, open_layers, fetchers })
+        let headroom = Headroom::of(&paths.local);
+        Ok(Self { local, headroom, configuration, locations: paths.locations(), locating, open_layers, fetchers })
     }
 
     pub fn locate(&self, blobs: Vec<(Uuid, Location, Option<RegistryCredentials>)>) -> Result<()> {

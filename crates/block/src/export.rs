@@ -10,7 +10,7 @@ use std::{
 };
 
 use aenv_overlaybd::{Disk, Layer, SECTOR, Stack};
-use aenv_store::without_waiting;
+use aenv_store::{Headroom, without_waiting};
 use parking_lot::{Mutex, RwLock};
 use uuid::Uuid;
 
@@ -38,6 +38,7 @@ pub struct Export {
     pub read_ahead: ReadAhead,
     /// The writable layer's files, less their extensions.
     writable: PathBuf,
+    headroom: Headroom,
     pool: Arc<Pool>,
     /// Never held while waiting for the network.
     contents: RwLock<Contents>,
@@ -85,6 +86,7 @@ impl Export {
             refuses_read_ahead: false,
             read_ahead: ReadAhead::default(),
             writable: directory.join(id.to_string()),
+            headroom: Headroom::of(directory),
             pool,
             contents: RwLock::new(sources.map_or(Contents::Blank, |sources| Contents::Unopened(Arc::new(sources)))),
             opening: Mutex::default(),
@@ -238,17 +240,24 @@ impl Export {
 
     /// Calls `done` once the write may be acknowledged, which is later if too much is unsynced.
     pub fn write(self: &Arc<Self>, data: &[u8], offset: u64, done: impl FnOnce(io::Result<()>) + Send + 'static) {
-        let write = move |disk: &Arc<Disk>, data: &[u8]| disk.write_at(data, offset).map(|()| disk.unsynced_bytes());
-        match without_waiting(|| self.with_disk(|disk| write(disk, data))) {
+        match without_waiting(|| self.with_disk(|disk| self.write_to(disk, data, offset))) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock || is_disk_full(&error) => {
                 let data = data.to_vec();
                 self.defer_write(move |export| {
                     let edges = export.fetch_edges(offset..offset + data.len() as u64);
-                    export.acknowledge(edges.and_then(|()| export.with_room(|disk| write(disk, &data))), done);
+                    let write = || export.with_room(|disk| export.write_to(disk, &data, offset));
+                    export.acknowledge(edges.and_then(|()| write()), done);
                 });
             }
             result => self.acknowledge(result, done),
         }
+    }
+
+    /// Returns the bytes that are unsynced afterwards.
+    fn write_to(&self, disk: &Disk, data: &[u8], offset: u64) -> io::Result<u64> {
+        self.headroom.claim(data.len() as u64)?;
+        disk.write_at(data, offset)?;
+        Ok(disk.unsynced_bytes())
     }
 
     /// Changing part of a sector reads the rest under the disk's lock, so the waiting for it is done here first.

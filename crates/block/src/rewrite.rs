@@ -12,6 +12,7 @@ pub fn merge(blobs: &Arc<Blobs>, layers: &[Uuid], size: u64, into: Uuid) -> Resu
     // A repeated request finds the work done.
     if !blobs.local.path(into).exists() {
         let layers = blobs.resolve(layers, &BTreeMap::new())?.open()?;
+        blobs.headroom.claim(Stack::new(layers.clone())?.data_ranges().map(|range| range.end - range.start).sum())?;
         let write = |file| aenv_overlaybd::merge(&layers, LayerWriter::create(file, into, size)?)?.sync_data();
         at_low_priority(|| blobs.local.create(into, write))?;
     }

@@ -10,6 +10,7 @@ use crate::{
     Catalog, Result,
     change::Change,
     query::{Query, first, from_json, parsed, to_json},
+    reserve::Need,
 };
 
 type Locations = BTreeMap<Uuid, Location>;
@@ -77,7 +78,7 @@ impl Catalog {
     pub async fn forget_blob(&self, blob: Uuid) -> Result<bool> {
         let needed =
             "SELECT 1 FROM snapshot_blobs WHERE blob_id = $1 UNION ALL SELECT 1 FROM holds WHERE blob_id = $1 LIMIT 1";
-        let (is_forgotten, _) = transact!(self, |change| {
+        let (is_forgotten, _) = transact!(self, Need::Vital, |change| {
             let is_unused = !change.finds(sql!(needed, blob)).await?;
             if is_unused {
                 change.run(sql!("DELETE FROM conversions WHERE blob_id = $1", blob)).await?;

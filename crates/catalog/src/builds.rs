@@ -9,6 +9,7 @@ use crate::{
     Catalog, Cursor, Page, Released, Result, Sandbox, Snapshot, State,
     change::Change,
     query::{Query, Value, first, parsed, time},
+    reserve::Need,
 };
 
 const SELECT_BUILDS: &str = "SELECT b.*, s.manifest, t.name FROM builds b JOIN snapshots s ON s.id = b.snapshot_id
@@ -123,7 +124,7 @@ impl Catalog {
                 None => return Ok(Released::default()),
             },
         };
-        let ((), released) = transact!(self, |change| {
+        let ((), released) = transact!(self, Need::Vital, |change| {
             change.delete_and_return_tags(builds, &value).await?;
             change.delete_jobs(jobs, (&value).into()).await?
         })?;
@@ -141,7 +142,8 @@ impl Catalog {
             },
         };
         let condition = format!("{named} AND sandbox_id IS NOT NULL");
-        let ((), released) = transact!(self, |change| { change.delete_and_return_tags(&condition, &value).await? })?;
+        let ((), released) =
+            transact!(self, Need::Vital, |change| { change.delete_and_return_tags(&condition, &value).await? })?;
         Ok(released)
     }
 

@@ -18,9 +18,13 @@ const LEASE_WITHIN: Duration = Duration::from_secs(3);
 const BEGIN_IN_POSTGRES: &str = "BEGIN ISOLATION LEVEL SERIALIZABLE;
     SET LOCAL idle_in_transaction_session_timeout = '10s'; SET LOCAL enable_seqscan = off; SET LOCAL jit = off";
 
-/// Runs a block as one transaction, again if it conflicts with another. Gives its value and what it released.
+/// Runs a block as one transaction, again if it conflicts with another or the reserve can make room for it. Gives its
+/// value and what it released.
 macro_rules! transact {
-    ($catalog:expr, |$change:ident| $body:expr) => {{
+    ($catalog:expr, |$change:ident| $body:expr) => {
+        transact!($catalog, $crate::reserve::Need::Ordinary, |$change| $body)
+    };
+    ($catalog:expr, $need:expr, |$change:ident| $body:expr) => {{
         let mut attempts = 0;
         loop {
             let attempt = $catalog.in_time(Box::pin(async {
@@ -30,7 +34,12 @@ macro_rules! transact {
             }));
             match attempt.await {
                 Err(error) if error.is_worth_repeating(&mut attempts) => $crate::change::back_off(attempts).await,
-                result => break result,
+                Err(error) if error.is_disk_full() && Box::pin($catalog.make_room($need, attempts)).await => {}
+                Err(error) => break Err(error),
+                Ok(outcome) => {
+                    $catalog.refill_reserve().await;
+                    break Ok(outcome);
+                }
             }
         }
     }};

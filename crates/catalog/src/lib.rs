@@ -16,6 +16,7 @@ mod keys;
 mod nodes;
 mod open;
 mod ownership;
+mod reserve;
 mod sandbox;
 mod sandboxes;
 mod snapshots;
@@ -123,6 +124,8 @@ struct Inner {
     /// Apart, so that a busy process neither loses its lease nor misses those of others.
     leases: AnyPool,
     is_shared: bool,
+    /// Only for SQLite.
+    reserve: Option<Arc<reserve::Reserve>>,
     /// Whose changes these are. Empty for a gateway.
     node: String,
     /// Until when a cluster's node may make changes.

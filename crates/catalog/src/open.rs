@@ -11,7 +11,11 @@ use serde::{Deserialize, Serialize};
 use sqlx::{AnyConnection, AnyPool, Connection, Row, any::AnyPoolOptions};
 use tokio::{sync::watch, time::Instant};
 
-use crate::{Catalog, Error, Inner, Result, query::convert};
+use crate::{
+    Catalog, Error, Inner, Result,
+    query::convert,
+    reserve::{Need, Reserve},
+};
 
 /// Entry `n` takes the schema from version `n` to `n + 1`. A released entry never changes.
 const MIGRATIONS: &[&str] = &[include_str!("../migrations/1.sql")];
@@ -36,13 +40,16 @@ impl Catalog {
         sqlx::any::install_default_drivers();
         let inner = match database {
             Database::Sqlite(file) => {
-                let (url, node) = (url(file), LOCAL.to_owned());
-                let writer = sqlite(&url, 1).await?;
-                migrate(&mut *writer.acquire().await?, "BEGIN").await?;
-                // The file remembers this. Every connection then syncs each commit, by SQLite's default.
-                sqlx::raw_sql("PRAGMA journal_mode = WAL").execute(&writer).await?;
-                let (readers, leases) = (sqlite(&url, 4).await?, writer.clone());
-                Inner { readers, writer, leases, is_shared: false, node, lease: None }
+                let reserve = Reserve::beside(file);
+                let (writer, readers) = loop {
+                    match open_sqlite(&url(file)).await {
+                        Err(error) if reserve.can_cure(&error) && reserve.spend(Need::Vital) => {}
+                        pools => break pools?,
+                    }
+                };
+                let leases = writer.clone();
+                let reserve = Some(Arc::new(reserve));
+                Inner { readers, writer, leases, is_shared: false, reserve, node: LOCAL.to_owned(), lease: None }
             }
             Database::Postgres { url, node } => {
                 // A pool would hide the reason for a failure behind its own timeout.
@@ -53,10 +60,12 @@ impl Catalog {
                 let pool = postgres(url, if node.is_some() { 8 } else { 16 })?;
                 let (leases, lease) = (postgres(url, 3)?, node.as_ref().map(|_| watch::Sender::new(Instant::now())));
                 let node = node.clone().unwrap_or_default();
-                Inner { readers: pool.clone(), writer: pool, leases, is_shared: true, node, lease }
+                Inner { readers: pool.clone(), writer: pool, leases, is_shared: true, reserve: None, node, lease }
             }
         };
-        Ok(Self(Arc::new(inner)))
+        let catalog = Self(Arc::new(inner));
+        catalog.refill_reserve().await;
+        Ok(catalog)
     }
 
     pub async fn close(&self) {
@@ -74,6 +83,22 @@ impl Catalog {
 /// How sqlx names a SQLite file.
 pub fn url(file: &Path) -> String {
     format!("sqlite:{}?mode=rwc", percent_encode(file.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC))
+}
+
+/// The writer's pool, and the readers'.
+async fn open_sqlite(url: &str) -> Result<(AnyPool, AnyPool)> {
+    // A pool would hide the reason for a failure behind its own timeout. This connection makes SQLite's log and its
+    // index, and stays open until the pools have connected, since the last connection to close removes those files.
+    let mut first = AnyConnection::connect(url).await?;
+    let pools = async {
+        migrate(&mut first, "BEGIN").await?;
+        // The file remembers this. Every connection then syncs each commit, by SQLite's default.
+        sqlx::raw_sql("PRAGMA journal_mode = WAL").execute(&mut first).await?;
+        Ok((sqlite(url, 1).await?, sqlite(url, 4).await?))
+    };
+    let pools = pools.await;
+    first.close().await?;
+    pools
 }
 
 async fn sqlite(url: &str, connections: u32) -> Result<AnyPool> {

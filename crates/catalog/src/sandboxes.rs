@@ -10,6 +10,7 @@ use crate::{
     Catalog, Cursor, Error, OnTimeout, Page, Released, Result, Sandbox, Snapshot, State,
     change::Change,
     query::{convert, first, from_json, parsed, time, to_json},
+    reserve::Need,
 };
 
 /// Selects among the sandboxes that have not ended.
@@ -165,7 +166,8 @@ impl Catalog {
 
     /// Adds or replaces a sandbox, together with the snapshot that its state names if that may be new.
     pub async fn put_sandbox(&self, sandbox: &Sandbox, snapshot: Option<&Snapshot>) -> Result<Released> {
-        let ((), released) = transact!(self, |change| {
+        let need = if matches!(sandbox.state, State::Ended { .. }) { Need::Vital } else { Need::Ordinary };
+        let ((), released) = transact!(self, need, |change| {
             if let Some(snapshot) = snapshot {
                 change.put_snapshot(snapshot).await?;
             }
@@ -179,7 +181,7 @@ impl Catalog {
         const BATCH: i64 = 1000;
         let mut all = Released::default();
         loop {
-            let (count, released) = transact!(self, |change| {
+            let (count, released) = transact!(self, Need::Vital, |change| {
                 let old = "SELECT id FROM sandboxes WHERE state = 'ended' AND end_at < $1 LIMIT $2";
                 let delete =
                     sql!(format!("DELETE FROM sandboxes WHERE id IN ({old}) RETURNING snapshot_id"), time, BATCH);

@@ -2,8 +2,8 @@
 
 use std::{
     fs::{DirBuilder, File, TryLockError},
-    io::Write,
-    os::unix::fs::{DirBuilderExt, MetadataExt},
+    io,
+    os::unix::fs::{DirBuilderExt, FileExt, MetadataExt},
     path::{Path, PathBuf},
 };
 
@@ -20,15 +20,21 @@ impl Home {
     pub fn lock(root: &Path) -> Result<Self> {
         fs_err::create_dir_all(root)?;
         let root = fs_err::canonicalize(root)?;
-        let mut lock = fs_err::OpenOptions::new().create(true).append(true).open(root.join("lock"))?.into_file();
+        let lock =
+            fs_err::OpenOptions::new().create(true).write(true).truncate(false).open(root.join("lock"))?.into_file();
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) => {
                 bail!("another server is using {}; run `aenv stop`, or give this one its own AENV_HOME", root.display())
             }
             result => result?,
         }
-        lock.set_len(0)?;
-        write!(lock, "{}", std::process::id())?;
+        if let Err(error) = write_process_id(&lock) {
+            tracing::warn!(
+                "cannot write to {}/lock, so `aenv stop` will not find this server: {error}",
+                root.display()
+            );
+            lock.set_len(0)?;
+        }
         let home = Self { root, _lock: lock };
         for directory in [home.local(), home.secrets(), home.run(), home.root.join("catalog")] {
             let made = DirBuilder::new().recursive(true).mode(0o700).create(&directory);
@@ -108,4 +114,13 @@ impl Home {
         }
         unmount(self.run(), UnmountFlags::DETACH).with_context(|| format!("cannot unmount {}", self.run().display()))
     }
+}
+
+/// Overwrites the last server's ID in place, since a full disk might not give the file's block back.
+fn write_process_id(lock: &File) -> io::Result<()> {
+    let id = std::process::id().to_string();
+    // Meanwhile the file must not read as the ID of some other process.
+    lock.write_all_at(b"?", 0)?;
+    lock.set_len(id.len() as u64)?;
+    lock.write_all_at(id.as_bytes(), 0)
 }

@@ -6,6 +6,7 @@
 
 mod cache;
 mod error;
+mod headroom;
 mod local;
 mod location;
 pub mod manifest;
@@ -16,6 +17,7 @@ mod store;
 
 pub use cache::{Cache, CacheStatus};
 pub use error::{Error, is_shortage};
+pub use headroom::Headroom;
 pub use local::LocalBlobs;
 pub use location::Location;
 pub use manifest::Manifest;

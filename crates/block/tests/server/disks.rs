@@ -29,6 +29,7 @@ on_both_transports!(
     a_missing_layer_is_named_and_leaves_nothing,
     stopping_removes_disks_that_are_in_use,
     what_a_disk_has_read_is_not_cached_again,
+    writes_stop_short_of_a_full_disk_and_wait_for_room,
 );
 
 async fn a_disk_matches_a_model(server: &Server) {
@@ -161,6 +162,26 @@ async fn stopping_removes_disks_that_are_in_use(server: &Server) {
     let disk = server.disk("a", Some(Vec::new())).await;
     disk.file.write_all_at(b"unsynced", 0).unwrap();
     std::mem::forget(disk);
+}
+
+async fn writes_stop_short_of_a_full_disk_and_wait_for_room(server: &Server) {
+    let writable = server.path("local/writable");
+    rustix::mount::mount("tmpfs", &writable, "tmpfs", rustix::mount::MountFlags::empty(), c"size=16M").unwrap();
+    std::fs::write(writable.join("filler"), vec![0; 12 << 20]).unwrap();
+    let disk = server.disk("a", Some(Vec::new())).await;
+    let bytes = Random(6).bytes(SIZE);
+    std::thread::scope(|scope| {
+        let writer = scope.spawn(|| disk.file.write_all_at(&bytes, 0).and_then(|()| disk.file.sync_data()));
+        wait_until("a write finds no room", || server.log().contains("No space left"));
+        let free = rustix::fs::statvfs(&writable).map(|disk| disk.f_bavail * disk.f_frsize).unwrap();
+        let has_waited = !writer.is_finished();
+        std::fs::remove_file(writable.join("filler")).unwrap();
+        writer.join().unwrap().unwrap();
+        assert!(has_waited && free > 512 << 10, "{free}");
+    });
+    disk.assert_holds(&bytes);
+    assert!(server.client.failed_disks().await.unwrap().is_empty());
+    rustix::mount::unmount(&writable, rustix::mount::UnmountFlags::DETACH).unwrap();
 }
 
 async fn what_a_disk_has_read_is_not_cached_again(server: &Server) {

@@ -4,6 +4,7 @@
 mod cluster;
 mod databases;
 mod either;
+mod full_disk;
 
 use aenv_catalog::{Entry, Snapshot};
 use aenv_store::Manifest;

@@ -24,6 +24,8 @@ use serde::{Deserialize, Serialize};
 use table::{Key, Pages, Record, Table};
 use twox_hash::XxHash3_128;
 
+use crate::Headroom;
+
 /// The unit in which blobs are fetched, cached and verified.
 pub(crate) const PAGE: u64 = 4096;
 const PAGES: usize = Pages::BITS as usize;
@@ -86,6 +88,7 @@ struct Shared {
     index: File,
     checksums: File,
     device: u64,
+    headroom: Headroom,
     bound: u64,
     slots: u64,
     table: Mutex<Table>,
@@ -127,7 +130,19 @@ impl Cache {
         }
         let (device, table) = (data.metadata()?.dev(), Mutex::new(table));
         let (failed_at, counters) = Default::default();
-        Ok(Self(Arc::new(Shared { data, index, checksums, device, bound, slots, table, failed_at, counters })))
+        let headroom = Headroom::of(directory);
+        Ok(Self(Arc::new(Shared {
+            data,
+            index,
+            checksums,
+            device,
+            headroom,
+            bound,
+            slots,
+            table,
+            failed_at,
+            counters,
+        })))
     }
 
     /// Reports use and counts.
@@ -270,6 +285,7 @@ impl Shared {
     }
 
     fn write_slot(&self, key: Key, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.headroom.claim(bytes.len() as u64)?;
         let grow = self.failed_at.lock().is_none_or(|time| time.elapsed() > FULL_PAUSE);
         let mut table = self.table.lock();
         let Some(number) = table.find(&key).or_else(|| table.allocate(key, grow)) else { return Ok(()) };

@@ -18,7 +18,7 @@ use tokio::sync::mpsc;
 use super::Remote;
 use crate::cache::{BlobKey, PAGE};
 use crate::store::{Purpose, blob_path};
-use crate::{Error, Location, is_shortage};
+use crate::{Error, Headroom, Location, is_shortage};
 
 const LEAST_PART: u64 = 8 << 20;
 const MOST_PARTS: u64 = 10_000;
@@ -46,6 +46,9 @@ impl Remote {
         self.store.pin(Purpose::Upload, vec![digest.to_owned()]).await?;
         if self.store.has_blob(digest, size).await? {
             return Ok(location);
+        }
+        if let Some(directory) = self.store.directory() {
+            Headroom::of(directory).claim(size).map_err(|error| self.store.cut_off(error))?;
         }
 
         let (cache, key) = (self.direct().is_none().then(|| self.cache.clone()), BlobKey::new(digest));
