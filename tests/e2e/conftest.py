@@ -13,6 +13,9 @@ from harness import LONG, PATIENCE, SEED, guest, images, isolation, outside, par
 from harness.logs import journal  # noqa: E402
 from harness.server import Server  # noqa: E402
 
+# Each is a stage of its own in scripts/test, which names its file.
+collect_ignore = ["test_churn.py", "test_upgrade.py"]
+
 REPLAY = f"AENV_TEST_SEED={SEED} makes the same random choices again"
 
 
