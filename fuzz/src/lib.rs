@@ -1,5 +1,10 @@
 //! What each parser must do with any bytes: never panic, and stay consistent with itself.
 
+mod dns;
+#[cfg(test)]
+mod seeded;
+mod tarball;
+
 use std::{io, path::Path, sync::Arc};
 
 use aenv_api::agent::{
@@ -8,6 +13,11 @@ use aenv_api::agent::{
 };
 use aenv_overlaybd::{Layer, ReadAt, Stack};
 use aenv_store::Manifest;
+
+pub use self::{
+    dns::dns,
+    tarball::{image_tar, transfer_tar},
+};
 
 struct Bytes(Vec<u8>);
 

@@ -5,8 +5,10 @@ import signal
 import subprocess
 
 import pytest
+from e2b import CommandExitException
 
 from harness import MIB, PATIENCE, SLOWNESS, wait_for
+from harness.guest import run
 from harness.relay import Relay
 from harness.server import assert_refused, binary
 from harness.terminal import Terminal
@@ -50,6 +52,22 @@ def test_exec_keeps_125_for_its_own_failures(server, sandbox_id):
         result = server.cli("exec", *arguments, "true", check=False)
         assert_refused(result, cause)
         assert result.returncode == 125
+
+
+@pytest.mark.host_only
+def test_exec_names_a_kill_for_memory(server, sandbox):
+    # Less memory for all commands together stands in for filling the guest.
+    run(sandbox, "echo 16M >/sys/fs/cgroup/aenv/memory.max", user="root")
+    hog = ("dd", "if=/dev/zero", "of=/dev/null", "bs=64M", "count=1")
+    for command, code in [(hog, 128 + signal.SIGKILL), (("sh", "-c", '"$@" || exit 3', "sh", *hog), 3)]:
+        result = server.cli("exec", sandbox.sandbox_id, *command, check=False)
+        assert (result.returncode, result.stdout) == (code, "")
+        assert "out of memory" in result.stderr
+    with pytest.raises(CommandExitException) as killed:
+        run(sandbox, " ".join(hog))
+    assert "out of memory" in killed.value.error
+    result = server.cli("exec", sandbox.sandbox_id, "sh", "-c", "kill -KILL $$", check=False)
+    assert (result.returncode, result.stderr) == (128 + signal.SIGKILL, "")
 
 
 @pytest.mark.host_only

@@ -114,7 +114,8 @@ def test_overflow_is_reported(server, sandbox):
     script = f"echo ready; {AWAIT_GO}; head -c {FLOOD} /dev/zero; exit 3"
     handle = background(sandbox, script)
     assert next(iter(handle))[0] == "ready\n"
-    with server.spawn("exec", sandbox.sandbox_id, "sh", "-c", script) as command:
+    # The command waits this long for its client, and then writes on.
+    with server.spawn("exec", "--wait", "2", sandbox.sandbox_id, "sh", "-c", script) as command:
         assert command.stdout.readline() == "ready\n"
         command.send_signal(signal.SIGSTOP)
         server.restart()

@@ -5,6 +5,7 @@
 pub mod connect;
 pub mod filesystem;
 pub mod process;
+pub mod repeat;
 
 use serde::{Deserialize, Serialize};
 

@@ -9,7 +9,7 @@ use std::path::Path;
 
 pub use input::{Allowance, Input};
 pub use pack::pack;
-pub use unpack::{Owner, Rules, unpack};
+pub use unpack::{Directories, Owner, Rules, unpack, unpack_continuing};
 
 /// The most memory that paths kept for the rest of a stream may take.
 const MAX_REMEMBERED: usize = 8 << 20;

@@ -50,28 +50,39 @@ pub enum Rules<'a> {
 /// Directories merge, other entries replace what is there, and a directory never replaces or is replaced by anything
 /// else. A failure leaves the entries before it, and no partly written file.
 pub fn unpack(stream: &mut dyn Read, destination: &Path, rules: Rules) -> io::Result<u64> {
+    unpack_continuing(stream, destination, rules, &mut Directories::default())
+}
+
+/// The directories that failed attempts to unpack an archive have made or changed.
+#[derive(Default)]
+pub struct Directories(Vec<(PathBuf, Attributes)>);
+
+impl Directories {
+    /// Roughly the memory in use.
+    pub fn weight(&self) -> usize {
+        self.0.iter().map(|(path, _)| path.as_os_str().len() + PATH_OVERHEAD).sum()
+    }
+}
+
+/// Like [`unpack`], for one of several attempts at the same archive, which share `directories`. The result is then that
+/// of a single attempt, even under rules that leave existing directories alone.
+pub fn unpack_continuing(
+    stream: &mut dyn Read,
+    destination: &Path,
+    rules: Rules,
+    directories: &mut Directories,
+) -> io::Result<u64> {
     let root = open_directory(fs::CWD, destination.as_os_str(), OFlags::empty()).map_err(io::Error::from);
     let root = root.map_err(at(destination))?;
-    let mut unpacker = Unpacker { root, rules, current: None, unfinished: Vec::new(), remembered: 0, left_out: 0 };
-    let allowance = Allowance::default();
-    let mut archive = Archive::new(Input { stream, allowance: &allowance });
-    allowance.expect_headers();
-    for entry in archive.entries()? {
-        let mut entry = entry.map_err(|error| match error.kind() {
-            // The crate's message would quote the header's bytes.
-            ErrorKind::Other if error.raw_os_error().is_none() => invalid("the archive is damaged, or is not a tar"),
-            _ => error,
-        })?;
-        allowance.expect_data(u64::MAX);
-        if entry.header().entry_type() != EntryType::XGlobalHeader {
-            let path = unpacker.relative(&entry.path()?)?;
-            unpacker.apply(&path, &mut entry).map_err(at(&destination.join(&path)))?;
-        }
-        io::copy(&mut entry, &mut io::sink())?;
-        allowance.expect_headers();
+    let remembered = directories.weight();
+    let unfinished = std::mem::take(&mut directories.0);
+    let mut unpacker = Unpacker { root, rules, current: None, unfinished, remembered, left_out: 0 };
+    if let Err(error) = unpacker.apply_all(stream, destination) {
+        directories.0.clone_from(&unpacker.unfinished);
+        // No other attempt may follow, and an unfinished directory is closed to its owner. The first error is the cause.
+        let _ = unpacker.finish_directories(None);
+        return Err(error);
     }
-    // A compressed stream's checksum comes last.
-    io::copy(archive.into_inner().stream, &mut io::sink())?;
     unpacker.finish_directories(None)?;
     Ok(unpacker.left_out)
 }
@@ -87,6 +98,7 @@ struct Unpacker<'a> {
     left_out: u64,
 }
 
+#[derive(Clone)]
 struct Attributes {
     mode: Mode,
     owner: Option<(u32, u32)>,
@@ -94,6 +106,30 @@ struct Attributes {
 }
 
 impl Unpacker<'_> {
+    fn apply_all(&mut self, stream: &mut dyn Read, destination: &Path) -> io::Result<()> {
+        let allowance = Allowance::default();
+        let mut archive = Archive::new(Input { stream, allowance: &allowance });
+        allowance.expect_headers();
+        for entry in archive.entries()? {
+            let mut entry = entry.map_err(|error| match error.kind() {
+                // The crate's message would quote the header's bytes.
+                ErrorKind::Other if error.raw_os_error().is_none() => {
+                    invalid("the archive is damaged, or is not a tar")
+                }
+                _ => error,
+            })?;
+            allowance.expect_data(u64::MAX);
+            if entry.header().entry_type() != EntryType::XGlobalHeader {
+                let path = self.relative(&entry.path()?)?;
+                self.apply(&path, &mut entry).map_err(at(&destination.join(&path)))?;
+            }
+            io::copy(&mut entry, &mut io::sink())?;
+            allowance.expect_headers();
+        }
+        // A compressed stream's checksum comes last.
+        io::copy(archive.into_inner().stream, &mut io::sink()).map(drop)
+    }
+
     /// An entry's path as plain names below the destination.
     fn relative(&self, path: &Path) -> io::Result<PathBuf> {
         if path.as_os_str().len() > MAX_PATH {

@@ -6,7 +6,7 @@ use std::io;
 use std::path::Path;
 use std::process::Command;
 
-use aenv_archive::{Rules, pack, unpack};
+use aenv_archive::{Directories, Rules, pack, unpack, unpack_continuing};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rustix::process::{getegid, geteuid};
@@ -177,4 +177,20 @@ proptest! {
         }
         prop_assert_eq!(outside().escape_ascii().to_string(), before.escape_ascii().to_string());
     }
+}
+
+#[test]
+fn attempts_that_were_cut_off_leave_no_trace_in_the_result() {
+    let source = directory(TREE);
+    let tar = packed(&source.path().join("tree"), "tree");
+    let us = (geteuid().as_raw(), getegid().as_raw());
+    let rules = Rules::Trusted { implied_owner: us, owner: &|_, _| us, restore_top: false, restore_existing: false };
+    let destination = directory("");
+    let mut directories = Directories::default();
+    for length in [700, 2000, tar.len() / 2, tar.len() - 1500] {
+        unpack_continuing(&mut &tar[..length], destination.path(), rules, &mut directories).unwrap_err();
+        assert_eq!(shell(destination.path(), "stat -c %a tree"), shell(source.path(), "stat -c %a tree"));
+    }
+    unpack_continuing(&mut &tar[..], destination.path(), rules, &mut directories).unwrap();
+    assert_eq!(listing(destination.path()), listing(source.path()));
 }

@@ -8,11 +8,12 @@ use aenv_api::{
     ACCESS_TOKEN_HEADER, SANDBOX_ID_HEADER, SANDBOX_PORT_HEADER,
     agent::{
         HEALTH_PATH,
-        connect::{self, Decoder, Frame},
+        connect::{self, Code, Decoder, Frame},
         process::{
             self, ConnectRequest, EndEvent, Event, EventResponse, Input, ProcessConfig, Pty, PtySize, SelectRequest,
             Selector, SendInputRequest, SendSignalRequest, Signal, StartRequest, UpdateRequest,
         },
+        repeat::{self, ReserveRequest},
     },
     link::AGENT_PORT,
     sandbox::Sandbox,
@@ -36,6 +37,20 @@ const SILENCE: Duration = Duration::from_secs(90);
 pub struct Agent {
     endpoint: Endpoint,
     user: Option<String>,
+}
+
+/// A call's ID that an agent has noted. The call has its effect once, however often it is made with this.
+///
+/// If the sandbox has forgotten the ID, as after a rollback or a reboot, the call fails with [`Code::NotFound`].
+#[derive(Debug, Clone)]
+pub struct Reservation {
+    id: String,
+}
+
+impl Reservation {
+    fn add_to(&self, request: RequestBuilder) -> RequestBuilder {
+        request.header(repeat::ID_HEADER, &self.id).header(repeat::RESERVED_HEADER, "true")
+    }
 }
 
 /// All that a finished process left.
@@ -105,12 +120,30 @@ impl Agent {
 
     /// Starts a process, which goes on if the stream is dropped.
     pub async fn start(&self, request: &StartRequest) -> Result<Events> {
-        self.stream(process::START, request).await
+        stream(self.request(Method::POST, process::START)?, request).await
+    }
+
+    /// Prepares one call that can be repeated safely. `None` means that the agent is too old for that.
+    ///
+    /// A command whose stream is lost blocks for up to `wait`, rather than write more than the agent can keep.
+    pub async fn reserve(&self, wait: Duration) -> Result<Option<Reservation>> {
+        let id = aenv_api::id::short();
+        match self.call(repeat::RESERVE, &ReserveRequest::new(&id, wait.as_secs())).await {
+            Ok(()) => Ok(Some(Reservation { id })),
+            Err(Error::Agent(error)) if error.code == Code::Unimplemented => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Like [`Self::start`], but if an earlier attempt has started the process, attaches to it at its first byte.
+    pub async fn start_once(&self, request: &StartRequest, reservation: &Reservation) -> Result<Events> {
+        stream(reservation.add_to(self.request(Method::POST, process::START)?), request).await
     }
 
     /// Attaches to a process, from `offset` in its output or else from where the last listener was left.
     pub async fn connect(&self, process: &Selector, offset: Option<u64>) -> Result<Events> {
-        self.stream(process::CONNECT, &ConnectRequest { process: process.clone(), offset }).await
+        stream(self.request(Method::POST, process::CONNECT)?, &ConnectRequest { process: process.clone(), offset })
+            .await
     }
 
     /// Returns once the process has room for all of `input`, however long that takes. With the number of bytes
@@ -140,15 +173,14 @@ impl Agent {
     async fn call(&self, path: &str, message: &impl Serialize) -> Result<()> {
         finish(self.request(Method::POST, path)?.timeout(SILENCE).json(message)).await
     }
+}
 
-    async fn stream(&self, path: &str, message: &impl Serialize) -> Result<Events> {
-        let request = self
-            .request(Method::POST, path)?
-            .header(CONTENT_TYPE, connect::STREAM_CONTENT_TYPE)
-            .header(connect::KEEPALIVE_HEADER, KEEPALIVE_SECONDS)
-            .body(connect::encode_message(message));
-        Ok(Events { response: unless_silent(send(request)).await??, decoder: Decoder::default() })
-    }
+async fn stream(request: RequestBuilder, message: &impl Serialize) -> Result<Events> {
+    let request = request
+        .header(CONTENT_TYPE, connect::STREAM_CONTENT_TYPE)
+        .header(connect::KEEPALIVE_HEADER, KEEPALIVE_SECONDS)
+        .body(connect::encode_message(message));
+    Ok(Events { response: unless_silent(send(request)).await??, decoder: Decoder::default() })
 }
 
 /// Reads the reply to its end, which frees the connection for the next call.

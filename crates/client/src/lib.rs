@@ -10,7 +10,7 @@ mod pull;
 mod storage;
 mod tunnel;
 
-pub use agent::{Agent, Archive, Events, Output, exit_code};
+pub use agent::{Agent, Archive, Events, Output, Reservation, exit_code};
 pub use api::Client;
 pub use endpoint::is_loopback;
 pub use error::{Error, Result};

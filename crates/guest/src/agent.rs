@@ -9,10 +9,11 @@ use aenv_api::control::ProcessDefaults;
 
 use crate::control::Machine;
 use crate::error::Result;
-use crate::files::Watchers;
+use crate::files::{Uploads, Watchers};
 use crate::metrics::CpuTimes;
 use crate::paths;
 use crate::process::Processes;
+use crate::repeat::Reservations;
 use crate::server::Connections;
 use crate::users::{Accounts, User};
 
@@ -23,6 +24,8 @@ pub struct Agent {
     pub identity: RefCell<Arc<Identity>>,
     pub connections: Connections,
     pub processes: Processes,
+    pub reservations: Reservations,
+    pub uploads: Uploads,
     pub watchers: Watchers,
     pub cpu_times: Cell<CpuTimes>,
 }
@@ -35,6 +38,8 @@ impl Agent {
             processes,
             identity: RefCell::default(),
             connections: Connections::default(),
+            reservations: Reservations::default(),
+            uploads: Uploads::default(),
             watchers: Watchers::default(),
             cpu_times: Cell::default(),
         }

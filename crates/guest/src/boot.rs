@@ -1,10 +1,13 @@
 //! From the initramfs to a usable system, needing nothing from the image.
 
+mod bpf;
 pub mod disks;
 mod etc;
 pub mod localhost;
 pub mod modules;
+mod netlink;
 pub mod network;
+pub mod uplink;
 
 use std::ffi::CStr;
 use std::fs::{self, Permissions};
@@ -18,6 +21,8 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 
 use self::disks::Disks;
 use self::localhost::Localhost;
+use self::network::Interface;
+use self::uplink::{Preparation, Uplink};
 use crate::control::Machine;
 use crate::error::Context;
 use crate::paths::make_directories;
@@ -40,7 +45,7 @@ pub fn boot() -> io::Result<(Machine, Cgroups)> {
     let explain = |error| io::Error::other(format!("{error}{module_failures}"));
     mount_at("/dev", "devtmpfs", "devtmpfs", MountFlags::NOSUID, c"")?;
     mount_at("/sys", "sysfs", "sysfs", MountFlags::empty(), c"")?;
-    let interface = wait_for("the network device", network::Interface::find).map_err(explain)?;
+    let device = wait_for("the network device", || Interface::named(network::NAME).ok()).map_err(explain)?;
     let disks = wait_for("the disks", Disks::find).map_err(explain)?;
     switch_root(&disks.root).context("switch to the root disk")?;
     mount_system()?;
@@ -58,9 +63,23 @@ pub fn boot() -> io::Result<(Machine, Cgroups)> {
     let failures = settings.into_iter().chain(steps).chain(etc::write(Path::new("/etc"))).filter_map(Result::err);
     failures.for_each(crate::report);
 
-    interface.configure().context("configure the network")?;
+    let (uplink, interface) = connect(device).context("configure the network")?;
     let localhost = Localhost::expose(interface.index).context("expose loopback listeners").map_err(crate::report).ok();
-    Ok((Machine::open(interface, localhost, disks)?, Cgroups::create().context("set up cgroups")?))
+    Ok((Machine::open(uplink, interface, localhost, disks)?, Cgroups::create().context("set up cgroups")?))
+}
+
+/// Returns the agent's own link, if the kernel can give it one, and the guest's interface.
+fn connect(device: Interface) -> io::Result<(Option<Uplink>, Interface)> {
+    let (uplink, interface) = match Preparation::new() {
+        Ok(preparation) => preparation.take(device).map(|(uplink, interface)| (Some(uplink), interface))?,
+        Err(error) => {
+            crate::report(format_args!("{error}; the agent shares eth0, so the guest's firewall can cut it off"));
+            (None, device)
+        }
+    };
+    network::bring_up_loopback()?;
+    interface.configure()?;
+    Ok((uplink, interface))
 }
 
 /// Drivers normally find their devices before their module has finished loading, and then this never sleeps.

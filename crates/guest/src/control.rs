@@ -16,6 +16,7 @@ use crate::agent::{Agent, Identity};
 use crate::boot::disks::{Disks, leave_room};
 use crate::boot::localhost::Localhost;
 use crate::boot::network::Interface;
+use crate::boot::uplink::Uplink;
 use crate::error::{Code, Context, Error, Result, blocking, checked};
 use crate::paths::make_directories;
 use crate::process::Cgroups;
@@ -55,12 +56,11 @@ async fn init(agent: &Agent, connection: &Connection, init: Init) -> Result<()> 
     agent.connections.drop_others_from_host(connection);
     if let Some(machine) = &agent.machine {
         machine.thaw().await?;
-        if machine.mtu.get() != Some(mtu) {
-            machine.interface.set_mtu(mtu).or_reply(format_args!("set the MTU to {mtu}"))?;
-            machine.mtu.set(Some(mtu));
-        }
+        machine.set_mtu(mtu).or_reply(format_args!("set the MTU to {mtu}"))?;
         if let Some(localhost) = &machine.localhost {
-            localhost.borrow_mut().set_exposed(expose_localhost).or_reply("expose loopback listeners")?;
+            // A guest that has removed its interface has no ports to expose, and must still resume.
+            let exposed = localhost.borrow_mut().set_exposed(expose_localhost);
+            exposed.context("expose loopback listeners").unwrap_or_else(crate::report);
         }
         if let Some(room) = room.filter(|_| !machine.bounded.replace(true)) {
             leave_room(Path::new("/"), &machine.disks.root, room).or_reply("bound the disk")?;
@@ -93,6 +93,8 @@ pub struct Machine {
     mounted: RefCell<Vec<u32>>,
     /// The writable ones. Locked for as long as a freeze takes, so that a thaw cannot overtake it.
     filesystems: Arc<Mutex<Vec<Filesystem>>>,
+    /// Absent if the kernel cannot give the agent a link of its own. `interface` is then the network device itself.
+    pub uplink: Option<Uplink>,
     interface: Interface,
     /// Absent if the kernel cannot run its program.
     localhost: Option<RefCell<Localhost>>,
@@ -121,7 +123,12 @@ impl Filesystem {
 
 impl Machine {
     /// Takes hold of the booted guest.
-    pub fn open(interface: Interface, localhost: Option<Localhost>, disks: Disks) -> io::Result<Self> {
+    pub fn open(
+        uplink: Option<Uplink>,
+        interface: Interface,
+        localhost: Option<Localhost>,
+        disks: Disks,
+    ) -> io::Result<Self> {
         let root = Filesystem { mount_path: "/".to_owned(), top: File::open("/")?, frozen: false };
         Ok(Self {
             random: File::open("/dev/urandom")?,
@@ -129,10 +136,27 @@ impl Machine {
             bounded: Cell::new(false),
             mounted: RefCell::default(),
             filesystems: Arc::new(Mutex::new(vec![root])),
+            uplink,
             interface,
             localhost: localhost.map(RefCell::new),
             mtu: Cell::new(None),
         })
+    }
+
+    fn set_mtu(&self, mtu: u32) -> io::Result<()> {
+        if self.mtu.get() == Some(mtu) {
+            return Ok(());
+        }
+        if let Some(uplink) = &self.uplink {
+            uplink.device.set_mtu(mtu)?;
+        }
+        match self.interface.set_mtu(mtu) {
+            // The guest has deleted its interface, or moved it to another namespace.
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {}
+            result => result?,
+        }
+        self.mtu.set(Some(mtu));
+        Ok(())
     }
 
     async fn mount(&self, mut drives: Vec<Drive>) -> Result<()> {

@@ -3,6 +3,7 @@
 //! As in E2B, these act with root's rights. The request's user decides where paths start and who owns what is made.
 
 mod archive;
+mod attempts;
 mod download;
 mod entry;
 mod metadata;
@@ -20,6 +21,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::archive::{get_archive, put_archive};
+pub use self::attempts::Uploads;
 pub use self::download::download;
 use self::entry::describe;
 pub use self::upload::upload;

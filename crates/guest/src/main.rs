@@ -12,6 +12,7 @@ mod metrics;
 mod paths;
 mod process;
 mod readiness;
+mod repeat;
 mod server;
 mod thrashing;
 mod users;
@@ -58,7 +59,12 @@ fn serve(address: SocketAddr, machine: Option<Machine>, cgroups: Option<Cgroups>
             thrashing::watch().context("watch memory pressure").unwrap_or_else(report);
         }
         let agent = Rc::new(Agent::new(machine, Processes::start(cgroups)?));
-        let listener = server::listen(address).context(format_args!("listen on {address}"))?;
+        let listen = || server::listen(address).context(format_args!("listen on {address}"));
+        if let Some(uplink) = agent.machine.as_ref().and_then(|machine| machine.uplink.as_ref()) {
+            tokio::task::spawn_local(server::accept(uplink.namespace.enter(listen)?, agent.clone()));
+        }
+        // This one serves the guest's own programs, and also the host if the agent has no link of its own.
+        let listener = listen()?;
         report("ready");
         server::accept(listener, agent).await;
         Ok(())

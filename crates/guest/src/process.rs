@@ -23,16 +23,19 @@ use tokio::time::Instant;
 pub use self::cgroup::Cgroups;
 use self::command::Command;
 pub use self::command::SAVED_PATH;
-use self::running::Process;
+use self::running::{Process, StartCall};
 pub use self::service::serve;
 use self::spawn::Failure;
 use crate::agent::{Caller, Identity};
 use crate::error::{Code, Context, Error, Result, checked, invalid};
+use crate::repeat::Digest;
 
 /// How many ended commands' results are kept.
 const KEPT_RESULTS: usize = 1024;
 /// How much of their output is kept in all.
 const KEPT_OUTPUT: usize = 16 << 20;
+/// How many IDs are remembered beyond their results, so that their commands are not run again.
+const KEPT_IDS: usize = 16_384;
 
 /// The commands started through the agent.
 #[derive(Clone)]
@@ -44,13 +47,20 @@ struct Table {
     running: RefCell<BTreeMap<u32, (Rc<Process>, ProcessConfig)>>,
     /// Oldest first.
     ended: RefCell<VecDeque<Rc<Process>>>,
+    /// The IDs of the commands that have left `ended`, oldest first.
+    spent_ids: RefCell<VecDeque<Digest>>,
 }
 
 impl Processes {
     /// Starts reaping children. Call it before any thread starts, since all must block `SIGCHLD`.
     pub fn start(cgroups: Option<Cgroups>) -> io::Result<Self> {
         let signals = crate::readiness::register(child_signals()?, Interest::READABLE)?;
-        let processes = Self(Rc::new(Table { cgroups, running: RefCell::default(), ended: RefCell::default() }));
+        let processes = Self(Rc::new(Table {
+            cgroups,
+            running: RefCell::default(),
+            ended: RefCell::default(),
+            spent_ids: RefCell::default(),
+        }));
         tokio::task::spawn_local(processes.clone().reap(signals));
         Ok(processes)
     }
@@ -73,6 +83,7 @@ impl Processes {
     fn spawn(
         &self,
         request: StartRequest,
+        start_call: Option<StartCall>,
         identity: &Identity,
         caller: &Caller,
         deadline: Option<Instant>,
@@ -100,7 +111,7 @@ impl Processes {
                 return Err(error);
             }
         };
-        let process = Rc::new(Process::new(pid, request.tag, ours.input, request.pty.is_some(), cgroup));
+        let process = Rc::new(Process::new(pid, request.tag, start_call, ours.input, request.pty.is_some(), cgroup));
         if let Some(complaint) = complaint {
             process.output.borrow_mut().push(process.error_stream(), complaint.as_bytes());
         }
@@ -133,7 +144,13 @@ impl Processes {
         let mut ended = self.0.ended.borrow_mut();
         while ended.len() > KEPT_RESULTS {
             let collected = ended.iter().take(KEPT_RESULTS / 2).position(|process| process.collected.get());
-            ended.remove(collected.unwrap_or(0));
+            if let Some(start_call) = ended.remove(collected.unwrap_or(0)).and_then(|process| process.start_call) {
+                let mut spent_ids = self.0.spent_ids.borrow_mut();
+                if spent_ids.len() == KEPT_IDS {
+                    spent_ids.pop_front();
+                }
+                spent_ids.push_back(start_call.id);
+            }
         }
         let mut total: usize = ended.iter().map(|process| process.output.borrow().weight()).sum();
         for collected in [true, false] {
@@ -165,6 +182,18 @@ impl Processes {
             };
             Error::new(Code::NotFound, format!("process with {name} not found"))
         })
+    }
+
+    /// The command that was started with this ID, if any. Fails if there was one and its result is gone.
+    fn with_id(&self, id: Digest) -> Result<Option<Rc<Process>>> {
+        if self.0.spent_ids.borrow().contains(&id) {
+            let message = "the command with this ID has run, and its result is no longer kept";
+            return Err(Error::new(Code::FailedPrecondition, message));
+        }
+        let running = self.0.running.borrow();
+        let ended = self.0.ended.borrow();
+        let mut all = running.values().map(|(process, _)| process).chain(ended.iter());
+        Ok(all.find(|process| process.start_call.is_some_and(|start_call| start_call.id == id)).cloned())
     }
 
     fn running_or_ended(&self, selector: &Selector) -> Result<Rc<Process>> {

@@ -17,7 +17,9 @@ mod overlaybd;
 mod push;
 mod registry;
 mod source;
-mod tarball;
+// Public only for `fuzz/`.
+#[doc(hidden)]
+pub mod tarball;
 
 pub use allowed::{AllowedRegistries, mirrored};
 pub use converter::run_converter;

@@ -12,7 +12,9 @@
 mod conntrack;
 mod diagnose;
 mod dns;
-mod dns_message;
+// Public only for `fuzz/`.
+#[doc(hidden)]
+pub mod dns_message;
 mod egress;
 mod endpoints;
 mod home;

@@ -19,6 +19,7 @@ use clap::Args;
 use super::{
     auth::Server,
     pull, report,
+    retry::{self, Retry},
     sandbox::Target,
     session::{FAILURE, Session},
     values,
@@ -32,8 +33,6 @@ use crate::{
 const SHELL: &str = "command -v bash >/dev/null && exec bash; exec sh";
 /// How far ahead an attached shell keeps the deadline.
 const LEASE_SECONDS: u64 = 60;
-/// How long a lost connection is tried again, which is enough for a server's restart.
-const PATIENCE_SECONDS: u64 = 60;
 
 /// What `start` and `run` both let a user say about the sandbox.
 #[derive(Args)]
@@ -150,8 +149,9 @@ async fn attach(client: &Client, sandbox: &Sandbox) -> Result<u8> {
     let id = &sandbox.sandbox_id;
     let terminal = io::stdin().is_terminal();
     let shell = ProcessConfig { cmd: "/bin/sh".into(), args: vec!["-c".into(), SHELL.into()], ..Default::default() };
+    let retry = Retry::new(client, id, retry::DEFAULT_WAIT_SECONDS);
     let code = tokio::select! {
-        code = Session::new(client, id, client.agent(sandbox)?, terminal, PATIENCE_SECONDS).run(shell) => code?,
+        code = Session::new(retry, client.agent(sandbox)?, terminal).run(shell) => code?,
         never = keep_alive(client, id) => match never {},
     };
     if terminal {
@@ -183,7 +183,7 @@ struct Program {
     #[arg(short, long)]
     tty: bool,
     /// How long to wait while the sandbox is paused or the server is away
-    #[arg(long, value_parser = values::seconds, value_name = "DURATION", default_value_t = PATIENCE_SECONDS)]
+    #[arg(long, value_parser = values::seconds, value_name = "DURATION", default_value_t = retry::DEFAULT_WAIT_SECONDS)]
     wait: u64,
     /// The program and its arguments, passed on without a shell
     #[arg(required = true, trailing_var_arg = true)]
@@ -203,7 +203,7 @@ impl Program {
             envs: self.env.into_iter().collect(),
             cwd: self.workdir,
         };
-        Session::new(client, &sandbox.sandbox_id, agent, self.tty, self.wait).run(process).await
+        Session::new(Retry::new(client, &sandbox.sandbox_id, self.wait), agent, self.tty).run(process).await
     }
 }
 

@@ -9,6 +9,7 @@ mod inspect;
 mod key;
 pub mod node;
 mod pull;
+mod retry;
 mod sandbox;
 mod session;
 mod snapshot;

@@ -11,12 +11,11 @@ use std::{
 use aenv_api::{
     agent::{
         connect::Code,
-        process::{Base64, DataEvent, Event, Input, ProcessConfig, Pty, Selector, Signal, StartRequest},
+        process::{Base64, DataEvent, EndEvent, Event, Input, ProcessConfig, Pty, Selector, Signal, StartRequest},
     },
     id,
-    sandbox::State,
 };
-use aenv_client::{Agent, Client, Error, Events};
+use aenv_client::{Agent, Error, Events};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures::{Stream, StreamExt};
 use tokio::{
@@ -25,27 +24,28 @@ use tokio::{
     time::sleep,
 };
 
-use super::terminal::{self, CONTROL_C, CONTROL_D, RawMode};
+use super::{
+    retry::Retry,
+    terminal::{self, CONTROL_C, CONTROL_D, RawMode},
+};
 use crate::output::note;
 
 /// The exit code for a failure of ours, as opposed to the program's.
 pub const FAILURE: u8 = 125;
 /// What a shell reports for a program whose reader has gone.
 const CLOSED_PIPE: u8 = 141;
-const RETRY_DELAY: Duration = Duration::from_millis(200);
 const LAST_OUTPUT_WITHIN: Duration = Duration::from_secs(5);
 /// The Ctrl-C that kills a program which ignored the earlier ones.
 const KILLING_INTERRUPT: u32 = 3;
+const UNKNOWN_RESULT: &str = "the command's result is unknown";
 
 pub struct Session<'a> {
-    client: &'a Client,
-    sandbox_id: &'a str,
+    /// Only the copying of output gives up at the limit. That ends the session, so input and resizes retry without one.
+    retry: Retry<'a>,
     agent: Agent,
     /// Names the process even if its first event is lost, and never another one, as a PID could after a rollback.
     tag: String,
     terminal: bool,
-    /// How long the process may stay out of reach.
-    patience: Duration,
 }
 
 /// How far the output has been read, and the stream that continues from there.
@@ -55,16 +55,16 @@ struct Cursor {
     offset: u64,
 }
 
+impl Cursor {
+    async fn after_start(mut events: Events) -> aenv_client::Result<Self> {
+        let _start = events.next().await?;
+        Ok(Self { events: Some(events), offset: 0 })
+    }
+}
+
 impl<'a> Session<'a> {
-    pub fn new(client: &'a Client, sandbox_id: &'a str, agent: Agent, terminal: bool, patience_seconds: u64) -> Self {
-        Self {
-            client,
-            sandbox_id,
-            agent,
-            tag: format!("aenv-{}", id::short()),
-            terminal,
-            patience: Duration::from_secs(patience_seconds),
-        }
+    pub fn new(retry: Retry<'a>, agent: Agent, terminal: bool) -> Self {
+        Self { retry, agent, tag: format!("aenv-{}", id::short()), terminal }
     }
 
     /// Runs the process to its end, and gives its exit code.
@@ -94,90 +94,65 @@ impl<'a> Session<'a> {
         }
         let pty = self.terminal.then(|| Pty { size: terminal::size() });
         let request = StartRequest { process, pty, tag: Some(self.tag.clone()), stdin: Some(true) };
-        let started = async {
-            let mut events = self.agent.start(&request).await?;
-            events.next().await.map(|_start| events)
+        let reserved = self.retry.repeat(async || self.agent.reserve(self.retry.limit).await).await;
+        let Some(reservation) = reserved.context("the command was not started")? else {
+            return self.start_on_old_agent(&request).await;
         };
-        match started.await {
-            Ok(events) => Ok(Cursor { events: Some(events), offset: 0 }),
-            // It may have started. Starting it again could run it twice.
-            Err(Error::Interrupted(_)) => {
+        let mut is_in_doubt = false;
+        let started = self.retry.repeat(async || {
+            let attempt = async { Cursor::after_start(self.agent.start_once(&request, &reservation).await?).await };
+            attempt.await.inspect_err(|error| is_in_doubt |= error.is_transient())
+        });
+        let started = started.await;
+        if is_in_doubt { started.context(UNKNOWN_RESULT) } else { started }
+    }
+
+    /// An agent without call IDs runs the command as often as it is asked to. So it is asked once, and if the answer is
+    /// lost the process can only be looked for.
+    async fn start_on_old_agent(&self, request: &StartRequest) -> Result<Cursor> {
+        let attempt = async { Cursor::after_start(self.agent.start(request).await?).await };
+        match attempt.await {
+            Err(error) if error.is_transient() => {
+                self.retry.await_next_attempt(error, Instant::now()).await.context(UNKNOWN_RESULT)?;
                 let mut cursor = Cursor::default();
-                self.next(&mut cursor).await?;
-                Ok(cursor)
+                match self.next(&mut cursor).await {
+                    Err(error) if is_unknown_process(&error) => bail!(
+                        "{UNKNOWN_RESULT}: its start was cut off, and this sandbox's agent is too old to say whether it \
+                         ran; make the template again to get a newer one"
+                    ),
+                    found => found.map(|_start| cursor).context(UNKNOWN_RESULT),
+                }
             }
-            Err(error) => Err(error.into()),
+            started => Ok(started?),
         }
     }
 
     /// The next event, over a new connection if need be.
     async fn next(&self, cursor: &mut Cursor) -> Result<Event> {
-        let mut failing_since = None;
-        loop {
-            let attempt = async {
-                let mut events = match cursor.events.take() {
-                    Some(events) => events,
-                    None => self.agent.connect(&self.process(), Some(cursor.offset)).await?,
-                };
-                let event = events.next().await?;
-                cursor.events = Some(events);
-                Ok(event)
+        let attempt = async || {
+            let mut events = match cursor.events.take() {
+                Some(events) => events,
+                None => self.agent.connect(&self.process(), Some(cursor.offset)).await?,
             };
-            match attempt.await {
-                Ok(event) => return Ok(event),
-                Err(error) => {
-                    let since = *failing_since.get_or_insert_with(Instant::now);
-                    self.await_retry(error, since).await.context("the command's result is unknown")?;
-                }
-            }
-        }
-    }
-
-    /// Waits out a pause, which an attempt might undo by waking the sandbox. Fails if another attempt is pointless.
-    async fn await_retry(&self, error: Error, failing_since: Instant) -> Result<()> {
-        let id = self.sandbox_id;
-        if matches!(&error, Error::Agent(error) if error.code == Code::NotFound) {
-            bail!("sandbox {id} no longer knows the process, as happens after a rollback or a reboot");
-        }
-        if !error.is_transient() {
-            return Err(error.into());
-        }
-        let mut announce = io::stderr().is_terminal();
-        loop {
-            let is_late = failing_since.elapsed() >= self.patience;
-            match self.client.get(id).await {
-                Ok(info) if info.state == State::Paused => {
-                    let news = format!("sandbox {id} was paused; `aenv resume {id}` continues it");
-                    ensure!(!is_late, news);
-                    if std::mem::take(&mut announce) {
-                        note(&format!("\r\nWaiting: {news}\r"));
-                    }
-                }
-                Err(error) if error.status() == Some(404) => bail!("sandbox {id} has ended: {error}"),
-                _ if is_late => return Err(error.into()),
-                _ => break,
-            }
-            sleep(RETRY_DELAY).await;
-        }
-        sleep(RETRY_DELAY).await;
-        Ok(())
-    }
-
-    /// Waits until a call that failed on its way is worth repeating. The output side decides when to give up.
-    async fn await_running(&self) {
-        loop {
-            sleep(RETRY_DELAY).await;
-            if self.client.get(self.sandbox_id).await.is_ok_and(|info| info.state == State::Running) {
-                return;
-            }
-        }
+            let event = events.next().await?;
+            cursor.events = Some(events);
+            Ok(event)
+        };
+        self.retry.repeat(attempt).await
     }
 
     async fn copy_output(&self, mut cursor: Cursor) -> Result<u8> {
         let (mut stdout, mut stderr) = (tokio::io::stdout(), tokio::io::stderr());
         let mut lost = 0_u64;
         loop {
-            match self.next(&mut cursor).await? {
+            let event = match self.next(&mut cursor).await {
+                Err(error) if is_unknown_process(&error) => bail!(
+                    "{UNKNOWN_RESULT}: sandbox {} no longer knows the process, as happens after a rollback or a reboot",
+                    self.retry.sandbox_id
+                ),
+                event => event.context(UNKNOWN_RESULT)?,
+            };
+            match event {
                 Event::Data(data) => {
                     cursor.offset = data.end_offset();
                     let DataEvent { stdout: normal, stderr: errors, pty, lost: gap, .. } = data;
@@ -195,6 +170,7 @@ impl<'a> Session<'a> {
                     }
                 }
                 Event::End(end) => {
+                    explain(&end);
                     let code = aenv_client::exit_code(&end);
                     ensure!(
                         lost == 0 || self.terminal,
@@ -223,7 +199,7 @@ impl<'a> Session<'a> {
         } else {
             // Closing twice does no harm.
             while self.agent.close_stdin(&self.process()).await.is_err_and(|error| error.is_transient()) {
-                self.await_running().await;
+                self.retry.await_running().await;
             }
         }
         Ok(())
@@ -244,7 +220,7 @@ impl<'a> Session<'a> {
                 Err(error) if typed && cancels => return Err(error.into()),
                 // A person sees that keys went missing.
                 Err(_) if typed => return Ok(true),
-                Err(error) if error.is_transient() => self.await_running().await,
+                Err(error) if error.is_transient() => self.retry.await_running().await,
                 Err(error) => {
                     let _ = self.agent.signal(&self.process(), Signal::Kill).await;
                     return Err(error).context("some of the command's input may not have arrived");
@@ -287,10 +263,24 @@ impl<'a> Session<'a> {
         let mut resize = signal(SignalKind::window_change())?;
         // The first round covers a change since the start.
         loop {
-            // A lost size is put right by the next one.
-            let _ = self.agent.resize(&self.process(), terminal::size()).await;
+            while self.agent.resize(&self.process(), terminal::size()).await.is_err_and(|error| error.is_transient()) {
+                self.retry.await_running().await;
+            }
             resize.recv().await;
         }
+    }
+}
+
+fn is_unknown_process(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(Error::Agent(error)) if error.code == Code::NotFound)
+}
+
+/// Passes on what the agent knows of a failure beyond its exit code, such as that the guest ran out of memory.
+fn explain(end: &EndEvent) {
+    if let Some(error) = end.error.as_ref().filter(|error| **error != end.status) {
+        // The terminal may be in raw mode.
+        let line_end = if io::stderr().is_terminal() { "\r" } else { "" };
+        note(&format!("aenv: the command ended with {error}{line_end}"));
     }
 }
 

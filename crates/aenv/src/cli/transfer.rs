@@ -7,32 +7,42 @@ use std::{
 
 use aenv_api::agent::filesystem::FileType;
 use aenv_archive::{Rules, pack, unpack};
-use aenv_client::Agent;
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use aenv_client::{Agent, Archive, Client, Error, Reservation};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, builder::NonEmptyStringValueParser};
-use indicatif::HumanBytes;
+use indicatif::{HumanBytes, ProgressBar};
 use reqwest::Body;
 use tokio::task::spawn_blocking;
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
-use super::{exec::awake, sandbox::Target};
+use super::{
+    exec::awake,
+    retry::{self, Retry},
+    sandbox::Target,
+    values,
+};
 use crate::{output::note, progress};
 
 const CHUNK_SIZE: usize = 256 << 10;
+
+/// How a transfer went as far as the sandbox and the way there are concerned.
+type Attempt<T> = Result<T, Error>;
 
 #[derive(Args)]
 struct Remote {
     /// Act as this user, who owns what is uploaded and whose home relative paths start at [default: the image's]
     #[arg(short, long)]
     user: Option<String>,
+    /// How long to wait while the sandbox is paused or the server is away
+    #[arg(long, value_parser = values::seconds, value_name = "DURATION", default_value_t = retry::DEFAULT_WAIT_SECONDS)]
+    wait: u64,
     #[command(flatten)]
     target: Target,
 }
 
 impl Remote {
-    async fn agent(&self) -> Result<Agent> {
-        let (client, id) = self.target.find().await?;
-        let agent = client.agent(&awake(&client, &id).await?)?;
+    async fn agent(&self, client: &Client, id: &str) -> Result<Agent> {
+        let agent = client.agent(&awake(client, id).await?)?;
         Ok(match &self.user {
             Some(user) => agent.with_user(user)?,
             None => agent,
@@ -55,8 +65,10 @@ impl Upload {
     pub async fn run(self) -> Result<()> {
         let source = fs_err::metadata(&self.local)?;
         ensure!(source.is_dir() || source.is_file(), "{:?} is neither a file nor a directory", self.local);
-        let agent = self.sandbox.agent().await?;
-        let found = agent.stat(&self.remote).await?;
+        let (client, id) = self.sandbox.target.find().await?;
+        let agent = self.sandbox.agent(&client, &id).await?;
+        let retry = Retry::new(&client, &id, self.sandbox.wait);
+        let found = retry.repeat(async || agent.stat(&self.remote).await).await?;
         // If it is a link, the file behind it is the one to replace.
         let behind =
             found.as_ref().filter(|entry| entry.kind == FileType::File).and_then(|entry| entry.symlink_target.as_ref());
@@ -64,21 +76,49 @@ impl Upload {
         let (directory, top) =
             placement(&self.local, source.is_dir(), behind.unwrap_or(&self.remote).as_ref(), is_directory)?;
 
+        let reservation = retry.repeat(async || agent.reserve(retry.limit).await).await?;
         let bar = progress::bytes(Some(estimate(&self.local, &source)));
+        let name = Path::new(".").join(&top);
+        let sent = until_whole(retry, &agent, async || {
+            match self.send(&agent, reservation.as_ref(), &directory, &name, &bar).await? {
+                // An older agent would leave this attempt's directories unfinished after the next, and report success.
+                Err(error) if reservation.is_none() => Err(error.into()),
+                attempt => Ok(attempt),
+            }
+        });
+        let sent = sent.await;
+        bar.finish_and_clear();
+        sent.and_then(|sent| Ok(sent?)).context("the upload is incomplete")?;
+        note(&format!("Sent {} to {}", HumanBytes(bar.position()), directory.join(top).display()));
+        Ok(())
+    }
+
+    /// One attempt. The outer error is one on this machine, which another attempt would meet again.
+    async fn send(
+        &self,
+        agent: &Agent,
+        reservation: Option<&Reservation>,
+        directory: &Path,
+        name: &Path,
+        bar: &ProgressBar,
+    ) -> Result<Attempt<()>> {
+        bar.set_position(0);
         let (reader, writer) = tokio::io::duplex(CHUNK_SIZE);
         let mut writer = BufWriter::with_capacity(CHUNK_SIZE, bar.wrap_write(SyncIoBridge::new(writer)));
-        let name = Path::new(".").join(&top);
-        let packing = spawn_blocking(move || pack(&self.local, &name, &[], &mut writer));
+        let local = self.local.clone();
+        let name = name.to_owned();
+        let packing = spawn_blocking(move || pack(&local, &name, &[], &mut writer));
         let body = Body::wrap_stream(ReaderStream::with_capacity(reader, CHUNK_SIZE));
-        let sent = agent.put_archive(&directory.to_string_lossy(), body).await;
-        bar.finish_and_clear();
+        let directory = directory.to_string_lossy();
+        let sent = match reservation {
+            Some(reservation) => agent.put_archive_once(&directory, body, reservation).await,
+            None => agent.put_archive(&directory, body).await,
+        };
         // A file that could not be read explains why the agent found the archive short.
         match packing.await? {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => bail!("cannot read {error}"),
-            _ => sent.context("the upload is incomplete")?,
+            _ => Ok(sent),
         }
-        note(&format!("Sent {} to {}", HumanBytes(bar.position()), directory.join(top).display()));
-        Ok(())
     }
 }
 
@@ -105,37 +145,78 @@ impl Download {
             Err(error) if error.kind() == io::ErrorKind::NotFound => (self.local, None),
             Err(error) => return Err(error.into()),
         };
-        let agent = self.sandbox.agent().await?;
-        let source = agent.stat(&self.remote).await?;
+        let (client, id) = self.sandbox.target.find().await?;
+        let agent = self.sandbox.agent(&client, &id).await?;
+        let retry = Retry::new(&client, &id, self.sandbox.wait);
+        let source = retry.repeat(async || agent.stat(&self.remote).await).await?;
         let source = source.with_context(|| format!("the sandbox has no {:?}; check the path", self.remote))?;
         let is_directory = source.kind == FileType::Directory;
         // Only the user's own words choose the names here, never the guest's.
         let (directory, top) = placement(self.remote.as_ref(), is_directory, &local, found)?;
-        let archive = agent.get_archive(&self.remote, &Path::new(".").join(&top).to_string_lossy()).await?;
-        fs_err::create_dir_all(&directory)?;
+        let name = Path::new(".").join(&top).to_string_lossy().into_owned();
 
         let bar = progress::bytes(source.size.parse().ok().filter(|_| !is_directory));
-        let pieces = futures::stream::try_unfold(archive, |mut archive| async move {
-            let piece =
-                archive.next().await.map_err(|error| io::Error::new(io::ErrorKind::ConnectionAborted, error))?;
-            io::Result::Ok(piece.map(|piece| (piece, archive)))
+        let left_out = until_whole(retry, &agent, async || {
+            let archive = match agent.get_archive(&self.remote, &name).await {
+                Ok(archive) => archive,
+                Err(error) => return Ok(Err(error)),
+            };
+            receive(archive, directory.clone(), top.clone(), &bar).await
         });
-        let mut reader = BufReader::new(bar.wrap_read(SyncIoBridge::new(StreamReader::new(Box::pin(pieces)))));
-        let copy = directory.join(&top);
-        let unpacked = spawn_blocking(move || unpack(&mut reader, &directory, Rules::Confined { top: &top })).await?;
+        let left_out = left_out.await;
         bar.finish_and_clear();
-        let left_out = unpacked.map_err(|error| match error.kind() {
-            io::ErrorKind::ConnectionAborted => {
-                anyhow!("{error}; this also happens when a file shrinks or vanishes while it is read, so try again")
+        let left_out = left_out.and_then(|received| match received {
+            Err(error @ Error::Interrupted(_)) => {
+                bail!("{error}; this also happens when a file shrinks or vanishes while it is read, so try again")
             }
-            _ => error.into(),
+            received => Ok(received?),
         });
         let left_out = left_out.context("the download is incomplete")?;
         if left_out > 0 {
             note(&format!("warning: devices and named pipes are left out, and there were {left_out}"));
         }
-        note(&format!("Received {} into {}", HumanBytes(bar.position()), copy.display()));
+        note(&format!("Received {} into {}", HumanBytes(bar.position()), directory.join(top).display()));
         Ok(())
+    }
+}
+
+/// Unpacks a download, and gives how many entries were left out. The outer error is one on this machine.
+async fn receive(archive: Archive, directory: PathBuf, top: PathBuf, bar: &ProgressBar) -> Result<Attempt<u64>> {
+    fs_err::create_dir_all(&directory)?;
+    bar.set_position(0);
+    // Unpacking turns an error into text, so the connection's own is kept aside.
+    let (report, mut reported) = tokio::sync::mpsc::unbounded_channel();
+    let pieces = futures::stream::try_unfold((archive, report), |(mut archive, report)| async move {
+        match archive.next().await {
+            Ok(piece) => Ok(piece.map(|piece| (piece, (archive, report)))),
+            Err(error) => {
+                let _ = report.send(error);
+                Err(io::Error::from(io::ErrorKind::ConnectionAborted))
+            }
+        }
+    });
+    let mut reader = BufReader::new(bar.wrap_read(SyncIoBridge::new(StreamReader::new(Box::pin(pieces)))));
+    let unpacked = spawn_blocking(move || unpack(&mut reader, &directory, Rules::Confined { top: &top })).await?;
+    match reported.try_recv() {
+        Ok(error) => Ok(Err(error)),
+        Err(_) => Ok(Ok(unpacked?)),
+    }
+}
+
+/// Begins a transfer again after each pause and each restart of the server. An outer error of `attempt` is final.
+///
+/// So is a break with neither cause, since that is also how the agent ends a download that it cannot read.
+async fn until_whole<T>(
+    retry: Retry<'_>,
+    agent: &Agent,
+    mut attempt: impl AsyncFnMut() -> Result<Attempt<T>>,
+) -> Result<Attempt<T>> {
+    loop {
+        let started_at = retry.started_at().await?;
+        match attempt().await? {
+            Err(error) if error.is_transient() && retry.await_interruption(agent, started_at).await? => {}
+            outcome => return Ok(outcome),
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use aenv_api::agent::{
 use bytes::Bytes;
 use reqwest::{Body, Method, RequestBuilder, Response, header::CONTENT_TYPE};
 
-use super::{Agent, SILENCE, finish, unless_silent};
+use super::{Agent, Reservation, SILENCE, finish, unless_silent};
 use crate::{
     Error, Result,
     endpoint::{decode, send},
@@ -27,13 +27,22 @@ impl Agent {
     /// Merges a plain or gzip tar into `directory`, which is made if it is missing. The files become the user's, and
     /// directories that exist keep their owners and modes.
     pub async fn put_archive(&self, directory: &str, tar: impl Into<Body>) -> Result<()> {
-        finish(
-            self.archive(Method::PUT, directory)?
-                .query(&[("directories", "keep")])
-                .header(CONTENT_TYPE, "application/x-tar")
-                .body(tar),
-        )
-        .await
+        finish(self.upload(directory)?.body(tar)).await
+    }
+
+    /// Like [`Self::put_archive`], but completes what earlier attempts began. Each attempt sends the whole tar.
+    pub async fn put_archive_once(
+        &self,
+        directory: &str,
+        tar: impl Into<Body>,
+        reservation: &Reservation,
+    ) -> Result<()> {
+        finish(reservation.add_to(self.upload(directory)?).body(tar)).await
+    }
+
+    fn upload(&self, directory: &str) -> Result<RequestBuilder> {
+        let request = self.archive(Method::PUT, directory)?.query(&[("directories", "keep")]);
+        Ok(request.header(CONTENT_TYPE, "application/x-tar"))
     }
 
     /// A tar of the file or tree at `path`, whose top entry is called `name`. The guest decides what it holds.

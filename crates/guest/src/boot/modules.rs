@@ -35,10 +35,15 @@ pub fn load_initial() -> io::Result<String> {
 pub fn load_on_demand(name: &str) -> io::Result<()> {
     let directory = directory();
     let read = |file| fs::read_to_string(directory.join(file)).context(format_args!("read {file}"));
-    let (dependencies, aliases) = (read("modules.dep")?, read("modules.alias")?);
+    let dependencies = read("modules.dep")?;
+    // The aliases are many, and reading them at boot would leave them in every snapshot.
+    let mut modules = resolve(name, &dependencies, "");
+    if modules.is_empty() {
+        modules = resolve(name, &dependencies, &read("modules.alias")?);
+    }
     // An alias can name several modules, of which some may not suit this CPU.
     let mut result = Err(io::Error::other(format!("no module is called {name}")));
-    for files in resolve(name, &dependencies, &aliases) {
+    for files in modules {
         result = result.or(files.into_iter().try_for_each(|file| load(&directory.join(file))));
     }
     result

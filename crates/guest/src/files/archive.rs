@@ -3,13 +3,14 @@
 use std::io::{self, BufReader, BufWriter, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
-use aenv_archive::{Owner, Rules, pack, unpack};
+use aenv_archive::{Owner, Rules, pack, unpack_continuing};
 use bytes::Bytes;
 use flate2::read::MultiGzDecoder;
 use futures::StreamExt;
 use hyper::StatusCode;
 use tokio::sync::mpsc;
 
+use super::attempts::Progress;
 use super::upload::BodyReader;
 use crate::agent::Caller;
 use crate::boot::modules;
@@ -25,12 +26,18 @@ const GZIP_MAGIC: [u8; 3] = [0x1f, 0x8b, 8];
 pub async fn put_archive(call: Call) -> Result<Reply> {
     let (path, owners, user) = (call.query("path").unwrap_or_default(), call.query("owners"), call.user());
     let keep_directories = call.query("directories").as_deref() == Some("keep");
+    let progress = call.agent.uploads.take_turn(&call).await;
     let Call { identity, body, .. } = call;
     blocking(move || {
         let mut body = BodyReader::new(body);
-        let result = identity
-            .caller(user.as_deref())
-            .and_then(|caller| receive(&caller, &path, owners.as_deref(), keep_directories, &mut body));
+        let result = progress.and_then(|mut progress| {
+            if !progress.is_complete {
+                let caller = identity.caller(user.as_deref())?;
+                receive(&caller, &path, owners.as_deref(), keep_directories, &mut body, &mut progress)?;
+                progress.is_complete = true;
+            }
+            Ok(())
+        });
         body.drain();
         result
     })
@@ -44,6 +51,7 @@ fn receive(
     owners: Option<&str>,
     keep_directories: bool,
     body: &mut dyn Read,
+    progress: &mut Progress,
 ) -> Result<()> {
     let keep = match owners {
         None => false,
@@ -65,14 +73,16 @@ fn receive(
         false => (user.uid, user.gid),
     };
     let path = caller.path(path);
+    progress.made_destination |= !path.exists();
     let rules = Rules::Trusted {
         implied_owner: (user.uid, user.gid),
         owner: &owner,
-        restore_top: !path.exists(),
+        restore_top: progress.made_destination,
         restore_existing: !keep_directories,
     };
     make_directories(&path, Some(user)).or_reply(format_args!("make the directory {}", path.display()))?;
-    unpack(&mut BufReader::with_capacity(32 << 10, stream), &path, rules).map(drop).or_reply("unpack the archive")
+    let mut stream = BufReader::with_capacity(32 << 10, stream);
+    unpack_continuing(&mut stream, &path, rules, &mut progress.directories).map(drop).or_reply("unpack the archive")
 }
 
 /// Sends a file or tree as a tar.

@@ -1,25 +1,39 @@
 //! One command, from its start to its result.
 
 use std::cell::{Cell, OnceCell, RefCell};
+use std::rc::Rc;
 use std::time::Duration;
 
 use aenv_api::agent::process::{EndEvent, Input, PtySize, Selector, Signal};
 use rustix::process::{self, Pid, WaitStatus, kill_process_group};
 use tokio::sync::{Mutex, Notify};
-use tokio::time::{Instant, sleep_until};
+use tokio::task::AbortHandle;
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::cgroup::Cgroup;
-use super::output::{CAPACITY, Output, Stream};
+use super::output::{CAPACITY, ListenerId, Output, Stream};
 use super::stdio::{self, End, Sources};
 use crate::error::{Code, Context, Error, Result, invalid};
+use crate::repeat::Digest;
 
 const FILTER_CHECK: Duration = Duration::from_millis(50);
 const MOST_FILTER_CHECKS: u32 = 100;
+
+/// What is kept of a `Start` that had an ID.
+#[derive(Clone, Copy)]
+pub struct StartCall {
+    pub id: Digest,
+    /// Covers the request and its user.
+    pub request: Digest,
+    /// How long the command waits for its client after the stream is lost.
+    pub wait: Duration,
+}
 
 /// A command that is running or has ended.
 pub struct Process {
     pub pid: u32,
     pub tag: Option<String>,
+    pub start_call: Option<StartCall>,
     pub output: RefCell<Output>,
     /// Set once all the output is in the buffer.
     pub result: OnceCell<EndEvent>,
@@ -37,14 +51,24 @@ pub struct Process {
     /// Keeps concurrent writes whole and in order, and counts the bytes written of input that came with an offset.
     writing: Mutex<u64>,
     cgroup: RefCell<Option<Cgroup>>,
+    /// The last listener, which has gone but still sets the command's pace, and the timer that ends that.
+    awaited: Cell<Option<(ListenerId, AbortHandle)>>,
 }
 
 impl Process {
     /// Describes a command that has just started.
-    pub fn new(pid: u32, tag: Option<String>, input: Option<End>, is_terminal: bool, cgroup: Option<Cgroup>) -> Self {
+    pub fn new(
+        pid: u32,
+        tag: Option<String>,
+        start_call: Option<StartCall>,
+        input: Option<End>,
+        is_terminal: bool,
+        cgroup: Option<Cgroup>,
+    ) -> Self {
         Self {
             pid,
             tag,
+            start_call,
             is_terminal,
             output: RefCell::new(Output::new(CAPACITY)),
             result: OnceCell::new(),
@@ -57,6 +81,7 @@ impl Process {
             input: RefCell::new(input),
             writing: Mutex::new(0),
             cgroup: RefCell::new(cgroup),
+            awaited: Cell::new(None),
         }
     }
 
@@ -71,6 +96,46 @@ impl Process {
     /// Where the agent's own remarks go.
     pub fn error_stream(&self) -> Stream {
         if self.is_terminal { Stream::Pty } else { Stream::Stderr }
+    }
+
+    /// Adds a listener at `offset`, or after the last byte sent.
+    pub fn attach(&self, offset: Option<u64>) -> Result<ListenerId> {
+        // The client read those bytes from a run of this command that a rollback undid. This run's may differ.
+        if self.start_call.is_some() && offset.is_some_and(|offset| !self.output.borrow().was_taken(offset)) {
+            return Err(invalid("the offset is past the output that was sent, as happens after a rollback"));
+        }
+        let attached = self.output.borrow_mut().attach(offset);
+        let listener = attached.ok_or_else(|| invalid("the offset is past the output's end"))?;
+        self.stop_awaiting();
+        self.resume.notify_waiters();
+        Ok(listener)
+    }
+
+    /// Removes a listener. If its client means to come back, the command is held to that place for a while.
+    pub fn detach(self: &Rc<Self>, listener: ListenerId) {
+        let wait = self.start_call.map_or(Duration::ZERO, |start_call| start_call.wait);
+        if wait.is_zero() || self.result.get().is_some() || self.output.borrow().listener_count() > 1 {
+            self.remove_listener(listener);
+            return;
+        }
+        let process = self.clone();
+        let timer = tokio::task::spawn_local(async move {
+            sleep(wait).await;
+            process.stop_awaiting();
+        });
+        self.awaited.set(Some((listener, timer.abort_handle())));
+    }
+
+    fn stop_awaiting(&self) {
+        if let Some((listener, timer)) = self.awaited.take() {
+            timer.abort();
+            self.remove_listener(listener);
+        }
+    }
+
+    fn remove_listener(&self, listener: ListenerId) {
+        self.output.borrow_mut().detach(listener);
+        self.resume.notify_waiters();
     }
 
     /// Notes that the command's first process has ended.
@@ -114,6 +179,7 @@ impl Process {
         }
         sources.drain(keep);
         self.input.take();
+        self.stop_awaiting();
         self.result.get_or_init(|| self.describe(status));
         self.changed.notify_waiters();
         (self.cgroup.take(), self.killed.get())

@@ -6,11 +6,14 @@ use std::time::Duration;
 use aenv_api::agent::Empty;
 use aenv_api::agent::connect::{Decoder, encode_end, encode_message};
 use aenv_api::agent::process::*;
+use aenv_api::agent::repeat::RESERVE;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::output::{ListenerId, Piece, Stream};
-use super::running::Process;
+use super::running::{Process, StartCall};
+use crate::agent::Agent;
 use crate::error::{Code, Error, Result, invalid};
+use crate::repeat::{Digest, Repeatable, id_in_use};
 use crate::server::reply::{self, Reply};
 use crate::server::{Call, Connection};
 
@@ -23,9 +26,12 @@ pub async fn serve(path: &str, mut call: Call) -> Result<Reply> {
     match path {
         START => {
             let (deadline, request) = (call.deadline()?, call.framed().await?);
-            let caller = call.identity.caller(call.user().as_deref())?;
-            let process = processes.spawn(request, &call.identity, &caller, deadline)?;
+            let process = start(&call, request, deadline)?;
             return listen(&call, process, Some(0), Expiry::WithProcess);
+        }
+        RESERVE => {
+            let request = call.unary().await?;
+            call.agent.reservations.add(&request)?;
         }
         CONNECT => {
             let request: ConnectRequest = call.framed().await?;
@@ -60,6 +66,29 @@ pub async fn serve(path: &str, mut call: Call) -> Result<Reply> {
     Ok(reply::json(&Empty {}))
 }
 
+/// Starts a command, or finds the one that an earlier attempt at this call started.
+///
+/// Nothing here waits, so of two attempts that arrive together the second sees the first one's command.
+fn start(call: &Call, request: StartRequest, deadline: Option<Instant>) -> Result<Rc<Process>> {
+    let Agent { processes, reservations, .. } = &*call.agent;
+    let user = call.user();
+    let mut start_call = None;
+    if let Some(repeatable) = Repeatable::of(call)? {
+        let digest = Digest::of(&encode_message(&(&request, &user)));
+        if let Some(process) = processes.with_id(repeatable.id)? {
+            let is_same = process.start_call.is_some_and(|start_call| start_call.request == digest);
+            return if is_same { Ok(process) } else { Err(id_in_use()) };
+        }
+        start_call = Some(StartCall { id: repeatable.id, request: digest, wait: reservations.admit(repeatable)? });
+    }
+    let caller = call.identity.caller(user.as_deref())?;
+    let process = processes.spawn(request, start_call, &call.identity, &caller, deadline)?;
+    if let Some(start_call) = start_call {
+        reservations.remove(start_call.id);
+    }
+    Ok(process)
+}
+
 async fn stream_input(mut call: Call) -> Result<Reply> {
     let (mut decoder, mut process) = (Decoder::default(), None);
     while let Some(message) = call.next_message(&mut decoder).await? {
@@ -88,9 +117,7 @@ enum Expiry {
 }
 
 fn listen(call: &Call, process: Rc<Process>, offset: Option<u64>, expiry: Expiry) -> Result<Reply> {
-    let id =
-        process.output.borrow_mut().attach(offset).ok_or_else(|| invalid("the offset is past the output's end"))?;
-    process.resume.notify_waiters();
+    let id = process.attach(offset)?;
     let start = frame(Event::Start { pid: process.pid });
     let listener = Listener { id, process, connection: call.connection.clone(), keepalive: call.keepalive(), expiry };
     let rest = futures::stream::unfold(Some(listener), async |listener| {
@@ -174,8 +201,7 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        self.process.output.borrow_mut().detach(self.id);
-        self.process.resume.notify_waiters();
+        self.process.detach(self.id);
     }
 }
 

@@ -162,6 +162,13 @@ impl Connections {
         }
     }
 
+    /// Resets one, if it is still open.
+    pub fn drop_one(&self, connection: &Weak<Connection>) {
+        if let Some((_, task)) = self.0.borrow().iter().find(|(open, _)| open.ptr_eq(connection)) {
+            task.abort();
+        }
+    }
+
     /// Resets all but `keep`. Their commands run on.
     pub fn drop_others_from_host(&self, keep: &Connection) {
         let mut open = self.0.borrow_mut();
