@@ -21,9 +21,10 @@ UNRESPONSIVE = "sandbox_guest_unresponsive"
 
 
 @contextlib.contextmanager
-def restarted(server, **variables):
+def restarted(server, meanwhile=lambda: None, **variables):
     """Runs the server with other settings. Its sandboxes run on."""
     server.terminate()
+    meanwhile()
     server.start(env=variables)
     try:
         yield
@@ -52,9 +53,14 @@ def test_a_stopped_hypervisor_holds_up_neither_a_restart_nor_other_sandboxes(ser
     healthy, stopped, doomed = create(), create(), create()
     secret, route = start_witness(stopped), f"/sandboxes/{stopped.sandbox_id}"
     processes = [server.machine_of(each.sandbox_id)[1] for each in (stopped, doomed)]
-    for process in processes:
-        os.kill(process, signal.SIGSTOP)
-    with restarted(server, AENV_AGENT_TIMEOUT=BRIEF):
+
+    def stop():
+        for process in processes:
+            os.kill(process, signal.SIGSTOP)
+
+    # The kernel sends SIGHUP and SIGCONT to the stopped children of a process that exits. They must outlive that.
+    stop()
+    with restarted(server, meanwhile=stop, AENV_AGENT_TIMEOUT=BRIEF):
         assert run(healthy, "echo well") == "well"
         server.api("POST", f"{route}/timeout", 204, json={"timeout": 10 * PATIENCE})
         refusal = server.api("POST", f"{route}/pause", 503, json={}).json()

@@ -18,6 +18,9 @@ use crate::{Paths, REPLACE_ME, ublk};
 pub fn run(paths: &Paths, worker: impl Fn(bool) -> Command) -> Result<()> {
     // Every sandbox on the host depends on these processes. Containers may forbid the exemption.
     let _ = std::fs::write("/proc/self/oom_score_adj", "-1000");
+    // If a worker is stopped when the server exits, the kernel sends SIGHUP to this whole process group.
+    // SAFETY: ignoring a signal installs no handler, so no code runs because of it.
+    unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
 
     let device = fs_err::OpenOptions::new().read(true).write(true).open("/dev/fuse");
     let device = device.context("FUSE is unavailable; run `modprobe fuse`, or pass /dev/fuse into the container")?;

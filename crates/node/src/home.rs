@@ -83,6 +83,11 @@ impl Home {
         self.root.join("run")
     }
 
+    /// The kernel and modules that `aenv setup` installs.
+    pub(crate) fn guest(&self) -> PathBuf {
+        self.root.join("guest")
+    }
+
     pub(crate) fn machines(&self) -> PathBuf {
         self.run().join("machines")
     }

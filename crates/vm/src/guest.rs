@@ -31,12 +31,23 @@ pub struct GuestFiles {
 impl GuestFiles {
     /// Uses what `aenv setup` put in `directory`, and writes an initramfs that runs `agent` to `initramfs`.
     pub fn prepare(directory: &Path, kernel: Option<&Path>, agent: &[u8], initramfs: PathBuf) -> Result<Self> {
+        let files = Self::find(directory, kernel, initramfs)?;
+        files.write_initramfs(directory, agent)?;
+        Ok(files)
+    }
+
+    /// The first half of [`Self::prepare`], which writes nothing.
+    pub fn find(directory: &Path, kernel: Option<&Path>, initramfs: PathBuf) -> Result<Self> {
         let release = fs_err::read_to_string(directory.join("release"));
         let release = release.context("there is no guest kernel yet; run `aenv setup`")?;
         let kernel_release = kernel.map_or(release.trim().to_owned(), |kernel| kernel.display().to_string());
         let kernel = kernel.map_or(directory.join("vmlinux"), Path::to_owned);
         fs_err::metadata(&kernel).context("the guest kernel is missing; correct AENV_KERNEL or run `aenv setup`")?;
+        Ok(Self { kernel, initramfs, modules: directory.join("modules.img"), kernel_release })
+    }
 
+    /// The second half of [`Self::prepare`].
+    pub fn write_initramfs(&self, directory: &Path, agent: &[u8]) -> Result<()> {
         let mut archive = Cpio::default();
         archive.add("dev", libc::S_IFDIR | 0o755, (0, 0), &[]);
         archive.add("dev/console", libc::S_IFCHR | 0o600, (5, 1), &[]);
@@ -48,10 +59,9 @@ impl GuestFiles {
             archive.add(&name, libc::S_IFREG | 0o644, (0, 0), &fs_err::read(entry.path())?);
         }
         archive.add("TRAILER!!!", 0, (0, 0), &[]);
-        fs_err::write(&initramfs, archive.bytes)?;
+        fs_err::write(&self.initramfs, archive.bytes)?;
         // Hypervisors read it as users of their own.
-        fs_err::set_permissions(&initramfs, Permissions::from_mode(0o644))?;
-        Ok(Self { kernel, initramfs, modules: directory.join("modules.img"), kernel_release })
+        Ok(fs_err::set_permissions(&self.initramfs, Permissions::from_mode(0o644))?)
     }
 }
 

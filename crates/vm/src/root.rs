@@ -107,6 +107,7 @@ pub async fn spawn(engine: Engine, binary: &Path, launch: &Launch, mut command: 
         let _runtime = runtime.enter();
         let _ = sender.send((|| {
             move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?;
+            block_hangups();
             if own_root {
                 enter(&root, &binds, engine, user).context("cannot make the hypervisor's root")?;
                 give_up_privileges(user).context("cannot give the hypervisor a user of its own")?;
@@ -120,6 +121,18 @@ pub async fn spawn(engine: Engine, binary: &Path, launch: &Launch, mut command: 
         })());
     })?;
     receiver.await?
+}
+
+/// For this thread and its children. When a server exits, the kernel sends SIGHUP to any child's process group that has a
+/// stopped member. Both hypervisors install a handler that ends the guest, so ignoring the signal would not do.
+fn block_hangups() {
+    // SAFETY: the set is plain data, which is initialised before it is read. The mask is this thread's alone.
+    unsafe {
+        let mut signals = std::mem::zeroed();
+        libc::sigemptyset(&mut signals);
+        libc::sigaddset(&mut signals, libc::SIGHUP);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &signals, std::ptr::null_mut());
+    }
 }
 
 /// Stops the hypervisor from adding to its root, or replacing the socket that the next server connects to.

@@ -16,6 +16,7 @@ pub async fn alive() -> NoContent {
 }
 
 pub async fn node_is_ready(State(node): State<Node>, State(shared): State<Arc<Shared>>) -> Result<NoContent> {
+    node.check_ready().await.map_err(|trouble| Error::unavailable(trouble.message))?;
     if shared.is_cluster_node {
         node.accept(Room::Soon).map_err(|refusal| Error::unavailable(refusal.message))?;
     }

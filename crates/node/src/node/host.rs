@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use aenv_block::Storage;
 use aenv_net::Network;
-use aenv_vm::Bounds;
+use aenv_vm::{Bounds, GuestFiles};
 use anyhow::{Result, ensure};
 use tokio::process::Command;
 
@@ -19,13 +19,14 @@ pub struct Host {
 
 impl Host {
     /// Sets the host up, or joins what an earlier server left there. After a failure the host is as it was.
-    pub async fn open(home: Home, config: &Config) -> Result<(Self, Network)> {
+    pub async fn open(home: Home, config: &Config, guest: &GuestFiles) -> Result<(Self, Network)> {
         let was_active = home.is_active()?;
         let engine = Config::last_used(&home).map_or(config.engine, |last| last.engine);
         ensure!(engine == config.engine, "sandboxes may be running here on the {engine} engine; run `aenv stop` first");
         home.activate()?;
         let set_up = async {
             config.record_in(&home)?;
+            guest.write_initramfs(&home.guest(), config.agent)?;
             let network = Network::open(&home.network(), &config.endpoints).await?;
             let bounds = open_bounds(&home).await?;
             let block = start_block_server(&home, config, was_active).await?;

@@ -125,11 +125,11 @@ impl Node {
 /// Does all that can fail for a wrong setting before anything is set up on the host.
 async fn open_base(home: Home, config: &Config) -> Result<(Base, Storage, Platform)> {
     let database = database(&home, config)?;
-    let store = Store::open(&config.store).await?;
+    let store = Store::open(&config.store).await?.remembered_in(&home.local());
     let logins = Logins::open(home.secrets().join("registries.json"))?;
     let hypervisor = Hypervisor::new(config.engine, &config.hypervisor)?;
-    let initramfs = home.local().join("initramfs");
-    let guest = GuestFiles::prepare(&home.root().join("guest"), config.kernel.as_deref(), config.agent, initramfs)?;
+    // The initramfs goes to the home's tmpfs, so that a full disk cannot keep the server from starting.
+    let guest = GuestFiles::find(&home.guest(), config.kernel.as_deref(), home.run().join("initramfs"))?;
     let catalog = Catalog::open(&database).await?;
     let background = Background::default();
     if config.cluster.is_some() && !config.stopping {
@@ -143,7 +143,7 @@ async fn open_base(home: Home, config: &Config) -> Result<(Base, Storage, Platfo
     let (pins, candidates) = Pins::new(LocalBlobs::open(&home.local())?);
     let modules = import_modules(&catalog, &pins, &guest.modules).await?;
 
-    let (host, network) = Host::open(home, config).await?;
+    let (host, network) = Host::open(home, config, &guest).await?;
     let blobs = Arc::new(Blobs::open(catalog.clone(), pins, host.block.clone(), logins, background.clone()).await?);
     let publisher = Publisher::new(catalog.clone(), store.clone(), blobs.clone(), lease.clone(), background.clone());
     let collector = Collector::new(catalog.clone(), blobs.clone(), candidates, background.clone());
