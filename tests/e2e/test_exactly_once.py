@@ -14,7 +14,7 @@ import pytest
 from e2b import Sandbox
 
 from harness import MIB, PATIENCE, SLOWNESS, host, wait_for
-from harness.guest import run
+from harness.guest import create, run
 from harness.relay import Relay
 
 START = b"POST /process.Process/Start"
@@ -80,7 +80,7 @@ def test_exec_runs_once_wherever_its_start_is_cut(server, sandbox):
 
     cutter = Cutter(server, START, await_end, received=1)
     result = cli_through(cutter, server, "exec", "-t", sandbox.sandbox_id, "sh", "-c", "echo ran | tee -a runs; exit 7")
-    assert (result, take_runs(sandbox)) == ((7, "ran\r\n", ""), 1)
+    assert (result, take_runs(sandbox)) == ((7, "ran\n", ""), 1)
 
     cutter = Cutter(server, START, server.restart, received=1)
     assert (cli_through(cutter, server, *arguments, stdin="input"), take_runs(sandbox)) == (
@@ -136,6 +136,19 @@ def test_exec_joins_no_output_from_before_a_rollback_to_output_from_after_it(ser
         run(sandbox, "echo another history >new; mv new go; until [ -e written ]; do sleep 0.1; done")
         command.send_signal(signal.SIGCONT)
         assert (command.wait(PATIENCE), command.stdout.read()) == (125, "")
+        assert "rollback" in command.stderr.read()
+    server.cli("snapshot", "rm", snapshot)
+
+
+def test_a_fork_holds_no_command_for_the_parents_client_and_a_rollback_is_noticed_without_output(server, sandbox):
+    script = "touch ready; until [ -e go ]; do sleep 0.1; done; head -c 1M /dev/zero; touch written"
+    with server.spawn("exec", "--wait", "24h", sandbox.sandbox_id, "sh", "-c", script) as command:
+        run(sandbox, "until [ -e ready ]; do sleep 0.1; done")
+        snapshot = sandbox.create_snapshot().snapshot_id
+        run(create(snapshot), "touch go; until [ -e written ]; do sleep 0.1; done")
+
+        server.cli("rollback", sandbox.sandbox_id, snapshot)
+        assert command.wait(PATIENCE) == 125
         assert "rollback" in command.stderr.read()
     server.cli("snapshot", "rm", snapshot)
 
@@ -206,7 +219,9 @@ def test_transfers_outlast_a_pause(server, sandbox, tmp_path):
     expected = host("sh", "-c", LISTING, cwd=tree)
 
     def pause_in_the_second_file():
-        wait_for(lambda: run(sandbox, "ls copy/inner 2>/dev/null | wc -l") == "2", "the upload to begin")
+        # Until an upload ends, its directories are closed to their future owner.
+        count = "ls /home/user/copy/inner 2>/dev/null | wc -l"
+        wait_for(lambda: run(sandbox, count, user="root") == "2", "the upload to begin")
         sandbox.pause()
 
     cutter = Cutter(server, b"PUT /archive", pause_in_the_second_file, sent=7 * MIB // 4)

@@ -106,17 +106,22 @@ def test_a_delete_and_a_deadline_cut_short_what_waits_for_a_wedged_guest(server)
         list(threads.map(lambda each: silence_agent(server, each), (deleted, expiring)))
         os.kill(server.machine_of(stopped.sandbox_id)[1], signal.SIGSTOP)
 
-        def pause(sandbox, **body):
-            pausing = threads.submit(server.api, "POST", f"/sandboxes/{sandbox.sandbox_id}/pause", json=body)
+        def save(sandbox, route, **body):
+            saving = threads.submit(server.api, "POST", f"/sandboxes/{sandbox.sandbox_id}/{route}", json=body)
             wait_until_capturing(server, sandbox)
-            return pausing
+            return saving
 
         expiring.set_timeout(5 * SLOWNESS)
-        pauses = [pause(expiring, memory=False), pause(deleted, memory=False), pause(stopped)]
+        # A pause could avert the deadline, which would therefore wait for it.
+        saves = [
+            save(expiring, "snapshots", memory=False),
+            save(deleted, "pause", memory=False),
+            save(stopped, "pause"),
+        ]
         assert list(threads.map(lambda each: each.kill(), (deleted, stopped))) == [True, True]
-        for pausing, cause in zip(pauses, ("timeout", "deleted", "deleted"), strict=True):
-            assert pausing.result().status_code == 409
-            assert cause in pausing.result().json()["message"]
+        for saving, cause in zip(saves, ("timeout", "deleted", "deleted"), strict=True):
+            assert saving.result().status_code == 409
+            assert cause in saving.result().json()["message"]
         wait_for(lambda: server.state(expiring.sandbox_id) is None, "the deadline")
         assert "timeout" in cause_of_end(server, expiring)
         assert "deleted" in cause_of_end(server, stopped)
@@ -158,7 +163,9 @@ def test_the_guest_behind_a_disk_only_snapshot_needs_room_and_has_no_network(ser
 
         run(hog, "dd if=/dev/zero of=/dev/shm/hog bs=1M count=200 status=none")
         server.terminate()
-        server.start(env={**endpoints, "AENV_MEMORY_LIMIT": "256MiB", "AENV_RECLAIM": "false", "AENV_QUEUE_TIMEOUT": "0"})
+        server.start(
+            env={**endpoints, "AENV_MEMORY_LIMIT": "256MiB", "AENV_RECLAIM": "false", "AENV_QUEUE_TIMEOUT": "0"}
+        )
         assert server.api("POST", route, 429, json={"memory": False}).json()["error_code"] == "node_full"
         assert server.machines_in_use() == 1
 

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 pub const VERSION: u32 = 1;
 pub const HEADER: &str = "aenv-control";
 
-/// Takes [`Init`]. Sent after every boot and restore, before any client's request.
+/// Takes [`InitRequest`]. Sent after every boot and restore, before any client's request.
 pub const INIT_PATH: &str = "/aenv/init";
 /// Takes [`Clock`]. Corrects the time when [`Init`] was slow to arrive.
 pub const CLOCK_PATH: &str = "/aenv/clock";
@@ -47,6 +47,24 @@ pub struct Init {
     /// Needed only after a boot: how many bytes may be added to the root filesystem.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub room: Option<u64>,
+}
+
+/// [`Init`], and what has been added to its call since the first release. Older agents ignore the additions.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct InitRequest {
+    #[serde(flatten)]
+    pub init: Init,
+    /// Whether the sandbox has gone back to an earlier state, so that its clients may know more than its guest does.
+    #[serde(default)]
+    pub rolled_back: bool,
+}
+
+impl InitRequest {
+    pub fn new(init: Init) -> Self {
+        Self { init, rolled_back: false }
+    }
 }
 
 fn yes() -> bool {

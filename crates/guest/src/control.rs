@@ -8,7 +8,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use aenv_api::agent::connect::parse;
-use aenv_api::control::{CLOCK_PATH, Clock, Drive, FREEZE_PATH, INIT_PATH, Init, SYNC_PATH, THAW_PATH, TRIM_PATH};
+use aenv_api::control::{
+    CLOCK_PATH, Clock, Drive, FREEZE_PATH, INIT_PATH, Init, InitRequest, SYNC_PATH, THAW_PATH, TRIM_PATH,
+};
 use rustix::time::{ClockId, Timespec, clock_settime};
 use tokio::sync::Mutex;
 
@@ -19,7 +21,7 @@ use crate::boot::network::Interface;
 use crate::boot::uplink::Uplink;
 use crate::error::{Code, Context, Error, Result, blocking, checked};
 use crate::paths::make_directories;
-use crate::process::Cgroups;
+use crate::process::{Cgroups, History};
 use crate::server::Connection;
 
 const RNDADDENTROPY: libc::Ioctl = 0x4008_5203;
@@ -44,15 +46,19 @@ pub async fn call(agent: &Agent, connection: &Connection, path: &str, body: &[u8
     }
 }
 
-async fn init(agent: &Agent, connection: &Connection, init: Init) -> Result<()> {
+async fn init(agent: &Agent, connection: &Connection, request: InitRequest) -> Result<()> {
     let Init { clock, entropy, sandbox_id, template_id, access_token, defaults, mtu, expose_localhost, drives, room } =
-        init;
+        request.init;
     if let Some(machine) = &agent.machine {
         set_clock(clock)?;
         machine.reseed(entropy).or_reply("reseed the random number generator")?;
     }
     let identity = Arc::new(Identity { sandbox_id, template_id, access_token, defaults });
     let previous = agent.identity.replace(identity.clone());
+    if request.rolled_back || identity.sandbox_id != previous.sandbox_id {
+        agent.reservations.clear();
+        agent.processes.set_history(if request.rolled_back { History::RolledBack } else { History::Copied });
+    }
     agent.connections.drop_others_from_host(connection);
     if let Some(machine) = &agent.machine {
         machine.thaw().await?;

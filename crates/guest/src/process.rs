@@ -23,6 +23,7 @@ use tokio::time::Instant;
 pub use self::cgroup::Cgroups;
 use self::command::Command;
 pub use self::command::SAVED_PATH;
+pub use self::running::History;
 use self::running::{Process, StartCall};
 pub use self::service::serve;
 use self::spawn::Failure;
@@ -160,6 +161,15 @@ impl Processes {
                 }
                 total -= process.output.borrow_mut().discard();
             }
+        }
+    }
+
+    /// Says what has become of the sandbox since all the present commands were started.
+    pub fn set_history(&self, history: History) {
+        let running = self.0.running.borrow();
+        let ended = self.0.ended.borrow();
+        for process in running.values().map(|(process, _)| process).chain(ended.iter()) {
+            process.set_history(history);
         }
     }
 

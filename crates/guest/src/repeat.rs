@@ -91,6 +91,11 @@ impl Reservations {
         }
     }
 
+    /// Called after a rollback, since any of these calls may have run in the time that was undone.
+    pub fn clear(&self) {
+        self.0.borrow_mut().clear();
+    }
+
     /// Called when the call begins to have an effect, so that it is not admitted again once it has been forgotten.
     pub fn remove(&self, id: Digest) {
         self.0.borrow_mut().retain(|(reserved, _)| *reserved != id);

@@ -1,4 +1,5 @@
 //! Repeated starts of a command, against the agent running as an ordinary program.
+#![cfg(test)]
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};

@@ -62,8 +62,10 @@ impl<'a> Retry<'a> {
             match agent.health().await {
                 Ok(()) => return Ok(was_interrupted || self.started_at().await? != started_at),
                 Err(error) if !error.is_transient() || self.is_late(failing_since) => return Err(error.into()),
-                Err(_) => sleep(RETRY_DELAY).await,
+                // A cluster's gateway answers for a sandbox whose node is restarting, so only this call shows that.
+                Err(_) => was_interrupted = true,
             }
+            sleep(RETRY_DELAY).await;
         }
     }
 

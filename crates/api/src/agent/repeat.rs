@@ -2,8 +2,8 @@
 //!
 //! A `Start` or a `PUT` of an archive that carries [`ID_HEADER`] has its effect once, however often it is sent. The
 //! agent remembers IDs in the guest's memory, so a rollback or a reboot makes it forget some. To be safe then too, a
-//! client first sends [`RESERVE`], and adds [`RESERVED_HEADER`] to every attempt: an agent that has forgotten the call
-//! has forgotten the reservation with it, and refuses.
+//! client first sends [`RESERVE`], and adds [`RESERVED_HEADER`] to every attempt: a rollback or a reboot ends all
+//! reservations, so the agent refuses the call.
 //!
 //! Agents from before this extension ignore both headers, and answer [`RESERVE`] with `unimplemented`.
 

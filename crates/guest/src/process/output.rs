@@ -55,8 +55,6 @@ pub struct Output {
     last_listener: ListenerId,
     /// Where a listener without an offset starts, and the listener that got it there.
     sent: (u64, ListenerId),
-    /// The furthest that any listener has come.
-    taken: u64,
 }
 
 impl Output {
@@ -100,11 +98,6 @@ impl Output {
         Some(self.last_listener)
     }
 
-    /// Whether the output before `offset` has ever left the buffer.
-    pub fn was_taken(&self, offset: u64) -> bool {
-        offset <= self.taken
-    }
-
     pub fn listener_count(&self) -> usize {
         self.listeners.len()
     }
@@ -136,7 +129,6 @@ impl Output {
         };
         *cursor = next;
         self.sent = self.sent.max((next, listener));
-        self.taken = self.taken.max(next);
         self.trim();
         Some((offset, piece))
     }

@@ -29,6 +29,16 @@ pub struct StartCall {
     pub wait: Duration,
 }
 
+/// What has become of a command's sandbox since the command started.
+#[derive(Clone, Copy, PartialEq)]
+pub enum History {
+    Unbroken,
+    /// This is a fork, or a start from a snapshot. The command's client is another sandbox's, and will never come here.
+    Copied,
+    /// The command's client may have seen a part of its run that was undone, and that this run repeats or contradicts.
+    RolledBack,
+}
+
 /// A command that is running or has ended.
 pub struct Process {
     pub pid: u32,
@@ -44,6 +54,7 @@ pub struct Process {
     /// Whether a listener was sent the result.
     pub collected: Cell<bool>,
     pub timed_out: Cell<bool>,
+    history: Cell<History>,
     killed: Cell<bool>,
     status: Cell<Option<WaitStatus>>,
     is_terminal: bool,
@@ -76,6 +87,7 @@ impl Process {
             resume: Notify::new(),
             collected: Cell::new(false),
             timed_out: Cell::new(false),
+            history: Cell::new(History::Unbroken),
             killed: Cell::new(false),
             status: Cell::new(None),
             input: RefCell::new(input),
@@ -98,11 +110,17 @@ impl Process {
         if self.is_terminal { Stream::Pty } else { Stream::Stderr }
     }
 
+    /// Notes a break in the command's history, after which it waits for no client.
+    pub fn set_history(&self, history: History) {
+        self.history.set(history);
+        self.stop_awaiting();
+    }
+
     /// Adds a listener at `offset`, or after the last byte sent.
     pub fn attach(&self, offset: Option<u64>) -> Result<ListenerId> {
-        // The client read those bytes from a run of this command that a rollback undid. This run's may differ.
-        if self.start_call.is_some() && offset.is_some_and(|offset| !self.output.borrow().was_taken(offset)) {
-            return Err(invalid("the offset is past the output that was sent, as happens after a rollback"));
+        if self.start_call.is_some() && offset.is_some() && self.history.get() == History::RolledBack {
+            let message = "a rollback has undone a part of this command's run; connect without an offset to follow it";
+            return Err(Error::new(Code::NotFound, message));
         }
         let attached = self.output.borrow_mut().attach(offset);
         let listener = attached.ok_or_else(|| invalid("the offset is past the output's end"))?;
@@ -113,7 +131,8 @@ impl Process {
 
     /// Removes a listener. If its client means to come back, the command is held to that place for a while.
     pub fn detach(self: &Rc<Self>, listener: ListenerId) {
-        let wait = self.start_call.map_or(Duration::ZERO, |start_call| start_call.wait);
+        let start_call = self.start_call.filter(|_| self.history.get() == History::Unbroken);
+        let wait = start_call.map_or(Duration::ZERO, |start_call| start_call.wait);
         if wait.is_zero() || self.result.get().is_some() || self.output.borrow().listener_count() > 1 {
             self.remove_listener(listener);
             return;

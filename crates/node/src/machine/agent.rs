@@ -7,7 +7,7 @@ use std::{
 
 use aenv_api::{
     agent::{connect, process},
-    control::{self, Clock, Init},
+    control::{self, Clock, InitRequest},
     link::AGENT_PORT,
 };
 use axum::body::Body;
@@ -29,9 +29,9 @@ pub fn clock() -> Clock {
     Clock { unix_nanos: now.as_nanos() as u64 }
 }
 
-pub async fn init(link: &Link, init: &Init) -> Result<()> {
+pub async fn init(link: &Link, request: &InitRequest) -> Result<()> {
     let started = Instant::now();
-    call(link, control::INIT_PATH, init).await?;
+    call(link, control::INIT_PATH, request).await?;
     if started.elapsed() > CLOCK_TOLERANCE {
         call(link, control::CLOCK_PATH, &clock()).await?;
     }
@@ -80,8 +80,10 @@ async fn send(link: &Link, request: Builder, body: Vec<u8>) -> Result<axum::body
         }
         Ok(body)
     };
-    let limit = TIMEOUT.max(link.agent_timeout());
-    tokio::time::timeout(limit, exchange).await.map_err(|_| silence(format!("it took over {} s", limit.as_secs())))?
+    // The link notices a silent agent first. One that meets this limit still answers, and its guest may only be slow.
+    let limit = TIMEOUT.max(link.agent_timeout().saturating_mul(2));
+    let too_slow = |_| Error::unavailable(format!("the guest's agent took over {} s; try again", limit.as_secs()));
+    tokio::time::timeout(limit, exchange).await.map_err(too_slow)?
 }
 
 fn silence(cause: impl std::fmt::Display) -> Error {

@@ -99,6 +99,7 @@ impl Pool {
     }
 
     pub fn take(&self, stock: &Stock) -> Option<Machine> {
+        self.prune();
         self.state.lock().shelf(stock)?.machines.pop_front()
     }
 

@@ -110,7 +110,9 @@ impl Node {
     /// Fails while the node cannot do its work: its block server does not answer, or one of its loops has died.
     pub async fn check_ready(&self) -> crate::error::Result<()> {
         self.0.base.background.check()?;
-        Ok(self.0.base.host.block.check().await?)
+        // Anyone may ask, and the block server's own error quotes its log.
+        let silent = "the block server does not answer; see `run/block/log` in the server's home";
+        self.0.base.host.block.check().await.map_err(|_| crate::error::Error::unavailable(silent))
     }
 
     pub fn catalog(&self) -> &Catalog {
@@ -210,7 +212,8 @@ async fn wire_making(base: &Base, storage: &Storage, guests: &Guests, config: &C
         lease.clone(),
         background.clone(),
     ));
-    let origins = Arc::new(Origins::new(images.clone(), workshop.clone(), templates.clone(), background.clone()));
+    let origins =
+        Arc::new(Origins::new(images.clone(), workshop.clone(), templates.clone(), background.clone(), config.agent));
     let uploads =
         Uploads::open(home.root().join("uploads"), lease.secret().map(|secret| (storage.store.clone(), secret)));
     let builder = Builder::new(images.clone(), workshop.clone(), templates.clone(), uploads);
@@ -273,6 +276,7 @@ fn wire_roles(
         handover,
         background: base.background.clone(),
         adoption_patience: tuning.agent_timeout.min(ADOPTION_PATIENCE),
+        reprieve: tuning.agent_timeout,
     }
 }
 

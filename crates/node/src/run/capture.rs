@@ -12,12 +12,14 @@ use aenv_store::{
 
 use super::{
     guest::{Frozen, Run},
+    layers::{Reserved, SavedMachine},
     memory::Then,
     record::Activity,
 };
 use crate::{
     blobs::{Pinned, reference},
     error::{Context, Result},
+    interrupt::Wait,
     machine::wake_trace,
     phases::Phases,
 };
@@ -90,21 +92,13 @@ impl Run {
         phases.mark("prepare");
 
         let frozen_at = Instant::now();
-        let saved = match contents {
-            Contents::Everything => {
-                self.freeze_cpus().await?;
-                phases.mark("freeze");
-                Some(self.layers.save_machine(&mut self.machine, reserved, then, phases).await?)
-            }
-            Contents::Disks => {
-                if self.frozen != Frozen::Filesystems {
-                    self.freeze_filesystems().await?;
-                }
-                phases.mark("freeze");
-                self.layers.save_disks(reserved).await?;
-                None
-            }
-        };
+        match contents {
+            Contents::Everything => self.freeze_cpus().await?,
+            Contents::Disks if self.frozen == Frozen::Filesystems => {}
+            Contents::Disks => self.freeze_filesystems().await?,
+        }
+        phases.mark("freeze");
+        let saved = self.save_frozen(contents, reserved, then, phases).await?;
         phases.mark("save");
         if then == Then::Continue {
             self.thaw().await?;
@@ -127,6 +121,28 @@ impl Run {
             manifest.memory = Some(self.describe_memory(&saved.devices)?);
         }
         Pinned::create(&self.factory.pins, manifest)
+    }
+
+    /// Sealing waits for the block server for as long as that takes, so a delete may cut it short.
+    async fn save_frozen(
+        &mut self,
+        contents: Contents,
+        reserved: Reserved,
+        then: Then,
+        phases: &Phases,
+    ) -> Result<Option<SavedMachine>> {
+        let interrupt = self.machine.interrupt().clone();
+        let save = async {
+            match contents {
+                Contents::Everything => {
+                    self.layers.save_machine(&mut self.machine, reserved, then, phases).await.map(Some)
+                }
+                Contents::Disks => self.layers.save_disks(reserved).await.map(|()| None),
+            }
+        };
+        let saved = interrupt.wait(Wait::Transfer, save).await;
+        // A layer may have been sealed and not added to its chain, so this guest must never be saved again.
+        saved.inspect_err(|_| self.machine.vm().process().kill())?
     }
 
     fn describe_memory(&mut self, devices: &[u8]) -> Result<Memory> {

@@ -6,7 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use aenv_api::{
-    control::{self, Init, ProcessDefaults},
+    control::{self, Init, InitRequest, ProcessDefaults},
     observation::Ending,
 };
 use aenv_block::Client;
@@ -163,6 +163,18 @@ impl Run {
 
     /// Gives the guest the time, fresh randomness and the identity of `sandbox`, or none while a template is made.
     pub async fn greet(&mut self, sandbox: Option<&Record>) -> Result<()> {
+        let request = InitRequest::new(self.init_for(sandbox));
+        self.while_alive(agent::init(&self.link, &request)).await
+    }
+
+    /// Like [`Self::greet`], for a guest that takes the place of a later state of `sandbox`.
+    pub async fn greet_after_rollback(&mut self, sandbox: &Record) -> Result<()> {
+        let mut request = InitRequest::new(self.init_for(Some(sandbox)));
+        request.rolled_back = true;
+        self.while_alive(agent::init(&self.link, &request)).await
+    }
+
+    fn init_for(&mut self, sandbox: Option<&Record>) -> Init {
         if let Some(sandbox) = sandbox {
             self.defaults.env.extend(sandbox.env.clone());
         }
@@ -174,7 +186,7 @@ impl Run {
             sub_path: drive.sub_path.clone(),
             room: drive.disk.room,
         };
-        let init = Init {
+        Init {
             clock: agent::clock(),
             entropy: aenv_api::id::random(),
             sandbox_id: sandbox.map(|sandbox| sandbox.id.clone()).unwrap_or_default(),
@@ -185,8 +197,7 @@ impl Run {
             expose_localhost: sandbox.is_none_or(|record| record.options.network.expose_localhost_ports != Some(false)),
             drives: booted.iter().flat_map(|manifest| &manifest.drives).zip(0..).map(drive).collect(),
             room: booted.and_then(|manifest| manifest.disk.room),
-        };
-        self.while_alive(agent::init(&self.link, &init)).await
+        }
     }
 
     /// Makes a control call that has no arguments.

@@ -110,9 +110,10 @@ impl Runner {
         };
         if let Err(error) = run.freeze_filesystems().await {
             // Files are given up only for a fault in the snapshot itself, never for one that a second attempt may not meet.
-            let was_killed = run.machine.has_exited() && run.death().await.ending == Ending::HypervisorEnded;
-            let is_lasting =
-                error.is_unresponsive() || error.is_damage() || error.kind == ErrorKind::Internal && !was_killed;
+            let has_crashed = error.kind == ErrorKind::Internal
+                && run.machine.has_exited()
+                && run.death().await.ending != Ending::HypervisorEnded;
+            let is_lasting = error.is_unresponsive() || error.is_damage() || has_crashed;
             return if is_lasting { Ok(Flushed::Impossible(error)) } else { Err(error) };
         }
         Ok(Flushed::Whole(Arc::new(run.capture(Contents::Disks, Then::Stop, &phases).await?)))

@@ -46,6 +46,8 @@ pub struct Roles {
     pub background: Background,
     /// How long a request waits for its sandbox's guest to be adopted.
     pub adoption_patience: Duration,
+    /// How long a deadline waits for requests that came in time to avert it.
+    pub reprieve: Duration,
 }
 
 pub struct Driver {
@@ -173,10 +175,12 @@ impl Driver {
     async fn under_deadline(&mut self, request: Request, asked_at: Timestamp) -> Result<Product> {
         let queue = self.queue.clone();
         let deadline = self.deadline();
+        let may_avert = deadline.is_some_and(|deadline| deadline.may_be_averted_by(&request, asked_at));
+        let reprieve = self.roles.reprieve;
         let result = tokio::select! {
             biased;
             result = self.handle(request, asked_at) => result,
-            never = queue.press_at(deadline) => match never {},
+            never = queue.press_at(deadline, may_avert, reprieve) => match never {},
         };
         queue.stop_pressing();
         result
@@ -280,7 +284,7 @@ impl Driver {
                 ender.end(sandbox, Ending::Expired, "it stayed paused for longer than its retention").await?
             }
             Request::Deadline => match sandbox.record().on_timeout {
-                OnTimeout::Kill => ender.end(sandbox, Ending::Timeout, "it reached its timeout").await?,
+                OnTimeout::Kill => ender.time_out(sandbox).await?,
                 OnTimeout::Pause { .. } if !sandbox.has_guest() => handover.stay_paused(sandbox).await?,
                 OnTimeout::Pause { memory } => saver.pause_at_deadline(sandbox, Contents::with_memory(memory)).await?,
             },

@@ -41,6 +41,10 @@ impl Ender {
         Ok(())
     }
 
+    pub(super) async fn time_out(&self, sandbox: &mut Sandbox) -> Result<()> {
+        self.end(sandbox, Ending::Timeout, "it reached its timeout").await
+    }
+
     /// A sandbox that has failed gives up its last snapshot, and the client learns why it had ended.
     pub(super) async fn delete(&self, sandbox: &mut Sandbox) -> Result<()> {
         let State::Ended { ending, cause, .. } = sandbox.record().state.clone() else {

@@ -30,7 +30,7 @@ impl Waiting {
     }
 
     fn averts(&self, deadline: Deadline) -> bool {
-        self.arrived_at <= deadline.time && self.request.may_avert_deadline()
+        deadline.may_be_averted_by(&self.request, self.arrived_at)
     }
 }
 
@@ -43,6 +43,10 @@ pub struct Deadline {
 impl Deadline {
     pub fn has_passed(self) -> bool {
         self.time <= Timestamp::now()
+    }
+
+    pub fn may_be_averted_by(self, request: &Request, arrived_at: Timestamp) -> bool {
+        arrived_at <= self.time && request.may_avert_deadline()
     }
 
     /// Returns once there is a deadline and it has passed.
@@ -119,15 +123,15 @@ impl Queue {
         popped
     }
 
-    /// Runs beside an operation, and has it cut short if the deadline passes and nothing that waits may avert that.
-    pub async fn press_at(&self, deadline: Option<Deadline>) -> Infallible {
+    /// Runs beside an operation, and has it cut short when the deadline passes. If the operation `may_avert` the deadline,
+    /// or a request that waits may, that is put off by `reprieve`.
+    pub async fn press_at(&self, deadline: Option<Deadline>, may_avert: bool, reprieve: Duration) -> Infallible {
         let deadline = Deadline::passed(deadline).await;
-        {
-            let waiting = self.waiting.lock();
-            if !waiting.iter().any(|waiting| waiting.averts(deadline)) {
-                self.set_urgency(&waiting, deadline.urgency);
-            }
+        if may_avert || self.waiting.lock().iter().any(|waiting| waiting.averts(deadline)) {
+            let time = deadline.time.checked_add(reprieve).unwrap_or(Timestamp::MAX);
+            Deadline::passed(Some(Deadline { time, ..deadline })).await;
         }
+        self.set_urgency(&self.waiting.lock(), deadline.urgency);
         std::future::pending().await
     }
 
@@ -147,6 +151,8 @@ mod tests {
     use futures::FutureExt;
 
     use super::*;
+
+    const LONG: Duration = Duration::from_secs(3600);
 
     fn push(queue: &Queue, request: Request) {
         drop(queue.push("a", request).unwrap());
@@ -175,24 +181,34 @@ mod tests {
         assert_eq!(queue.interrupt().urgency(), Urgency::None);
     }
 
-    #[test]
-    fn only_a_request_that_came_in_time_and_may_avert_the_deadline_goes_before_it() {
+    #[tokio::test]
+    async fn only_a_request_that_came_in_time_and_may_avert_the_deadline_goes_before_it() {
         let queue = Queue::default();
         push(&queue, Request::Look);
         push(&queue, Request::SetTimeout(Duration::from_secs(1)));
         let deadline = passed_deadline();
         push(&queue, Request::SetTimeout(Duration::from_secs(2)));
 
-        assert!(queue.press_at(deadline).now_or_never().is_none());
+        assert!(queue.press_at(deadline, false, LONG).now_or_never().is_none());
         assert_eq!(queue.interrupt().urgency(), Urgency::None);
         let first = queue.pop_urgent(deadline).unwrap().request;
         assert!(matches!(first, Request::SetTimeout(timeout) if timeout.as_secs() == 1));
         assert!(queue.pop_urgent(deadline).is_none());
 
-        assert!(queue.press_at(deadline).now_or_never().is_none());
+        assert!(queue.press_at(deadline, false, LONG).now_or_never().is_none());
         assert_eq!(queue.interrupt().urgency(), Urgency::Timeout);
         queue.stop_pressing();
         assert_eq!(queue.interrupt().urgency(), Urgency::None);
         assert!(matches!(queue.pop().unwrap().request, Request::Look));
+    }
+
+    #[tokio::test]
+    async fn an_operation_that_may_avert_the_deadline_is_spared_until_the_reprieve_is_over() {
+        let queue = Queue::default();
+        let deadline = passed_deadline();
+        assert!(queue.press_at(deadline, true, LONG).now_or_never().is_none());
+        assert_eq!(queue.interrupt().urgency(), Urgency::None);
+        assert!(queue.press_at(deadline, true, Duration::from_millis(1)).now_or_never().is_none());
+        assert_eq!(queue.interrupt().urgency(), Urgency::Timeout);
     }
 }

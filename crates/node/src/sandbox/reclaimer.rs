@@ -9,6 +9,7 @@ use super::{ender::Ender, records::Records, request::Reclaim, starter::Starter, 
 use crate::{
     blobs::{Blobs, Pinned},
     error::Result,
+    interrupt::Urgency,
     run::Death,
 };
 
@@ -69,6 +70,11 @@ impl Reclaimer {
             self.ender.fail(sandbox, Death { ending: Ending::Failed, cause }).await;
             return Err(error);
         }
-        self.starter.replace_machine(sandbox, snapshot).await
+        let replaced = self.starter.replace_machine(sandbox, snapshot).await;
+        // A paused sandbox has no deadline, so one that cut this start short would otherwise never be met.
+        if replaced.is_err() && sandbox.interrupt().urgency() == Urgency::Timeout {
+            self.ender.time_out(sandbox).await?;
+        }
+        replaced
     }
 }

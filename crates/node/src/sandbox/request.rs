@@ -25,7 +25,7 @@ pub struct Connect {
     pub memory: bool,
     pub cpus: Option<u32>,
     pub memory_mib: Option<u32>,
-    /// Replaces the sandbox's own, if it is resumed.
+    /// Replaces the sandbox's own.
     pub on_timeout: Option<OnTimeout>,
     /// False refuses a sandbox that is running already.
     pub accept_running: bool,

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use super::{ender::Ender, lifecycle::Phase, records::Records, starter::Starter, state::Sandbox};
 use crate::{
     blobs::{Blobs, Pinned},
-    error::{Error, Result},
+    error::{Error, ErrorKind, Result},
     machine::{Pool, Stock},
     phases::Phases,
     run::{Contents, Flushed, Runner, Then},
@@ -69,15 +69,15 @@ impl Saver {
         Ok(())
     }
 
-    /// Pauses a sandbox at its deadline. Only the agent can give the disk alone, so if that is silent, the memory is
-    /// saved too. Otherwise the sandbox would run for ever.
+    /// Pauses a sandbox at its deadline. Only the agent can give the disk alone, so if that is silent or stuck, the
+    /// memory is saved too. Otherwise the sandbox would run for ever.
     pub(super) async fn pause_at_deadline(&self, sandbox: &mut Sandbox, contents: Contents) -> Result<()> {
-        match self.suspend(sandbox, Suspension::Pause(contents), &Phases::start()).await {
-            Err(error) if error.is_unresponsive() && sandbox.phase() == Phase::Running => {
-                self.suspend(sandbox, Suspension::Pause(Contents::Everything), &Phases::start()).await
-            }
-            paused => paused,
+        let paused = self.suspend(sandbox, Suspension::Pause(contents), &Phases::start()).await;
+        let is_unavailable = paused.as_ref().is_err_and(|error| error.kind == ErrorKind::Unavailable);
+        if is_unavailable && contents == Contents::Disks && sandbox.phase() == Phase::Running {
+            return self.suspend(sandbox, Suspension::Pause(Contents::Everything), &Phases::start()).await;
         }
+        paused
     }
 
     async fn capture_and_commit(&self, sandbox: &mut Sandbox, suspension: Suspension, phases: &Phases) -> Result<()> {
@@ -127,7 +127,7 @@ impl Saver {
     }
 
     async fn snapshot_paused(&self, sandbox: &Sandbox, contents: Contents, asked_at: Timestamp) -> Result<Arc<Pinned>> {
-        let mut snapshot = self.blobs.find_snapshot(sandbox.saved_as()?).await?;
+        let mut snapshot = self.starter.find_saved(sandbox).await?;
         if contents == Contents::Everything {
             return Ok(snapshot);
         }

@@ -94,6 +94,12 @@ impl Starter {
         sandbox.interrupt().wait(Wait::Harmless, admitted).await??
     }
 
+    /// The snapshot of a sandbox that has no guest. Another node may still be uploading it, which is waited for.
+    pub(super) async fn find_saved(&self, sandbox: &Sandbox) -> Result<Arc<Pinned>> {
+        let found = self.blobs.find_snapshot(sandbox.saved_as()?);
+        sandbox.interrupt().wait(Wait::Harmless, found).await?
+    }
+
     pub(super) async fn create(&self, sandbox: &mut Sandbox, guest: NewGuest) -> Result<()> {
         let NewGuest { snapshot, kin, timeout, phases, ticket } = guest;
         let record = sandbox.draft();
@@ -107,6 +113,10 @@ impl Starter {
         if is_resize(sandbox.record(), request) {
             return Err(Error::invalid("a running sandbox cannot be resized; pause it with `memory: false` first"));
         }
+        if let Some(on_timeout) = request.on_timeout.filter(|wanted| *wanted != sandbox.record().on_timeout) {
+            let record = Record { on_timeout, ..sandbox.draft() };
+            self.records.commit(sandbox, record, None).await?;
+        }
         self.records.extend(sandbox, request.timeout).await
     }
 
@@ -118,7 +128,7 @@ impl Starter {
         phases: &Phases,
     ) -> Result<()> {
         let mut record = sandbox.draft();
-        let mut snapshot = self.blobs.find_snapshot(sandbox.saved_as()?).await?;
+        let mut snapshot = self.find_saved(sandbox).await?;
         phases.mark("catalog");
         let is_resize = is_resize(&record, request);
         if is_resize && request.memory && snapshot.manifest.memory.is_some() {
@@ -167,7 +177,7 @@ impl Starter {
         asked_at: Timestamp,
         phases: &Phases,
     ) -> Result<()> {
-        let snapshot = self.blobs.find_snapshot(sandbox.saved_as()?).await?;
+        let snapshot = self.find_saved(sandbox).await?;
         let ticket = self.admit(sandbox, asked_at).await?;
         let record = sandbox.draft();
         self.start(sandbox, Start { reason: Reason::Restore, record, snapshot, timeout: Some(timeout), ticket, phases })
@@ -176,7 +186,7 @@ impl Starter {
 
     /// Starts a sandbox that is moving, with the deadline that it had.
     pub(super) async fn arrive(&self, sandbox: &mut Sandbox, asked_at: Timestamp) -> Result<()> {
-        let snapshot = self.blobs.find_snapshot(sandbox.saved_as()?).await?;
+        let snapshot = self.find_saved(sandbox).await?;
         let ticket = self.admit(sandbox, asked_at).await?;
         let record = sandbox.draft();
         let phases = &Phases::start();
@@ -259,11 +269,16 @@ impl Starter {
             record.started_at = Timestamp::now();
             record.end_at = record.started_at + timeout;
         }
-        if let Reason::New(_) = reason {
-            self.greet_while_storing(sandbox, &mut run, &record, &snapshot).await?;
-        } else {
-            run.greet(Some(&record)).await?;
-            self.records.store(&record, Some(&snapshot)).await?;
+        match reason {
+            Reason::New(_) => self.greet_while_storing(sandbox, &mut run, &record, &snapshot).await?,
+            Reason::Restore | Reason::Rollback => {
+                run.greet_after_rollback(&record).await?;
+                self.records.store(&record, Some(&snapshot)).await?;
+            }
+            Reason::Resume | Reason::Arrival => {
+                run.greet(Some(&record)).await?;
+                self.records.store(&record, Some(&snapshot)).await?;
+            }
         }
         phases.mark("agent");
 

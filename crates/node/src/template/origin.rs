@@ -10,6 +10,7 @@ use aenv_store::{
 };
 use aenv_vm::Shape;
 use futures::future::try_join_all;
+use twox_hash::XxHash3_128;
 
 use super::{images::Images, startup::make_template, templates::Templates, workshop::Workshop};
 use crate::{
@@ -58,6 +59,8 @@ pub struct Origins {
     background: Background,
     /// By what a template without a name is made from.
     making: KeyedLocks,
+    /// A digest of the agent. A template keeps the agent that it was made with, so a new agent needs new templates.
+    agent: String,
 }
 
 impl Origins {
@@ -66,8 +69,10 @@ impl Origins {
         workshop: Arc<Workshop>,
         templates: Arc<Templates>,
         background: Background,
+        agent: &[u8],
     ) -> Self {
-        Self { images, workshop, templates, background, making: KeyedLocks::default() }
+        let agent = format!("{:032x}", XxHash3_128::oneshot(agent));
+        Self { images, workshop, templates, background, making: KeyedLocks::default(), agent }
     }
 
     /// Any part of the size that is not given is the origin's own.
@@ -129,7 +134,7 @@ impl Origins {
         shape: Shape,
         disk: impl Future<Output = Result<Pinned>> + Send + 'static,
     ) -> Result<Arc<Pinned>> {
-        let input = format!("{input} with {} CPUs and {} MiB", shape.cpus, shape.memory_mib);
+        let input = format!("{input} with {} CPUs, {} MiB and the agent {}", shape.cpus, shape.memory_mib, self.agent);
         let origins = self.clone();
         let make = async move {
             let _making = origins.making.take(input.clone()).await;
