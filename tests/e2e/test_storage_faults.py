@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from e2b import Sandbox
 
-from harness import MIB, PATIENCE, catalog, host, wait_for
+from harness import MIB, PATIENCE, catalog, host, logs, wait_for
 from harness.guest import background, create, run
 
 
@@ -45,8 +45,10 @@ def assert_invites_a_retry(response, cause):
 
 @pytest.mark.parametrize(("part", "file"), [("disk", "copy"), ("memory", "/dev/shm/noise")])
 def test_a_flipped_bit_fails_the_call_and_not_the_command(server, sandbox, part, file):
-    # Direct, so that the guest keeps no copy of what is on its disk.
-    run(sandbox, "head -c 1M /dev/urandom >/dev/shm/noise; dd if=/dev/shm/noise of=copy bs=1M oflag=direct; sync")
+    run(sandbox, "head -c 1M /dev/urandom >/dev/shm/noise")
+    if part == "disk":
+        # Direct, so that the guest keeps no copy of what is on its disk.
+        run(sandbox, "dd if=/dev/shm/noise of=copy bs=1M oflag=direct; sync")
     # Two samples of one page. Only in the page itself, and in no program's buffer, do they lie at this distance.
     first, second = (
         bytes.fromhex(run(sandbox, f"dd if=/dev/shm/noise bs=32 skip={skip} count=1 | od -An -v -tx1"))
@@ -61,7 +63,13 @@ def test_a_flipped_bit_fails_the_call_and_not_the_command(server, sandbox, part,
     stored[position] ^= 1
     layer.write_bytes(stored)
 
-    assert resume(server, sandbox).is_success
+    resumed = resume(server, sandbox)
+    if part == "memory" and not resumed.is_success:
+        # The guest woke up on a page beside the damaged one, and that was read ahead.
+        assert "fails its checksum" in resumed.json()["message"]
+        logs.journal.expected.append("fails its checksum")
+        return
+    assert resumed.is_success, resumed.text
     result = server.cli("exec", sandbox.sandbox_id, "md5sum", file, check=False)
     assert (result.returncode, result.stdout) == (125, ""), result.stderr
     assert "fails its checksum" in result.stderr
@@ -105,6 +113,9 @@ def test_a_store_that_is_away_invites_a_retry_and_only_missing_data_is_damage(se
 def test_a_stopped_block_server_invites_a_retry_and_is_not_ready(server, sandbox):
     run(sandbox, "echo kept >file")
     pause_into_store(server, sandbox)
+    # Unlike the template, it has no machine in the pool, which could start without the block server.
+    snapshot = sandbox.create_snapshot().snapshot_id
+    server.settle()
     server.api("GET", "/ready", 204)
     _keeper, worker = server.block_server()
     os.kill(worker, signal.SIGSTOP)
@@ -112,7 +123,7 @@ def test_a_stopped_block_server_invites_a_retry_and_is_not_ready(server, sandbox
         wait_for(lambda: server.api("GET", "/ready").status_code == 503, "the server not to be ready")
         with ThreadPoolExecutor() as threads:
             resumed = threads.submit(resume, server, sandbox)
-            created = threads.submit(server.api, "POST", "/v2/sandboxes", json={"templateID": "base"})
+            created = threads.submit(server.api, "POST", "/v2/sandboxes", json={"templateID": snapshot})
             assert "block server" in server.api("GET", "/ready", 503).text
     finally:
         os.kill(worker, signal.SIGCONT)
@@ -122,6 +133,7 @@ def test_a_stopped_block_server_invites_a_retry_and_is_not_ready(server, sandbox
     wait_for(lambda: server.api("GET", "/ready").status_code == 204, "the server to be ready")
     assert run(sandbox.connect(), "cat file") == "kept"
     assert server.machines_in_use() == 1
+    server.cli("snapshot", "delete", snapshot)
 
 
 @pytest.fixture

@@ -345,7 +345,7 @@ impl Client {
     }
 
     fn silent(&self) -> Error {
-        self.no_answer("it is stopped or stuck")
+        Error::new(ErrorKind::Unavailable, "the block server does not answer, as it is stopped or stuck")
     }
 
     fn no_answer(&self, cause: impl std::fmt::Display) -> Error {

@@ -1,5 +1,7 @@
 //! Rebuilding the catalog from the roots in the store.
 
+use std::time::Duration;
+
 use aenv_api::storage::Imported;
 use aenv_catalog::{Catalog, Snapshot};
 use aenv_store::{Manifest, Root, Store};
@@ -38,7 +40,7 @@ async fn import_root(catalog: &Catalog, blobs: &Blobs, name: &str, root: Root, i
         return Ok(catalog.mark_unstored(id).await?);
     };
     let manifest = Manifest::parse(&entry.manifest).map_err(anyhow::Error::from)?;
-    let snapshot = Pinned::new(blobs.pins(), Snapshot { id, manifest })?;
+    let snapshot = pin_when_possible(blobs, Snapshot { id, manifest }).await;
     if catalog.import(&snapshot, &entry).await? {
         imported.paused_sandboxes += entry.paused.len() as u64;
         match &entry.build {
@@ -48,4 +50,15 @@ async fn import_root(catalog: &Catalog, blobs: &Blobs, name: &str, root: Root, i
         }
     }
     Ok(())
+}
+
+/// An earlier root that nothing needs may share a blob with this one. While the collector forgets that blob it cannot be
+/// pinned, but it is still in the store, and this root says where.
+async fn pin_when_possible(blobs: &Blobs, snapshot: Snapshot) -> Pinned {
+    loop {
+        if let Ok(pinned) = Pinned::new(blobs.pins(), snapshot.clone()) {
+            return pinned;
+        }
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
 }

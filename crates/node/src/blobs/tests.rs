@@ -25,7 +25,7 @@ use tokio::sync::mpsc;
 use uuid::Uuid;
 
 use super::{
-    Blobs, Collector, Logins, Pinned, Publisher,
+    Blobs, Collector, Logins, Pinned, Publisher, import,
     publisher::ROOTS,
     reference,
     server::{BlobServer, Placed},
@@ -209,6 +209,25 @@ async fn the_loop_stores_a_snapshot_and_its_local_copy_goes_with_its_last_pin() 
 }
 
 #[tokio::test]
+async fn an_import_waits_for_a_blob_that_the_collector_is_forgetting() {
+    let source = Rig::new().await;
+    let layer = source.new_layer();
+    source.save("a", std::slice::from_ref(&layer)).await;
+    source.publish().await;
+
+    let rig = Rig::new().await;
+    let mut doomed = rig.blobs.pins().doom(layer.id()).unwrap();
+    assert!(doomed.condemn());
+    let finish_forgetting = async move {
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        drop(doomed);
+    };
+    let (imported, ()) = tokio::join!(import(&rig.catalog, &source.store, &rig.blobs), finish_forgetting);
+    let imported = imported.unwrap();
+    assert_eq!((imported.templates, imported.errors), (1, Vec::new()));
+}
+
+#[tokio::test]
 async fn a_failed_upload_keeps_the_local_copy_and_is_reported() {
     let mut rig = Rig::new().await;
     rig.server.is_away.store(true, Relaxed);
@@ -316,7 +335,7 @@ async fn play(steps: Vec<Step>) {
         rig.delete(name).await;
     }
     rig.settle().await;
-    assert_eq!(rig.blobs.local().list().unwrap(), []);
+    assert_eq!(rig.blobs.local().list().unwrap(), Vec::<Uuid>::new());
     assert_eq!(rig.rooted().await, BTreeSet::new());
     assert_eq!(rig.catalog.unstored_count().await.unwrap(), 0);
     assert!(rig.server.located.lock().is_empty());

@@ -37,7 +37,10 @@ impl Store {
 
     /// Says whether the file is there.
     pub async fn get_file(&self, name: &str, mut to: impl AsyncWrite + Unpin) -> Result<bool, Error> {
-        let Some(file) = self.optional(in_time(self.objects.head(&path(name))).await)? else { return Ok(false) };
+        let Some(file) = self.optional(in_time(self.objects.head(&path(name))).await)? else {
+            self.require_marker_if_remembered().await?;
+            return Ok(false);
+        };
         let mut reader = BufReader::with_capacity(self.objects.clone(), &file, PIECE);
         tokio::io::copy_buf(&mut reader, &mut to).await.map(|_| true).map_err(|error| self.cut_off(error))
     }

@@ -162,6 +162,11 @@ impl Store {
         }
     }
 
+    /// Tells a store that is away from one that is still empty, where that is known.
+    async fn require_marker_if_remembered(&self) -> Result<(), Error> {
+        if self.note().is_some() { self.require_marker().await } else { Ok(()) }
+    }
+
     fn away(&self) -> Error {
         let anew = self.note().map(|note| format!("; if it is lost for good, delete {}", note.display()));
         Error::Unavailable(format!(
