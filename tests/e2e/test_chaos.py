@@ -29,6 +29,7 @@ if IS_FULL_SIZE:
 REQUIRED = {"write", "pause", "snapshot", "rollback", "fork", "restore"}
 # The buffers of the block server's threads, and the catalog's page caches.
 KEPT = 32 * MIB
+DAY = 86400
 LOSSES = {"sandbox_hypervisor_ended", "sandbox_node_lost", "sandbox_failed"}
 
 
@@ -59,7 +60,7 @@ class Client:
         deadline = time.monotonic() + 3 * PATIENCE
         while True:
             with contextlib.suppress(httpx.TransportError):
-                reply = self.server.api(method, path, json={"timeout": 86400, **body})
+                reply = self.server.api(method, path, json=body)
                 if reply.status_code == 404 and reply.json()["error_code"] in LOSSES:
                     raise Lost
                 if reply.status_code < 500:
@@ -75,7 +76,7 @@ class Client:
 
     def mark(self, sandbox, *new):
         while True:
-            self.act(sandbox, "connect")
+            self.act(sandbox, "connect", timeout=DAY)
             result = self.server.cli(*marks.command(sandbox.id, *new), check=False)
             if result.returncode == 0:
                 return marks.parse(result.stdout)
@@ -98,7 +99,7 @@ class Client:
         sandbox = self.dice.choice(self.sandboxes) if self.sandboxes else None
         operation = self.choose(sandbox) if sandbox else "create"
         if operation == "create":
-            return self.sandboxes.append(Model(self.request("POST", "/v2/sandboxes").json()["sandboxID"]))
+            return self.sandboxes.append(Model(self.request("POST", "/v2/sandboxes", timeout=DAY).json()["sandboxID"]))
         snapshot = self.dice.choice(self.rollback_targets(sandbox)) if operation == "rollback" else None
         try:
             return getattr(self, operation)(sandbox, *filter(None, [snapshot]))
@@ -110,7 +111,7 @@ class Client:
     def restore(self, sandbox, possible):
         while True:
             with contextlib.suppress(Lost):
-                self.act(sandbox, "restore")
+                self.act(sandbox, "restore", timeout=DAY)
                 sandbox.marks = sandbox.saved = self.mark(sandbox)
                 assert sandbox.marks in possible
                 self.counts["restore"] += 1
@@ -138,7 +139,7 @@ class Client:
         sandbox.marks = sandbox.saved = self.snapshots[snapshot]
 
     def fork(self, sandbox):
-        (result,) = self.act(sandbox, "fork").json()
+        (result,) = self.act(sandbox, "fork", timeout=DAY).json()
         if "error" in result:
             assert result["error"]["message"]
         else:

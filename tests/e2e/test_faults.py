@@ -149,12 +149,15 @@ def test_concurrent_requests_take_turns(server, sandbox):
     secret, route = start_witness(sandbox), f"/sandboxes/{sandbox.sandbox_id}"
     earlier = sandbox.create_snapshot().snapshot_id
 
+    timeout = {"timeout": 10 * PATIENCE}
+    bodies = {"connect": timeout, "timeout": timeout, "rollback": {"snapshotID": earlier}}
+
+    def post(action):
+        return server.api("POST", f"{route}/{action}", json=bodies.get(action, {})).status_code
+
     def together(actions):
-        body = {"timeout": 10 * PATIENCE, "snapshotID": earlier}
         with ThreadPoolExecutor(len(actions)) as threads:
-            return list(
-                threads.map(lambda action: server.api("POST", f"{route}/{action}", json=body).status_code, actions)
-            )
+            return list(threads.map(post, actions))
 
     assert sorted(together(["pause"] * 4)) == [204, 409, 409, 409]
     assert sorted(together(["connect"] * 4)) == [200, 200, 200, 201]

@@ -65,7 +65,8 @@ def test_a_field_of_one_route_is_not_dropped_by_another(server, sandbox, registr
     # The command line sends the image as the template too, and gets as far as the registry.
     image = registry.image("absent")
     assert "absent" in refusal(server, "POST", "/sandboxes-cold", 404, json={"image": image, "templateID": image})
-    assert "`autoPause`" in refusal(server, "POST", f"{path}/connect", 409, json={"autoPause": True})
+    server.api("POST", f"{path}/connect", 200, json={"autoPause": True})
+    assert server.info(sandbox.sandbox_id)["lifecycle"]["onTimeout"] == "pause"
     assert "`sandboxID`" in refusal(server, "GET", "/v2/templates?sandboxID=a")
     server.api("GET", "/v2/templates?teamID=a", 200)
 

@@ -1,9 +1,11 @@
 """How much a server logs."""
 
 import json
+import subprocess
 
 import pytest
 
+from harness import PATIENCE
 from harness.server import assert_refused
 
 pytestmark = pytest.mark.host_only
@@ -12,7 +14,8 @@ pytestmark = pytest.mark.host_only
 def test_a_filter_chooses_what_is_logged_and_a_request_names_its_key(new_server):
     server = new_server
     for role in ("serve", "gateway"):
-        result = server.cli(role, "--home", server.home, "--log-level", "loud", check=False)
+        command = [server.program, role, "--home", server.home, "--log-level", "loud"]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False)
         assert_refused(result, 'log_level.*"loud" is not a level')
 
     (server.home / "config.toml").write_text('log_format = "json"\nlog_level = "error,aenv_gateway=debug"\n')

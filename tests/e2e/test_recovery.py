@@ -25,8 +25,9 @@ class Trials:
         self.server, self.counter, self.settings = server, counter, settings
         self.id, self.marks, self.snapshots = server.start_sandbox("--timeout", "1d"), set(), {}
 
-    def post(self, action, **body):
-        return self.server.api("POST", f"/sandboxes/{self.id}/{action}", json={"timeout": 86400, **body})
+    def post(self, action):
+        body = {"timeout": 86400} if action in ("connect", "fork") else {}
+        return self.server.api("POST", f"/sandboxes/{self.id}/{action}", json=body)
 
     def crash(self, operation, step):
         """Returns whether the operation came as far as that step."""

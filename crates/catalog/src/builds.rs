@@ -97,10 +97,7 @@ impl Catalog {
             let template_id = template.as_ref().map(|(id, _)| id.as_str());
             change.put_build(snapshot, template_id, sandbox_id, created_at).await?;
             if let Some((template_id, (_, tag))) = template_id.zip(name) {
-                if sandbox_id.is_some() {
-                    change.set_aside(template_id, tag).await?;
-                }
-                change.set_tag(template_id, tag, snapshot.id).await?;
+                change.move_tag(template_id, tag, snapshot.id).await?;
                 change.delete_untagged(template_id).await?;
             }
             if let Some(sandbox) = sandbox.filter(|sandbox| matches!(sandbox.state, State::Running { .. })) {

@@ -151,7 +151,7 @@ impl Catalog {
                 change.put_build(snapshot, Some(&job.template_id), None, job.updated_at).await?;
                 for tag in &job.tags {
                     if !change.finds(sql!(newer, &job.template_id, tag, job.created_at)).await? {
-                        change.set_tag(&job.template_id, tag, job.id).await?;
+                        change.move_tag(&job.template_id, tag, job.id).await?;
                     }
                 }
                 change.delete_untagged(&job.template_id).await?;

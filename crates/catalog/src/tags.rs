@@ -63,7 +63,7 @@ impl Catalog {
             let template_id: Option<String> = change.one(query, first).await?;
             if let Some(template_id) = &template_id {
                 for tag in tags {
-                    change.set_tag(template_id, tag, build).await?;
+                    change.move_tag(template_id, tag, build).await?;
                 }
                 change.delete_untagged(template_id).await?;
             }
@@ -91,8 +91,20 @@ impl Change<'_> {
         self.touch(build).await
     }
 
+    /// Like [`Self::set_tag`], but a snapshot only borrows the tag of a template's own build. Another own build replaces
+    /// the lender for good.
+    pub(crate) async fn move_tag(&mut self, template_id: &str, tag: &str, build: Uuid) -> Result<()> {
+        let as_snapshot = sql!("SELECT 1 FROM builds WHERE snapshot_id = $1 AND sandbox_id IS NOT NULL", build);
+        if self.finds(as_snapshot).await? {
+            self.set_aside(template_id, tag).await?;
+        } else {
+            self.delete_tag(template_id, &displaced_tag(tag)).await?;
+        }
+        self.set_tag(template_id, tag, build).await
+    }
+
     /// Keeps the template's own build that has `tag`, which a snapshot is about to take. Untagged, it would be deleted.
-    pub(crate) async fn set_aside(&mut self, template_id: &str, tag: &str) -> Result<()> {
+    async fn set_aside(&mut self, template_id: &str, tag: &str) -> Result<()> {
         let own = "SELECT b.snapshot_id FROM tags JOIN builds b ON b.snapshot_id = tags.snapshot_id
             WHERE tags.template_id = $1 AND tag = $2 AND b.sandbox_id IS NULL";
         let Some(build) = self.one(sql!(own, template_id, tag), first).await? else { return Ok(()) };

@@ -230,6 +230,14 @@ async fn deleting_snapshots_spares_the_template_whose_name_they_share(database: 
     assert_eq!(catalog.delete_builds(Reference::Build(again)).await.unwrap().builds, [again]);
     assert_eq!(named("shared").await, Some(pulled));
 
+    let tagged = put("shared", "other", Some(&sandbox)).await.snapshot.id;
+    assert!(catalog.put_tags(tagged, &["default".to_owned()]).await.unwrap().unwrap().builds.is_empty());
+    assert_eq!(named("shared:default.before-snapshot").await, Some(pulled));
+    let newer = put("shared", "default", None).await.snapshot.id;
+    assert_eq!(named(&pulled.to_string()).await, None);
+    assert_eq!(delete("shared").await, [tagged]);
+    assert_eq!(named("shared").await, Some(newer));
+
     let alone = put("alone", "default", Some(&sandbox)).await;
     assert!(!catalog.has_own_builds(&alone.template.unwrap().0).await.unwrap());
     assert_eq!(delete("alone").await, [alone.snapshot.id]);

@@ -1,6 +1,6 @@
 //! What every request of the API goes through before its handler, in every role.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use aenv_node::Phases;
 use axum::{
@@ -26,6 +26,8 @@ pub struct Gate {
     pub permission: Permission,
     pub reads: Reads,
     pub makes_sandboxes: bool,
+    /// How long the next piece of a body may take.
+    pub body_timeout: Duration,
 }
 
 pub async fn pass(State(gate): State<Arc<Gate>>, mut request: Request, next: Next) -> Response {
@@ -59,7 +61,7 @@ impl Gate {
         if !self.reads.query {
             extract::refuse_query(&head.uri)?;
         }
-        let mut body = fail_if_stalled(body, self.shared.timeouts.body);
+        let mut body = fail_if_stalled(body, self.body_timeout);
         if !self.reads.body {
             extract::refuse_body(std::mem::replace(&mut body, Body::empty())).await?;
         }

@@ -26,7 +26,7 @@ pub async fn node_is_ready(State(node): State<Node>, State(shared): State<Arc<Sh
 /// A gateway stays ready without its database, since it still routes traffic.
 pub async fn gateway_is_ready(State(cluster): State<Arc<Cluster>>) -> Result<NoContent> {
     if !cluster.is_watching() {
-        return Err(Error::unavailable("the gateway no longer watches the nodes; see its log, and restart it"));
+        return Err(Error::unavailable("the gateway's watch of the nodes has died; see its log"));
     }
     Ok(NoContent)
 }

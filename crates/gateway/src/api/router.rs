@@ -94,10 +94,13 @@ fn mount_all(
             continue;
         }
         let makes_sandboxes = answer.class().is_some_and(Class::makes_sandboxes);
+        // An archive may come from a pipe, and `docker save` is silent for minutes while it prepares a large one.
+        let is_import = matches!(answer.class(), Some(Class::Import));
+        let body_timeout = if is_import { shared.timeouts.idle } else { shared.timeouts.body };
         let (handler, reads) = mount(method, answer);
         // Probes and browsers add parameters of their own to get past caches, and a refusal has more to say.
         let reads = if permission.is_keyless() || method == Verb::Any { Reads::ALL } else { reads };
-        let gate = Gate { shared: shared.clone(), permission, reads, makes_sandboxes };
+        let gate = Gate { shared: shared.clone(), permission, reads, makes_sandboxes, body_timeout };
         let methods = paths.entry(path).or_default();
         methods.needs_key |= !permission.is_keyless();
         let gated = handler.route_layer(from_fn_with_state(Arc::new(gate), gate::pass));
@@ -111,7 +114,8 @@ fn mount_all(
 /// Adds the answers to a wrong path and a wrong method. Without a key, neither shows which routes need one.
 fn with_errors(paths: Paths, shared: &Arc<Shared>) -> Router {
     let gated = |handler: MethodRouter, permission| -> MethodRouter {
-        let gate = Gate { shared: shared.clone(), permission, reads: Reads::ALL, makes_sandboxes: false };
+        let body_timeout = shared.timeouts.body;
+        let gate = Gate { shared: shared.clone(), permission, reads: Reads::ALL, makes_sandboxes: false, body_timeout };
         handler.layer(from_fn_with_state(Arc::new(gate), gate::pass))
     };
     let wrong_path = async |method: Method, uri: Uri| {

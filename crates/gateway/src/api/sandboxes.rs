@@ -10,7 +10,7 @@ use aenv_api::{
 use aenv_catalog::{Idempotency, OnTimeout, Options, Sandbox as Record, SandboxFilter};
 use aenv_node::{Cold, Connect, Create, Node, Origin, Phases};
 use axum::{Json, extract::State, response::NoContent};
-use http::{HeaderMap, StatusCode};
+use http::HeaderMap;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -194,13 +194,7 @@ fn read_connect(request: wire::Connect) -> Result<Connect> {
 }
 
 async fn have_running(state: &OnNode, id: &str, connect: Connect, phases: Phases) -> Result<Ensured<wire::Sandbox>> {
-    let is_kill = |on_timeout| on_timeout == OnTimeout::Kill;
-    let wants_kill = connect.on_timeout.map(is_kill);
     let (record, resumed) = state.node.connect(id, connect, phases).await?;
-    if wants_kill.is_some_and(|wanted| wanted != is_kill(record.on_timeout)) {
-        let message = format!("sandbox {id} is running, and `autoPause` can change only as it resumes; pause it first");
-        return Err(Error::new(StatusCode::CONFLICT, message));
-    }
     Ok(Ensured { value: describe(&state.shared, &record), is_new: resumed })
 }
 

@@ -10,7 +10,6 @@ use std::{
 
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::OnceCell;
-use tokio_util::sync::CancellationToken;
 
 use super::{locations::Locations, placement::Needs, view::View};
 use crate::shared::Shared;
@@ -24,8 +23,8 @@ pub struct Cluster {
     pub(super) locations: Locations,
     /// By the name of a template or an image. Emptied with each new view.
     pub(super) needs: Mutex<HashMap<String, Arc<OnceCell<Arc<Needs>>>>>,
-    /// Cancelled when the background loops end, which they should do only as the process stops.
-    pub(super) watch_ended: CancellationToken,
+    /// From a panic of the background loops until they are started again.
+    pub(super) is_watch_down: AtomicBool,
 }
 
 impl Cluster {
@@ -37,7 +36,7 @@ impl Cluster {
             is_blind: AtomicBool::new(false),
             locations: Locations::default(),
             needs: Mutex::default(),
-            watch_ended: CancellationToken::new(),
+            is_watch_down: AtomicBool::new(false),
         };
         cluster.look().await?;
         Ok(Arc::new(cluster))
@@ -49,7 +48,7 @@ impl Cluster {
     }
 
     pub fn is_watching(&self) -> bool {
-        !self.watch_ended.is_cancelled()
+        !self.is_watch_down.load(Ordering::Relaxed)
     }
 
     pub fn view(&self) -> Arc<View> {

@@ -2,11 +2,13 @@
 
 use std::{
     collections::{HashMap, HashSet},
+    panic::AssertUnwindSafe,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
 use aenv_catalog::{Member, Standing};
+use futures::FutureExt;
 use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
@@ -15,6 +17,7 @@ use tokio::{
 use super::state::Cluster;
 
 const INTERVAL: Duration = Duration::from_secs(1);
+const RESTART_AFTER: Duration = Duration::from_secs(5);
 /// A longer gap between two looks may hide a time in which the catalog was away.
 const LONGEST_GAP: Duration = Duration::from_secs(3);
 /// How long a node is lost before its sandboxes are taken, so that every gateway has stopped sending it their traffic.
@@ -53,8 +56,17 @@ impl Silences {
 }
 
 impl Cluster {
+    /// Runs the loops, and starts them again if one panics. Meanwhile the gateway is not ready.
     pub async fn watch(self: Arc<Self>) {
-        let _ended = self.watch_ended.drop_guard_ref();
+        while AssertUnwindSafe(self.clone().run_loops()).catch_unwind().await.is_err() {
+            tracing::error!("the watch of the nodes died, and will be started again");
+            self.is_watch_down.store(true, Relaxed);
+            sleep(RESTART_AFTER).await;
+            self.is_watch_down.store(false, Relaxed);
+        }
+    }
+
+    async fn run_loops(self: Arc<Self>) {
         let keys = async {
             loop {
                 sleep(INTERVAL).await;
