@@ -9,6 +9,8 @@ from . import MIB
 LEVEL_OF_ERRORS = 3
 # The kernel prints these at the level of mere warnings.
 TROUBLE = re.compile(r"WARNING:|BUG:|Call Trace|invoked oom-killer|page allocation failure")
+# Each restore sets the debug control register to zero, and the lab's emulated CPU has none for guests.
+HARMLESS = re.compile(r"Unhandled WRMSR\(0x1d9\) = 0x0$", re.MULTILINE)
 
 
 class Log:
@@ -33,7 +35,8 @@ class Log:
                 found.append("the log overflowed, so messages were lost")
                 continue
             header, _, message = record.partition(";")
-            if int(header.split(",")[0]) % 8 <= LEVEL_OF_ERRORS or TROUBLE.search(message):
+            is_error = int(header.split(",")[0]) % 8 <= LEVEL_OF_ERRORS and not HARMLESS.search(message)
+            if is_error or TROUBLE.search(message):
                 found.append(message.splitlines()[0])
 
 
