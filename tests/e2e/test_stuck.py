@@ -34,10 +34,13 @@ def restarted(server, meanwhile=lambda: None, **variables):
 
 
 def silence_agent(server, sandbox):
-    """Takes the driver from the guest's network device, which nothing short of a boot undoes."""
-    unbind = "sleep 1; cd /sys/bus/virtio/drivers/virtio_net; echo virtio* >unbind; echo '<0>unplugged' >/dev/kmsg"
-    background(sandbox, unbind, user="root").disconnect()
-    wait_for(lambda: "unplugged" in server.cli("logs", sandbox.sandbox_id).stdout, "the device to go")
+    """Freezes the agent's process, which nothing short of a boot undoes."""
+    freeze = (
+        "sleep 1; mkdir /sys/fs/cgroup/frozen; cd /sys/fs/cgroup/frozen; echo 1 >cgroup.procs; echo 1 >cgroup.freeze;"
+        "echo '<0>silenced' >/dev/kmsg"
+    )
+    background(sandbox, freeze, user="root").disconnect()
+    wait_for(lambda: "silenced" in server.cli("logs", sandbox.sandbox_id).stdout, "the agent to be frozen")
 
 
 def wait_until_capturing(server, sandbox):

@@ -6,8 +6,10 @@
 use std::{fmt::Display, io};
 
 use aenv_catalog::{Sandbox as Record, State};
-use aenv_vm::Shape;
+use aenv_vm::{Exit, ExitReason, Shape};
 
+/// A guest, or its hypervisor, ended by itself during a request.
+const CRASHED: &str = "sandbox_guest_crashed";
 /// Data is missing or corrupt, so trying again cannot help.
 const DAMAGED: &str = "snapshot_damaged";
 const DISK_FULL: &str = "disk_full";
@@ -101,8 +103,13 @@ impl Error {
         self.code == Some(DAMAGED)
     }
 
-    pub(crate) fn is_unloadable(&self) -> bool {
-        self.code == Some(UNLOADABLE)
+    pub(crate) fn crashed(message: impl Into<String>) -> Self {
+        Self::internal(message).with_code(CRASHED)
+    }
+
+    /// Whether a saved guest that failed to wake like this would do so again, although its disk would boot.
+    pub(crate) fn blames_saved_memory(&self) -> bool {
+        matches!(self.code, Some(UNLOADABLE | UNRESPONSIVE | CRASHED))
     }
 
     pub(crate) fn disk_full(message: impl Into<String>) -> Self {
@@ -158,7 +165,8 @@ impl From<anyhow::Error> for Error {
     /// Keeps the whole message, and takes the kind from the outermost cause that has one.
     fn from(error: anyhow::Error) -> Self {
         let message = format!("{error:#}");
-        if error.is::<aenv_vm::Unloadable>() {
+        let was_killed = error.downcast_ref::<Exit>().is_some_and(|exit| exit.reason == ExitReason::Killed);
+        if error.is::<aenv_vm::Unloadable>() && !was_killed {
             return Self::internal(message).with_code(UNLOADABLE);
         }
         let sorted = error.downcast_ref().map(of_block).or_else(|| error.chain().find_map(sort));

@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use crate::{console::Console, process::Process};
+use crate::{
+    console::Console,
+    process::{Process, Status},
+};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ExitReason {
@@ -12,8 +15,10 @@ pub enum ExitReason {
     Panic,
     /// The guest rebooted or powered off.
     Shutdown,
-    /// The hypervisor crashed or was killed.
-    Hypervisor,
+    /// The hypervisor failed by itself, which a guest can cause.
+    Crash,
+    /// The hypervisor was killed, or the cause of its end is unknown.
+    Killed,
 }
 
 /// Programs decide by the reason. The text that it displays is for people, and may be reworded.
@@ -25,7 +30,7 @@ pub struct Exit {
 
 impl Exit {
     pub(crate) async fn wait(process: &Process, console: &Console) -> Self {
-        let status = process.ended().await;
+        let status = process.status().await;
         let output = console.tail();
         let exit = Self::read(status, &output);
         if matches!(exit.reason, ExitReason::OutOfMemory | ExitReason::Panic) {
@@ -35,7 +40,7 @@ impl Exit {
         exit
     }
 
-    fn read(status: &str, output: &str) -> Self {
+    fn read(status: Status, output: &str) -> Self {
         if let Some((_, message)) = output.lines().find_map(|line| line.split_once("Kernel panic - not syncing: ")) {
             let lacked_memory = message.contains("deadlocked on memory") || message.contains("Out of memory");
             let reason = if lacked_memory { ExitReason::OutOfMemory } else { ExitReason::Panic };
@@ -45,7 +50,10 @@ impl Exit {
             let description = "the guest's kernel panicked: its CPU reset itself on a triple fault".to_owned();
             return Self { reason: ExitReason::Panic, description };
         }
-        let left_by_itself = status == "exited with status 0" && !output.contains("terminating on signal");
+        // QEMU catches SIGTERM, and then exits as it does for a guest that powers off.
+        let was_killed = matches!(status, Status::Signal(libc::SIGKILL | libc::SIGTERM) | Status::Unknown)
+            || output.contains("terminating on signal");
+        let left_by_itself = status == Status::Code(0) && !was_killed;
         if left_by_itself || output.contains("reboot: ") {
             return Self { reason: ExitReason::Shutdown, description: "the guest rebooted or powered off".to_owned() };
         }
@@ -56,7 +64,8 @@ impl Exit {
         for remark in &remarks[remarks.len().saturating_sub(3)..] {
             description += &format!("; {remark}");
         }
-        Self { reason: ExitReason::Hypervisor, description }
+        let reason = if was_killed { ExitReason::Killed } else { ExitReason::Crash };
+        Self { reason, description }
     }
 }
 
@@ -74,18 +83,22 @@ mod tests {
 
     #[test]
     fn the_status_and_the_console_give_the_reason() {
-        let clean = "exited with status 0";
+        let clean = Status::Code(0);
         for (status, output, reason) in [
             (clean, "[1.0] Kernel panic - not syncing: System is deadlocked on memory\n", ExitReason::OutOfMemory),
             (clean, "Out of memory: Killed process 7\nKernel panic - not syncing: sysrq\n", ExitReason::Panic),
-            ("exited with status 1", "Unexpected exit reason on vcpu run: Shutdown\n", ExitReason::Panic),
-            ("ended", "reboot: Power down\n", ExitReason::Shutdown),
+            (Status::Code(1), "Unexpected exit reason on vcpu run: Shutdown\n", ExitReason::Panic),
+            (Status::Unknown, "reboot: Power down\n", ExitReason::Shutdown),
             (clean, "", ExitReason::Shutdown),
-            (clean, "qemu: terminating on signal 15\n", ExitReason::Hypervisor),
+            (clean, "qemu: terminating on signal 15\n", ExitReason::Killed),
+            (Status::Signal(libc::SIGKILL), "", ExitReason::Killed),
+            (Status::Unknown, "", ExitReason::Killed),
+            (Status::Signal(libc::SIGSEGV), "Firecracker panicked\n", ExitReason::Crash),
+            (Status::Code(1), "", ExitReason::Crash),
         ] {
             assert_eq!(Exit::read(status, output).reason, reason, "{output}");
         }
-        let killed = Exit::read("was killed by signal 9", "a\nb\naenv-guest: ready\n\n c \nd\n");
+        let killed = Exit::read(Status::Signal(9), "a\nb\naenv-guest: ready\n\n c \nd\n");
         assert_eq!(killed.to_string(), "the hypervisor was killed by signal 9; b; c; d");
     }
 }

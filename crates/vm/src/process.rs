@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    io,
+    fmt, io,
     os::{
         fd::{AsFd, OwnedFd},
         unix::fs::MetadataExt,
@@ -62,11 +62,31 @@ pub fn counter(table: &str, name: &str) -> Option<u64> {
     table.split_whitespace().skip_while(|word| *word != name).nth(1)?.parse().ok()
 }
 
+/// How a process ended.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Status {
+    Code(i32),
+    Signal(i32),
+    /// Only the server that started the process can learn its status.
+    Unknown,
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Code(code) => write!(formatter, "exited with status {code}"),
+            Self::Signal(signal) => write!(formatter, "was killed by signal {signal}"),
+            Self::Unknown => formatter.write_str("ended"),
+        }
+    }
+}
+
 /// Dropping it kills a process that this server started.
 pub struct Process {
     id: Pid,
     handle: AsyncFd<OwnedFd>,
-    status: OnceLock<String>,
+    /// With its description.
+    status: OnceLock<(Status, String)>,
     is_child: bool,
 }
 
@@ -117,15 +137,23 @@ impl Process {
 
     /// Waits for the end, and describes it.
     pub async fn ended(&self) -> &str {
+        &self.wait().await.1
+    }
+
+    pub(crate) async fn status(&self) -> Status {
+        self.wait().await.0
+    }
+
+    async fn wait(&self) -> &(Status, String) {
         let _ = self.handle.readable().await;
         self.status.get_or_init(|| {
-            // Only the server that started the process can learn its status.
-            let status = waitid(WaitId::PidFd(self.handle.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG);
-            match status.ok().flatten().map(|status| (status.exit_status(), status.terminating_signal())) {
-                Some((Some(code), _)) => format!("exited with status {code}"),
-                Some((_, Some(signal))) => format!("was killed by signal {signal}"),
-                _ => "ended".to_owned(),
-            }
+            let waited = waitid(WaitId::PidFd(self.handle.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG);
+            let status = match waited.ok().flatten().map(|waited| (waited.exit_status(), waited.terminating_signal())) {
+                Some((Some(code), _)) => Status::Code(code),
+                Some((_, Some(signal))) => Status::Signal(signal),
+                _ => Status::Unknown,
+            };
+            (status, status.to_string())
         })
     }
 }

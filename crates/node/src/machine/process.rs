@@ -7,13 +7,13 @@ use std::{fmt, path::PathBuf, sync::Arc};
 use aenv_block::ExportId;
 use aenv_net::{Namespace, Slot};
 use aenv_store::{Manifest, manifest::Disk};
-use aenv_vm::{DirtyPages, Process, Shape, Vm};
+use aenv_vm::{DirtyPages, ExitReason, Process, Shape, Vm};
 use futures::FutureExt;
 
 use super::resources::Resources;
 use crate::{
     blobs::Pinned,
-    error::Result,
+    error::{Error, Result},
     interrupt::{Interrupt, Wait},
 };
 
@@ -95,6 +95,16 @@ impl Machine {
 
     pub fn has_exited(&self) -> bool {
         self.vm.process().ended().now_or_never().is_some()
+    }
+
+    /// Waits until the hypervisor of a guest that has been set running ends, and says why it did.
+    pub async fn exit_error(&self) -> Error {
+        let exit = self.vm.exit().await;
+        let error = match exit.reason {
+            ExitReason::Killed => Error::internal(exit.to_string()),
+            _ => Error::crashed(exit.to_string()),
+        };
+        self.resources.explain(error).await
     }
 
     pub fn is_blank(&self) -> bool {

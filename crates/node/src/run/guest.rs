@@ -29,7 +29,7 @@ use super::{
 use crate::{
     blobs::Pinned,
     capacity::Withheld,
-    error::{Error, Result},
+    error::Result,
     interrupt::Wait,
     machine::{Link, Machine, Machines, agent},
 };
@@ -210,7 +210,7 @@ impl Run {
         let answered = async {
             tokio::select! {
                 biased;
-                exit = self.machine.vm().exit() => Err(self.machine.resources().explain(Error::internal(exit.to_string())).await),
+                _ = self.exited() => Err(self.machine.exit_error().await),
                 result = call => result,
                 // The guest's memory comes from the block server, so it stands still while that does.
                 error = self.factory.block.until_unavailable() => Err(error.into()),
@@ -234,7 +234,7 @@ impl Run {
             ExitReason::OutOfMemory => Ending::OutOfMemory,
             ExitReason::Panic => Ending::GuestPanic,
             ExitReason::Shutdown => Ending::GuestShutdown,
-            ExitReason::Hypervisor => Ending::HypervisorEnded,
+            ExitReason::Crash | ExitReason::Killed => Ending::HypervisorEnded,
         };
         Death { ending, cause: exit.to_string() }
     }

@@ -4,7 +4,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use aenv_api::{control, observation::Ending};
+use aenv_api::control;
 use aenv_net::Policy;
 use aenv_store::manifest::Guest;
 
@@ -104,18 +104,16 @@ impl Runner {
             return Ok(Flushed::Whole(snapshot));
         }
         let phases = Phases::start();
-        let mut run = match self.launch(snapshot, Supply::Blank, Network::None, interrupt, &phases, ticket).await {
-            Err(error) if error.is_unloadable() || error.is_damage() => return Ok(Flushed::Impossible(error)),
+        let frozen = async {
+            let mut run = self.launch(snapshot, Supply::Blank, Network::None, interrupt, &phases, ticket).await?;
+            run.freeze_filesystems().await?;
+            Result::<_>::Ok(run)
+        };
+        let mut run = match frozen.await {
+            // Files are given up only for a fault in the snapshot itself, never for one that a second attempt may not meet.
+            Err(error) if error.blames_saved_memory() || error.is_damage() => return Ok(Flushed::Impossible(error)),
             run => run?,
         };
-        if let Err(error) = run.freeze_filesystems().await {
-            // Files are given up only for a fault in the snapshot itself, never for one that a second attempt may not meet.
-            let has_crashed = error.kind == ErrorKind::Internal
-                && run.machine.has_exited()
-                && run.death().await.ending != Ending::HypervisorEnded;
-            let is_lasting = error.is_unresponsive() || error.is_damage() || has_crashed;
-            return if is_lasting { Ok(Flushed::Impossible(error)) } else { Err(error) };
-        }
         Ok(Flushed::Whole(Arc::new(run.capture(Contents::Disks, Then::Stop, &phases).await?)))
     }
 
@@ -215,8 +213,12 @@ impl Runner {
         }
         phases.mark("load");
         network.impose_on(&mut machine).await?;
-        if let Err(error) = machine.resume().await {
-            return Err(machine.resources().explain(error).await);
+        match machine.resume().await {
+            Ok(()) => {}
+            Err(error) if error.kind == ErrorKind::Internal && machine.has_exited() => {
+                return Err(machine.exit_error().await);
+            }
+            Err(error) => return Err(machine.resources().explain(error).await),
         }
         phases.mark("resume");
         // On a busy host, reading ahead any sooner would hold the load up.

@@ -148,11 +148,9 @@ impl Starter {
         record.on_timeout = request.on_timeout.unwrap_or(record.on_timeout);
         let has_memory = snapshot.manifest.memory.is_some();
         let start = Start { reason: Reason::Resume, record, snapshot, timeout: Some(request.timeout), ticket, phases };
-        self.start(sandbox, start).await.map_err(|error| {
-            match has_memory && (error.is_unresponsive() || error.is_unloadable()) {
-                true => error.advise(BOOT_FROM_DISK),
-                false => error,
-            }
+        self.start(sandbox, start).await.map_err(|error| match has_memory && error.blames_saved_memory() {
+            true => error.advise(BOOT_FROM_DISK),
+            false => error,
         })
     }
 

@@ -147,7 +147,8 @@ impl Origins {
             origins.templates.put_cached(&input, &template).await?;
             Ok(Arc::new(template))
         };
-        self.background.detach(make).await
+        // Unboxed, the future of a create is nested too deeply for the compiler of any crate that awaits it.
+        self.background.detach(Box::pin(make)).await
     }
 
     async fn boot_disk(&self, cold: &Cold, shape: Shape) -> Result<Pinned> {
