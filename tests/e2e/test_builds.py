@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 from e2b import AsyncSandbox, AsyncTemplate, BuildException, SandboxException, Template, TemplateBuildStatus
 
-from harness import LONG, MOST_CPUS, PATIENCE, images, outside, wait_for
+from harness import LONG, PATIENCE, images, outside, wait_for
 from harness.guest import create, run, succeeds
 
 RANDOM = "cat /proc/sys/kernel/random/uuid"
@@ -102,11 +102,11 @@ def test_every_step_of_the_sdk(registry, name, tmp_path):
         .run_cmd('! pgrep sleep && echo "$(sudo id -un) $PWD" >last')
         .set_start_cmd(f"sleep 1; {RANDOM} >/tmp/started; exec sleep infinity", "test -s /tmp/started")
     )
-    _, log = build(template, name, cpu_count=MOST_CPUS)
+    _, log = build(template, name, cpu_count=2)
     assert "to the log" in log
 
     sandbox = create(name)
-    assert run(sandbox, "nproc") == str(MOST_CPUS)
+    assert run(sandbox, "nproc") == "2"
     facts = run(sandbox, 'echo "$(whoami) $PWD $PATH $TEXT"')
     assert facts == 'builder /app/work /app/bin:/opt/tools:/usr/bin:/bin it\'s "hello from the image" $(id)'
     written = run(sandbox, "cat /srv/work/first /by-root last renamed copied/link").split("\n")

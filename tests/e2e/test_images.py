@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from harness import MIB, MOST_CPUS, free_port, images
+from harness import MIB, free_port, images
 from harness.guest import create, run
 from harness.server import assert_refused
 
@@ -28,7 +28,7 @@ def test_the_template_records_its_image_and_size(server, base, registry, sandbox
 def test_a_derived_image_shares_its_base_and_has_its_own_defaults(server, registry):
     registry.derive("unseen")
     before = server.blobs()
-    pull = server.cli("pull", registry.image("unseen"), "--cpu", str(MOST_CPUS), "--memory", "256")
+    pull = server.cli("pull", registry.image("unseen"), "--cpu", "2", "--memory", "256")
     assert json.loads(pull.stdout)["names"] == ["unseen"]
     layers = [line for line in pull.stderr.splitlines() if line.startswith("Layer")]
     assert [line.endswith("already here") for line in layers] == [True] * (len(layers) - 1) + [False]
@@ -39,7 +39,7 @@ def test_a_derived_image_shares_its_base_and_has_its_own_defaults(server, regist
         assert server.cli("exec", sandbox_id, "greet").stdout == "hello from the image\n"
         script = "echo $(whoami) $PWD $PATH $(nproc); test ! -e /etc/debian_version"
         facts = server.cli("exec", sandbox_id, "sh", "-c", script).stdout
-        assert facts == f"daemon /srv/work /opt/tools:/usr/bin:/bin {MOST_CPUS}\n"
+        assert facts == "daemon /srv/work /opt/tools:/usr/bin:/bin 2\n"
         server.cli("pause", sandbox_id)
 
     server.settle()

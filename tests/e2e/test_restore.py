@@ -85,14 +85,16 @@ def mapped_files(pid):
 
 
 def test_sandboxes_of_one_template_share_pages(server):
-    for _ in range(3):
-        run(create(), "true")
-    users = defaultdict(list)
-    for pid in server.hypervisors():
-        for file, sizes in mapped_files(pid).items():
-            # Only guest memory is this large, and a pooled machine has written to none of it.
-            if sizes["Size"] >= 128 * MIB and sizes["Anonymous"] > 0:
-                users[file].append(sizes)
-    sharers = max(users.values(), key=len)
-    assert sum(sizes["Shared_Clean"] > 2 * MIB for sizes in sharers) >= 3, sharers
+    sandboxes = [create() for _ in range(3)]
+    for sandbox in sandboxes:
+        run(sandbox, "true")
+    files, sharers = set(), []
+    for sandbox in sandboxes:
+        _, pid = server.machine_of(sandbox.sandbox_id)
+        # Firecracker maps the pages that a guest has freed anew, but its memory is still the largest file.
+        file, sizes = max(mapped_files(pid).items(), key=lambda item: item[1]["Size"])
+        files.add(file)
+        sharers.append(sizes)
+    assert len(files) == 1
+    assert all(sizes["Shared_Clean"] > 2 * MIB for sizes in sharers), sharers
     assert all(sizes["Anonymous"] < 64 * MIB for sizes in sharers), sharers

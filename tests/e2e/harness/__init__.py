@@ -9,8 +9,6 @@ import time
 # In the lab everything is emulated twice over. Time limits only turn hangs into failures, so they are generous.
 SLOWNESS = 15 if os.environ.get("AENV_TEST_LAB") == "1" else 1
 PATIENCE = max(180, 60 * SLOWNESS)
-# A guest with two CPUs now and then halts the lab's emulated CPU for good.
-MOST_CPUS = 2 if SLOWNESS == 1 else 1
 MIB = 1 << 20
 LONG = os.environ.get("AENV_TEST_LONG") == "1"
 # scripts/test sets it to the commit, so that each commit tries other cases.
