@@ -11,7 +11,7 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use crate::{
     api,
     auth::{self, Keys},
-    cluster::{self, Cluster},
+    cluster::{self, Cluster, PeerBlobs},
     listener,
     shared::Shared,
     telemetry::Telemetry,
@@ -97,7 +97,12 @@ pub async fn serve_with(
     let mut watch = None;
     let router = match role {
         Role::Single(node) => node_router(&node, &shared),
-        Role::Node(node) => auth::guard(node_router(&node, &shared), api::direct_router(&node, &shared), node)?,
+        Role::Node(node) => {
+            if let Some(secret) = node.secret() {
+                node.set_peers(PeerBlobs { secret: secret.to_owned() });
+            }
+            auth::guard(node_router(&node, &shared), api::direct_router(&node, &shared), node)?
+        }
         Role::Gateway(_) => {
             let cluster = Cluster::join(shared.clone()).await?;
             watch = Some(AbortOnDropHandle::new(tokio::spawn(cluster.clone().watch())));

@@ -40,7 +40,7 @@ mod template;
 pub use aenv_vm::Affinity;
 
 pub use crate::{
-    blobs::MODULES_SIZE,
+    blobs::{MODULES_SIZE, Peers},
     capacity::{DiskReserve, Limits},
     cluster::Room,
     cluster_lease::Membership,

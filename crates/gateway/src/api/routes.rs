@@ -8,7 +8,7 @@ use super::{
     sandboxes, storage, templates, unsupported,
 };
 use crate::{
-    auth::{ARRIVE_PATH, Permission::*, RUNNING_PATH},
+    auth::{ARRIVE_PATH, BLOB_PATH, Permission::*, RUNNING_PATH},
     cluster::Class,
     traffic,
 };
@@ -96,6 +96,7 @@ pub fn all() -> Vec<Route> {
         Delete "/nodes/{id}/drain", Key, gateway(nodes::drain, unsupported::DRAINING), "Let a drained node take work again";
         Get RUNNING_PATH, Peer, node(AnyNode, peers::running);
         Post ARRIVE_PATH, Peer, node(Owner, peers::arrive);
+        Get BLOB_PATH, Peer, node(AnyNode, peers::blob);
 
         Get "/keys", Key, anywhere(keys::list), "List the API keys";
         Post "/keys", Key, anywhere(keys::create), "Make an API key";

@@ -10,5 +10,5 @@ mod peer;
 pub use self::{
     caller::{Caller, Permission},
     keys::Keys,
-    peer::{ARRIVE_PATH, Credentials, KnownSandbox, PEER_HEADER, PeerHeader, RUNNING_PATH, Verdict, guard},
+    peer::{ARRIVE_PATH, BLOB_PATH, Credentials, KnownSandbox, PEER_HEADER, PeerHeader, RUNNING_PATH, Verdict, guard},
 };

@@ -26,6 +26,8 @@ pub const PEER_HEADER: &str = "aenv-peer";
 pub const RUNNING_PATH: &str = "/running";
 /// Has the node start a sandbox that is between two.
 pub const ARRIVE_PATH: &str = "/sandboxes/{id}/arrive";
+/// Gives another node a blob that is on this one's disk.
+pub const BLOB_PATH: &str = "/blobs/{blob}";
 const REFUSED: &str = " refused";
 
 #[derive(Clone, Default, Serialize, Deserialize)]

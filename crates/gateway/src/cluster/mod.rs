@@ -7,6 +7,7 @@ mod class;
 mod connection;
 mod forward;
 mod locations;
+mod peer_blobs;
 mod placement;
 mod retry;
 mod routing;
@@ -18,6 +19,7 @@ mod watch;
 pub use self::{
     class::Class,
     forward::intercept,
+    peer_blobs::PeerBlobs,
     state::Cluster,
     view::{Peer, View, status},
 };

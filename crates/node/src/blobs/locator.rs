@@ -16,16 +16,17 @@ use std::{
 use aenv_api::template::RegistryCredentials;
 use aenv_catalog::{Build, Catalog, Reference, Released, Snapshot};
 use aenv_store::{Doomed, LocalBlobs, Location, Pin, Pins};
-use futures::future::join_all;
+use futures::{FutureExt, future::join_all};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, RwLock},
-    task::spawn_blocking,
+    task::{JoinHandle, spawn_blocking},
 };
 use uuid::Uuid;
 
 use super::{
     logins::Logins,
+    peers::{Copier, Peers},
     pinned::{Pinned, pin},
     server::BlobServer,
 };
@@ -42,6 +43,7 @@ pub struct Blobs {
     pins: Pins,
     server: Arc<dyn BlobServer>,
     logins: Logins,
+    copier: Arc<Copier>,
     background: Background,
     locating: RwLock<()>,
     held: Mutex<HashSet<Uuid>>,
@@ -61,6 +63,7 @@ impl Blobs {
         let held = Mutex::new(catalog.held().await?.into_iter().collect());
         let locating = RwLock::default();
         Ok(Self {
+            copier: Arc::new(Copier::new(catalog.clone(), pins.blobs().clone(), background.clone())),
             catalog,
             pins,
             server,
@@ -71,6 +74,10 @@ impl Blobs {
             located: Mutex::default(),
             catalog_changed: Notify::new(),
         })
+    }
+
+    pub fn set_peers(&self, peers: Box<dyn Peers>) {
+        self.copier.set_peers(peers);
     }
 
     pub fn pins(&self) -> &Pins {
@@ -146,10 +153,12 @@ impl Blobs {
         Ok(Arc::new(snapshot))
     }
 
-    /// Makes all of a snapshot's blobs readable. Waits for any that another node is still uploading.
+    /// Makes all of a snapshot's blobs readable. Any that another node is still uploading are copied from it, or waited
+    /// for if that comes first or the copy fails.
     pub async fn locate_snapshot(&self, snapshot: &Pinned) -> Result<()> {
         let deadline = Instant::now() + UPLOAD_WITHIN;
         let mut pause = Duration::from_millis(20);
+        let mut copy = None;
         loop {
             match self.locate(snapshot.pins()).await {
                 Err(error) if error.is_damage() && self.catalog.is_shared() => {}
@@ -167,9 +176,20 @@ impl Blobs {
             if Instant::now() > deadline {
                 return Err(not_stored(snapshot, &format!("is still on its way from node {node}; try again")));
             }
-            self.background.unless_closing(tokio::time::sleep(pause)).await?;
+            let copy = copy.get_or_insert_with(|| self.start_copy(node, snapshot).fuse());
+            // Once the copy has ended it is never ready again, and this only sleeps.
+            let _ = self.background.unless_closing(tokio::time::timeout(pause, copy)).await?;
             pause = (pause * 2).min(Duration::from_millis(500));
         }
+    }
+
+    fn start_copy(&self, node: String, snapshot: &Pinned) -> JoinHandle<Option<()>> {
+        let copy = self.copier.clone().copy_missing(node.clone(), snapshot.pins().cloned().collect());
+        self.background.spawn_until_closing(async move {
+            if let Err(error) = copy.await {
+                tracing::info!("waiting for the upload of a snapshot from node {node}: {error}");
+            }
+        })
     }
 
     /// Tells the block server where those blobs are that have no local file. A blob that is nowhere is damage.

@@ -9,6 +9,7 @@ mod import;
 mod locator;
 mod logins;
 mod modules;
+mod peers;
 mod pinned;
 mod publisher;
 mod server;
@@ -23,6 +24,7 @@ pub use self::{
     locator::{Blobs, can_sync_again},
     logins::Logins,
     modules::{MODULES_SIZE, import_modules},
+    peers::Peers,
     pinned::{Pinned, ids, reference},
     publisher::Publisher,
     server::seal,

@@ -1,9 +1,14 @@
 //! What gateways and operators can ask about the node as a whole.
 
 use aenv_api::node::{NodeInfo, NodeUsage};
+use uuid::Uuid;
 
 use super::parts::Node;
-use crate::{cluster::Room, error::Result};
+use crate::{
+    blobs::Peers,
+    cluster::Room,
+    error::{Error, ErrorKind, Result},
+};
 
 impl Node {
     pub async fn info(&self) -> Result<NodeInfo> {
@@ -19,6 +24,23 @@ impl Node {
     /// What a cluster's processes prove themselves with.
     pub fn secret(&self) -> Option<&str> {
         self.0.base.lease.secret()
+    }
+
+    /// Lets this node copy a snapshot from the one that made it, without waiting for its upload.
+    pub fn set_peers(&self, peers: impl Peers + 'static) {
+        self.0.storage.blobs.set_peers(Box::new(peers));
+    }
+
+    /// A blob on this host's disk, for another node, and its size.
+    pub async fn open_local_blob(&self, blob: Uuid) -> Result<(tokio::fs::File, u64)> {
+        let file = match tokio::fs::File::open(self.0.storage.blobs.local().path(blob)).await {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+                return Err(Error::new(ErrorKind::NotFound, format!("blob {blob} is not on this node")));
+            }
+            file => file?,
+        };
+        let size = file.metadata().await?.len();
+        Ok((file, size))
     }
 
     /// The ID and generation of each sandbox that traffic can reach here.
