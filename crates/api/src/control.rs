@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 pub const VERSION: u32 = 1;
 pub const HEADER: &str = "aenv-control";
 
-/// Takes [`InitRequest`]. Sent after every boot and restore, before any client's request.
+/// Takes [`InitRequest`]. Sent after every boot and restore, before any client's request. A guest reads its root
+/// disk only from the first one on.
 pub const INIT_PATH: &str = "/aenv/init";
 /// Takes [`Clock`]. Corrects the time when [`Init`] was slow to arrive.
 pub const CLOCK_PATH: &str = "/aenv/clock";
@@ -44,7 +45,7 @@ pub struct Init {
     /// Needed only after a boot. Those that are mounted already stay as they are.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub drives: Vec<Drive>,
-    /// Needed only after a boot: how many bytes may be added to the root filesystem.
+    /// How many bytes may be added to the root filesystem. Only the first call that has it counts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub room: Option<u64>,
 }

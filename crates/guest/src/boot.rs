@@ -1,4 +1,6 @@
-//! From the initramfs to a usable system, needing nothing from the image.
+//! From the initramfs to a system that serves, without reading the root disk.
+//!
+//! The host saves a guest at that point, and restores it for any image. [`root::mount`] does the rest.
 
 mod bpf;
 pub mod disks;
@@ -7,16 +9,17 @@ pub mod localhost;
 pub mod modules;
 mod netlink;
 pub mod network;
+pub mod root;
 pub mod uplink;
 
 use std::ffi::CStr;
-use std::fs::{self, Permissions};
+use std::fs;
 use std::io;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::time::Duration;
 
-use rustix::mount::{MountFlags, UnmountFlags, mount, mount_move, unmount};
+use rustix::mount::{MountFlags, mount};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
 use self::disks::Disks;
@@ -43,12 +46,9 @@ const SETTINGS: [(&str, &str); 4] = [
 pub fn boot() -> io::Result<(Machine, Cgroups)> {
     let module_failures = modules::load_initial().context("read /modules in the initramfs")?;
     let explain = |error| io::Error::other(format!("{error}{module_failures}"));
-    mount_at("/dev", "devtmpfs", "devtmpfs", MountFlags::NOSUID, c"")?;
-    mount_at("/sys", "sysfs", "sysfs", MountFlags::empty(), c"")?;
+    mount_system()?;
     let device = wait_for("the network device", || Interface::named(network::NAME).ok()).map_err(explain)?;
     let disks = wait_for("the disks", Disks::find).map_err(explain)?;
-    switch_root(&disks.root).context("switch to the root disk")?;
-    mount_system()?;
     rustix::system::sethostname(HOSTNAME.as_bytes()).context("set the hostname")?;
     let open_files = Rlimit { current: Some(1 << 16), maximum: Some(1 << 20) };
     setrlimit(Resource::Nofile, open_files).context("raise the limit on open files")?;
@@ -56,12 +56,8 @@ pub fn boot() -> io::Result<(Machine, Cgroups)> {
     // A sandbox that lacks one of these can still be entered and mended.
     let settings =
         SETTINGS.map(|(name, value)| fs::write(format!("/proc/sys/{name}"), value).context(format_args!("set {name}")));
-    let steps = [
-        mount_at(modules::directory(), &disks.modules, "ext4", MountFlags::RDONLY, c""),
-        make_tmp().context("make /tmp"),
-    ];
-    let failures = settings.into_iter().chain(steps).chain(etc::write(Path::new("/etc"))).filter_map(Result::err);
-    failures.for_each(crate::report);
+    let modules = mount_at(modules::directory(), &disks.modules, "ext4", MountFlags::RDONLY, c"");
+    settings.into_iter().chain([modules]).filter_map(Result::err).for_each(crate::report);
 
     let (uplink, interface) = connect(device).context("configure the network")?;
     let localhost = Localhost::expose(interface.index).context("expose loopback listeners").map_err(crate::report).ok();
@@ -93,16 +89,6 @@ fn wait_for<T>(device: &str, find: impl Fn() -> Option<T>) -> io::Result<T> {
     Err(io::Error::other(format!("{device} did not appear")))
 }
 
-fn switch_root(disk: &Path) -> io::Result<()> {
-    disks::mount_writable(Path::new("/disk"), disk)?;
-    unmount("/sys", UnmountFlags::DETACH)?;
-    unmount("/dev", UnmountFlags::DETACH)?;
-    std::env::set_current_dir("/disk")?;
-    mount_move(".", "/")?;
-    rustix::process::chroot(".")?;
-    std::env::set_current_dir("/")
-}
-
 fn mount_system() -> io::Result<()> {
     let data = MountFlags::NOSUID | MountFlags::NODEV;
     let kernel = data | MountFlags::NOEXEC;
@@ -115,9 +101,6 @@ fn mount_system() -> io::Result<()> {
         ("/dev/mqueue", "mqueue", kernel, c""),
         ("/sys/fs/cgroup", "cgroup2", kernel, c""),
     ] {
-        if fs::symlink_metadata(target).is_ok_and(|metadata| !metadata.is_dir()) {
-            fs::remove_file(target).context(format_args!("replace {target}"))?;
-        }
         mount_at(target, kind, kind, flags, options)?;
     }
     for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
@@ -140,13 +123,4 @@ fn mount_at(
         source.display(),
         target.display()
     ))
-}
-
-fn make_tmp() -> io::Result<()> {
-    let path = Path::new("/tmp");
-    if !path.exists() {
-        make_directories(path, None)?;
-        fs::set_permissions(path, Permissions::from_mode(0o1777))?;
-    }
-    Ok(())
 }

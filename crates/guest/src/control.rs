@@ -18,6 +18,7 @@ use crate::agent::{Agent, Identity};
 use crate::boot::disks::{Disks, leave_room};
 use crate::boot::localhost::Localhost;
 use crate::boot::network::Interface;
+use crate::boot::root;
 use crate::boot::uplink::Uplink;
 use crate::error::{Code, Context, Error, Result, blocking, checked};
 use crate::paths::make_directories;
@@ -61,6 +62,7 @@ async fn init(agent: &Agent, connection: &Connection, request: InitRequest) -> R
     }
     agent.connections.drop_others_from_host(connection);
     if let Some(machine) = &agent.machine {
+        machine.mount_root().await?;
         machine.thaw().await?;
         machine.set_mtu(mtu).or_reply(format_args!("set the MTU to {mtu}"))?;
         if let Some(localhost) = &machine.localhost {
@@ -97,7 +99,7 @@ pub struct Machine {
     bounded: Cell<bool>,
     /// The indexes of the drives that are mounted.
     mounted: RefCell<Vec<u32>>,
-    /// The writable ones. Locked for as long as a freeze takes, so that a thaw cannot overtake it.
+    /// The writable ones, the root first. Locked for as long as a freeze takes, so that a thaw cannot overtake it.
     filesystems: Arc<Mutex<Vec<Filesystem>>>,
     /// Absent if the kernel cannot give the agent a link of its own. `interface` is then the network device itself.
     pub uplink: Option<Uplink>,
@@ -135,13 +137,12 @@ impl Machine {
         localhost: Option<Localhost>,
         disks: Disks,
     ) -> io::Result<Self> {
-        let root = Filesystem { mount_path: "/".to_owned(), top: File::open("/")?, frozen: false };
         Ok(Self {
             random: File::open("/dev/urandom")?,
             disks,
             bounded: Cell::new(false),
             mounted: RefCell::default(),
-            filesystems: Arc::new(Mutex::new(vec![root])),
+            filesystems: Arc::default(),
             uplink,
             interface,
             localhost: localhost.map(RefCell::new),
@@ -163,6 +164,21 @@ impl Machine {
         }
         self.mtu.set(Some(mtu));
         Ok(())
+    }
+
+    /// Does nothing after the first time. The lock stays with the work, which outlives a call whose host has gone.
+    async fn mount_root(&self) -> Result<()> {
+        let mut filesystems = self.filesystems.clone().lock_owned().await;
+        if !filesystems.is_empty() {
+            return Ok(());
+        }
+        let disk = self.disks.root.clone();
+        blocking(move || {
+            let top = root::mount(&disk).or_reply("mount the root disk")?;
+            filesystems.push(Filesystem { mount_path: "/".to_owned(), top, frozen: false });
+            Ok(())
+        })
+        .await
     }
 
     async fn mount(&self, mut drives: Vec<Drive>) -> Result<()> {

@@ -70,6 +70,10 @@ impl Config {
 pub struct Tuning {
     /// How long a guest's agent may be silent before it counts as unresponsive.
     pub agent_timeout: Duration,
+    /// The most machines of one kind that the pool keeps ready, unless [`Config::pool_size`] is more.
+    pub pool_limit: usize,
+    /// How many starts earn a template or an image saved memory of its own. With 0, it gets that as it is made.
+    pub warm_after: u32,
     pub registries: RegistryTuning,
     pub cluster: ClusterTuning,
     pub host: HostTuning,
@@ -79,6 +83,8 @@ impl Default for Tuning {
     fn default() -> Self {
         Self {
             agent_timeout: Duration::from_secs(120),
+            pool_limit: 64,
+            warm_after: 64,
             registries: RegistryTuning::default(),
             cluster: ClusterTuning::default(),
             host: HostTuning::default(),

@@ -88,6 +88,11 @@ impl Home {
         self.root.join("guest")
     }
 
+    /// Says which local layers are base snapshots.
+    pub(crate) fn bases(&self) -> PathBuf {
+        self.root.join("bases")
+    }
+
     pub(crate) fn machines(&self) -> PathBuf {
         self.run().join("machines")
     }

@@ -59,8 +59,8 @@ pub struct Drive {
 pub struct Memory {
     /// Bottom first.
     pub layers: Vec<BlobRef>,
-    /// How many of the bottom layers are a template's, and so are never merged. The last of them holds the pages of the
-    /// wake trace, side by side.
+    /// How many of the bottom layers are a template's, or a base's, and so are never merged. The last of them holds the
+    /// pages that a start touches, and is fetched whole.
     pub template_layers: usize,
     /// The hypervisor's own record of CPUs and devices.
     pub devices: BlobRef,

@@ -24,6 +24,11 @@ impl Engine {
         }
     }
 
+    /// Whether the hypervisor opens its memory file only when it loads a snapshot, and not as it starts.
+    pub fn opens_memory_at_load(self) -> bool {
+        self == Self::Firecracker
+    }
+
     /// About the bytes of private memory that its process has for a guest that was restored and has been idle since.
     pub fn resting_memory(self) -> u64 {
         match self {

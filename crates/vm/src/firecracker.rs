@@ -29,6 +29,9 @@ pub const PRLIMIT: &str = "/usr/bin/prlimit";
 /// Firecracker grows its descriptor table to its limit as it starts. Under the server's limit, that would be 8 MiB of
 /// the kernel's memory for each machine.
 const DESCRIPTORS: u32 = 2048;
+/// A path that cannot be made, since the first part is a file.
+const NO_FILE: &str = "devices/no-memory-wanted";
+const CANNOT_OPEN_MEMORY: &str = "open on the memory backing file";
 
 pub struct Firecracker {
     socket: BufReader<UnixStream>,
@@ -121,6 +124,16 @@ impl Firecracker {
     pub async fn save(&mut self, changes: &str) -> Result<()> {
         let body = json!({"snapshot_type": "Diff", "snapshot_path": root::DEVICES, "mem_file_path": changes});
         self.request("PUT", "/snapshot/create", body).await
+    }
+
+    /// Firecracker has no request for this. But it writes the devices' state before it opens the file for the memory, and
+    /// if it cannot open that, it leaves its log of dirty pages as it is. Any other refusal may have left the state torn.
+    pub async fn save_devices(&mut self) -> Result<()> {
+        match self.save(NO_FILE).await {
+            Err(error) if error.to_string().contains(CANNOT_OPEN_MEMORY) => Ok(()),
+            Err(error) => Err(error),
+            Ok(()) => bail!("Firecracker wrote the guest's memory to {NO_FILE}"),
+        }
     }
 
     async fn request(&mut self, method: &str, path: &str, body: Value) -> Result<()> {

@@ -12,6 +12,7 @@ mod exit;
 mod firecracker;
 mod guest;
 mod host;
+mod late_memory;
 mod memory;
 mod process;
 mod qemu;
@@ -39,7 +40,7 @@ pub use crate::{
     firecracker::PRLIMIT,
     guest::GuestFiles,
     host::is_pvm,
-    memory::{MappedMemory, PAGE_SIZE, Pages},
+    memory::{LoadedMemory, MappedMemory, PAGE_SIZE, Pages},
     process::{Process, Usage, counter},
     staged::Staged,
 };
@@ -150,6 +151,10 @@ impl Hypervisor {
         &self.host
     }
 
+    pub fn cpu_template(&self) -> &CpuTemplate {
+        &self.cpu_template
+    }
+
     /// This host as a guest that boots here sees it.
     pub fn host_for_new_guests(&self) -> Host {
         let mut host = self.host.clone();
@@ -220,12 +225,12 @@ impl Hypervisor {
             driver = resume => driver?,
             exit = Exit::wait(&process, &console) => return Err(exit.into()),
         };
-        Ok(Vm { driver, directory, process, console })
+        Ok(Vm { driver, directory, process, console, loaded: None })
     }
 
     async fn connect(&self, directory: PathBuf, process: Arc<Process>, console: Console) -> Result<Vm> {
         let driver = supervise(&process, &console, self.driver(&directory, &console)).await?;
-        Ok(Vm { driver, directory, process, console })
+        Ok(Vm { driver, directory, process, console, loaded: None })
     }
 
     async fn driver(&self, directory: &Path, console: &Console) -> Result<Driver> {
@@ -266,6 +271,7 @@ pub struct Vm {
     directory: PathBuf,
     process: Arc<Process>,
     console: Console,
+    loaded: Option<LoadedMemory>,
 }
 
 macro_rules! drive {
@@ -288,6 +294,22 @@ impl Vm {
     /// Loads device state from [`Vm::save`], and leaves the guest paused.
     pub async fn load(&mut self, devices: &[u8]) -> Result<()> {
         drive!(self.load(&self.directory, devices)).await.context(Unloadable)
+    }
+
+    /// Notes where the memory lies, for [`Vm::loaded_memory`]. It must come between the load and the first resume.
+    pub fn note_loaded_memory(&mut self, shape: Shape) {
+        self.loaded = self.memory().locate().ok().filter(|memory| memory.covers(shape.memory_bytes()));
+    }
+
+    /// Absent for a guest that has booted, or that an earlier server loaded.
+    pub fn loaded_memory(&self) -> Option<LoadedMemory> {
+        self.loaded.clone()
+    }
+
+    /// Replaces [`Launch::memory`] before a load. It is for a confined VM whose engine
+    /// [opens its memory late](Engine::opens_memory_at_load).
+    pub async fn replace_memory(&self, file: PathBuf) -> Result<()> {
+        late_memory::replace(&self.process, file).await.context("cannot give the hypervisor its memory")
     }
 
     pub async fn resume(&mut self) -> Result<()> {
@@ -315,6 +337,19 @@ impl Vm {
             }
         });
         saved.await.context("cannot save the guest")?;
+        self.read_devices()
+    }
+
+    /// Returns a paused guest's device state, and has no page written or forgotten. Gives none if the hypervisor cannot
+    /// save the one without the other.
+    pub async fn save_devices_alone(&mut self) -> Result<Option<Vec<u8>>> {
+        // So that an earlier state cannot be taken for this one.
+        fs_err::File::create(self.directory.join(root::DEVICES))?;
+        drive!(self.save_devices()).await.context("cannot save the guest")?;
+        Ok(Some(self.read_devices()?).filter(|devices| !devices.is_empty()))
+    }
+
+    fn read_devices(&self) -> Result<Vec<u8>> {
         let file = fs_err::File::open(self.directory.join(root::DEVICES))?;
         let mut devices = Vec::new();
         ensure!(file.take(LARGEST_STATE).read_to_end(&mut devices)? < LARGEST_STATE as usize, "its state is too large");

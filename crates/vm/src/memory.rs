@@ -19,6 +19,16 @@ pub struct MappedMemory {
     process: Pid,
 }
 
+/// The same, by where it was mapped when a snapshot was loaded. Its methods block.
+///
+/// Firecracker frees a guest's pages by mapping anonymous memory over them. What the guest later writes there is in no
+/// mapping of the file, so [`MappedMemory`] would miss it.
+#[derive(Clone)]
+pub struct LoadedMemory {
+    process: Pid,
+    mappings: Vec<Mapping>,
+}
+
 /// Some of a guest's pages.
 pub struct Pages {
     process: Pid,
@@ -27,6 +37,7 @@ pub struct Pages {
     pub ranges: Vec<Range<u64>>,
 }
 
+#[derive(Clone)]
 struct Mapping {
     addresses: Range<u64>,
     offset: u64,
@@ -39,23 +50,47 @@ impl MappedMemory {
 
     /// The pages that the guest has written since the file was mapped, swapped out ones included.
     pub fn written(self) -> io::Result<Pages> {
-        self.find(true)
+        self.locate()?.written()
     }
 
     /// The pages that the guest has read or written, and neighbours that the kernel mapped with them.
     pub fn touched(self) -> io::Result<Pages> {
-        self.find(false)
+        self.locate()?.touched()
     }
 
-    fn find(self, private_only: bool) -> io::Result<Pages> {
-        let directory = format!("/proc/{}", self.process.as_raw_nonzero());
-        let mut mappings: Vec<_> =
-            fs_err::read_to_string(format!("{directory}/maps"))?.lines().filter_map(mapping).collect();
+    pub(crate) fn locate(self) -> io::Result<LoadedMemory> {
+        let maps = fs_err::read_to_string(format!("/proc/{}/maps", self.process.as_raw_nonzero()))?;
+        let mut mappings: Vec<_> = maps.lines().filter_map(mapping).collect();
         if mappings.is_empty() {
             return Err(io::Error::other("the hypervisor does not map the guest's memory"));
         }
         mappings.sort_by_key(|mapping| mapping.offset);
-        let pagemap = fs_err::File::open(format!("{directory}/pagemap"))?.into_file();
+        Ok(LoadedMemory { process: self.process, mappings })
+    }
+}
+
+impl LoadedMemory {
+    /// The pages that the guest has written since the load and has not given back, swapped out ones included.
+    pub fn written(self) -> io::Result<Pages> {
+        self.find(true)
+    }
+
+    /// Like [`MappedMemory::touched`].
+    pub fn touched(self) -> io::Result<Pages> {
+        self.find(false)
+    }
+
+    /// Whether its mappings show each of the first `size` bytes of the file exactly once.
+    pub(crate) fn covers(&self, size: u64) -> bool {
+        let next = |end: u64, mapping: &Mapping| {
+            (mapping.offset == end).then(|| end + (mapping.addresses.end - mapping.addresses.start))
+        };
+        self.mappings.iter().try_fold(0, next) == Some(size)
+    }
+
+    fn find(self, private_only: bool) -> io::Result<Pages> {
+        let Self { process, mappings } = self;
+        let pagemap = fs_err::File::open(format!("/proc/{}/pagemap", process.as_raw_nonzero()))?.into_file();
         let mut ranges = Vec::new();
         for Mapping { addresses, offset } in &mappings {
             let found = match scan(&pagemap, addresses.clone(), private_only) {
@@ -67,7 +102,7 @@ impl MappedMemory {
             let to_offset = |address| address - addresses.start + offset;
             ranges.extend(found?.into_iter().map(|range| to_offset(range.start)..to_offset(range.end)));
         }
-        Ok(Pages { process: self.process, mappings, ranges })
+        Ok(Pages { process, mappings, ranges })
     }
 }
 
@@ -203,7 +238,7 @@ fn walk(pagemap: &File, addresses: Range<u64>, private_only: bool) -> io::Result
 
 #[cfg(test)]
 mod tests {
-    use rustix::mm::{MapFlags, ProtFlags, mmap};
+    use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 
     use super::*;
 
@@ -231,5 +266,36 @@ mod tests {
             Err(error) if error.raw_os_error() == Some(libc::ENOTTY) => eprintln!("skipped: no PAGEMAP_SCAN here"),
             result => assert_eq!(result.unwrap(), written),
         }
+    }
+
+    #[test]
+    fn what_is_written_where_pages_were_freed_is_found_and_the_freed_are_not() {
+        const PAGE: usize = PAGE_SIZE as usize;
+        let directory = tempfile::tempdir().unwrap();
+        let file = File::create_new(directory.path().join(root::MEMORY)).unwrap();
+        file.set_len(8 * PAGE_SIZE).unwrap();
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choice, which nothing else refers to and which stays.
+        let start = unsafe { mmap(std::ptr::null_mut(), 8 * PAGE, protection, MapFlags::PRIVATE, &file, 0) }.unwrap();
+        let memory = MappedMemory::of(rustix::process::getpid()).locate().unwrap();
+        assert!(memory.covers(8 * PAGE_SIZE) && !memory.covers(9 * PAGE_SIZE));
+
+        // SAFETY: every address is within that mapping, to which there is no reference.
+        unsafe {
+            let page = |number: usize| start.cast::<u8>().add(number * PAGE);
+            [1, 4, 5].into_iter().for_each(|number| page(number).write_volatile(1));
+            mmap_anonymous(page(4).cast(), 4 * PAGE, protection, MapFlags::PRIVATE | MapFlags::FIXED).unwrap();
+            page(7).write_volatile(2);
+        }
+        let mut firsts = Vec::new();
+        let written = memory.written().unwrap();
+        written
+            .read(|_, bytes| {
+                firsts.extend(bytes.iter().step_by(PAGE).copied());
+                Ok(())
+            })
+            .unwrap();
+        assert_eq!(written.ranges, [PAGE_SIZE..2 * PAGE_SIZE, 7 * PAGE_SIZE..8 * PAGE_SIZE]);
+        assert_eq!(firsts, [1, 2]);
     }
 }

@@ -149,6 +149,10 @@ impl Process {
         self.id
     }
 
+    pub(crate) fn descriptor(&self) -> io::Result<OwnedFd> {
+        self.handle.get_ref().try_clone()
+    }
+
     /// The network namespace that it runs in.
     pub fn network(&self) -> io::Result<OwnedFd> {
         Ok(fs_err::File::open(format!("/proc/{}/ns/net", self.id.as_raw_nonzero()))?.into_file().into())

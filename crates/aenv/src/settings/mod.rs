@@ -84,9 +84,15 @@ pub struct SettingsArgs {
     /// Guest kernel, an uncompressed ELF file [default: the one from `aenv setup`]
     #[arg(long, env = "AENV_KERNEL", value_name = "FILE")]
     kernel: Option<PathBuf>,
-    /// Machines kept ready for each recently used template; 0 turns the pools off [default: 2]
+    /// The fewest machines kept ready of each kind that is in use; 0 turns the pools off [default: 2]
     #[arg(long, env = "AENV_POOL_SIZE", value_name = "COUNT")]
     pool_size: Option<usize>,
+    /// The most machines kept ready of one kind, after a burst of starts [default: 64]
+    #[arg(long, env = "AENV_POOL_LIMIT", value_name = "COUNT")]
+    pool_limit: Option<usize>,
+    /// How many starts earn a template or an image saved memory of its own; with 0 it gets that at once [default: 64]
+    #[arg(long, env = "AENV_WARM_AFTER", value_name = "COUNT")]
+    warm_after: Option<u32>,
     /// Host memory that the node may use in all, such as 64GiB [default: the host's, or its cgroup's]
     #[arg(long, env = "AENV_MEMORY_LIMIT", value_name = "SIZE")]
     memory_limit: Option<String>,
@@ -242,6 +248,8 @@ impl SettingsArgs {
         };
         let mut tuning = Tuning::default();
         tuning.agent_timeout = seconds(self.agent_timeout.or(file.agent_timeout).map(u32::from), tuning.agent_timeout);
+        tuning.pool_limit = self.pool_limit.or(file.pool_limit).unwrap_or(tuning.pool_limit);
+        tuning.warm_after = self.warm_after.or(file.warm_after).unwrap_or(tuning.warm_after);
         let cluster = self.cluster.resolve(file.cluster, &mut tuning.cluster)?;
         let registries = self.registries.resolve(file.registries, &home, &mut tuning.registries)?;
         self.host.resolve(file.host, &home, &mut tuning.host)?;

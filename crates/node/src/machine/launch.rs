@@ -3,13 +3,22 @@
 //! A machine that is returned from here runs none of a sandbox's programs yet, unless it was taken over. One that has
 //! loaded a snapshot is paused, and one that boots waits for its agent to be greeted.
 
-use std::{io, os::fd::AsFd, sync::Arc};
+use std::{
+    io,
+    os::{fd::AsFd, unix::fs::MetadataExt},
+    path::Path,
+    sync::Arc,
+};
 
 use aenv_block::{Client, ExportId, Kind};
 use aenv_net::{Namespace, Network};
-use aenv_store::{Manifest, Pin, manifest::Host};
+use aenv_store::{
+    Manifest, Pin,
+    manifest::{Host, Memory},
+};
 use aenv_vm::{Boot, Drive, Engine, GuestFiles, Hypervisor, Launch, Shape, Vm};
 use futures::future::{OptionFuture, join_all};
+use twox_hash::XxHash3_128;
 use uuid::Uuid;
 
 use super::{
@@ -34,6 +43,24 @@ pub struct Platform {
     pub modules: Pin,
     /// Bytes a second for each disk.
     pub disk_rate: u64,
+}
+
+impl Platform {
+    /// A digest of all that a guest which boots now depends on.
+    pub fn boot_inputs(&self) -> String {
+        let stamp = |path: &Path| std::fs::metadata(path).ok().map(|file| (file.len(), file.mtime()));
+        // The server's own binary stands for the agent, the devices and the kernel's arguments.
+        let server = stamp(Path::new("/proc/self/exe"));
+        let inputs = serde_json::json!([
+            self.hypervisor.host(),
+            self.hypervisor.cpu_template(),
+            self.guest.kernel_release,
+            stamp(&self.guest.kernel),
+            self.modules.id(),
+            server,
+        ]);
+        format!("{:032x}", XxHash3_128::oneshot(inputs.to_string().as_bytes()))
+    }
 }
 
 /// How a machine's memory file is read.
@@ -132,15 +159,35 @@ impl Machines {
     pub async fn attach(&self, machine: &mut Machine, snapshot: &Arc<Pinned>, phases: &Phases) -> Result<()> {
         let memory = snapshot.manifest.memory.as_ref().ok_or_else(|| Error::internal("the snapshot has no memory"))?;
         self.fetch(snapshot).await?;
-        let layers = vec![
-            (machine.exports.memory, ids(&memory.layers)),
-            (machine.exports.root.id, ids(&snapshot.manifest.disk.layers)),
-            (machine.exports.modules, vec![memory.modules.id]),
-        ];
-        self.block.attach(layers).await?;
+        let mut layers = vec![(machine.exports.modules, vec![memory.modules.id])];
+        layers.extend(root_layers(&snapshot.manifest).map(|root| (machine.exports.root.id, root)));
+        if self.engine().opens_memory_at_load() {
+            let (attached, shared) =
+                tokio::join!(self.block.attach(layers), self.share_memory(machine, snapshot, memory));
+            attached?;
+            // The blank file stays open, since closing it would also unmount the one that now covers it.
+            machine.exports.memory = shared?;
+        } else {
+            layers.push((machine.exports.memory, ids(&memory.layers)));
+            self.block.attach(layers).await?;
+        }
         machine.snapshot = Some(snapshot.clone());
         phases.mark("attach");
         self.load(machine, snapshot).await
+    }
+
+    /// Gives a blank machine the memory file that all machines of a snapshot map.
+    async fn share_memory(&self, machine: &Machine, snapshot: &Pinned, memory: &Memory) -> Result<ExportId> {
+        let size = snapshot.shape().memory_bytes();
+        let shared = self.block.open(machine.resources.name(), Kind::Memory, size, Some(ids(&memory.layers))).await?;
+        machine.vm.replace_memory(self.block.path(shared)).await?;
+        Ok(shared)
+    }
+
+    /// Gives a machine that has loaded a base the root disk of `snapshot`, which must have that base's memory.
+    pub async fn attach_root(&self, machine: &mut Machine, snapshot: &Arc<Pinned>) -> Result<()> {
+        machine.snapshot = Some(snapshot.clone());
+        Ok(self.block.attach(vec![(machine.exports.root.id, ids(&snapshot.manifest.disk.layers))]).await?)
     }
 
     /// Replaces a paused hypervisor with one that has loaded `snapshot`, which must be its present state.
@@ -225,7 +272,7 @@ impl Machines {
     async fn load(&self, machine: &mut Machine, snapshot: &Pinned) -> Result<()> {
         let Some(memory) = &snapshot.manifest.memory else { return Ok(()) };
         let devices = self.read_blob(memory.devices.id).await?;
-        match machine.load(&devices).await {
+        match machine.load(&devices, snapshot.shape()).await {
             Err(error) => Err(machine.resources.explain(error).await),
             loaded => loaded,
         }
@@ -290,7 +337,7 @@ impl Machines {
             Result::<_>::Ok(DiskExport { id, path })
         };
         let root = match manifest {
-            Some(manifest) => disk(manifest.disk.size, Some(ids(&manifest.disk.layers))),
+            Some(manifest) => disk(manifest.disk.size, root_layers(manifest)),
             None => disk(aenv_image::DISK_SIZE, None),
         };
         let mut drives = Vec::new();
@@ -346,6 +393,17 @@ impl Machines {
         resources.hold_process(vm.process().clone());
         Ok(vm)
     }
+}
+
+/// Whether a snapshot's disks fit a machine that was made without it.
+pub fn has_usual_disks(manifest: &Manifest) -> bool {
+    manifest.disk.size == aenv_image::DISK_SIZE && manifest.drives.is_empty()
+}
+
+/// None for a base, whose root disk stays blank until a start gives it one.
+fn root_layers(manifest: &Manifest) -> Option<Vec<Uuid>> {
+    let is_base = manifest.memory.is_some() && manifest.disk.layers.is_empty();
+    (!is_base).then(|| ids(&manifest.disk.layers))
 }
 
 /// Whether anything but the agent may run in a snapshot: a start command, or whatever a sandbox had started.

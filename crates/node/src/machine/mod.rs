@@ -4,6 +4,7 @@
 //! is dropped. A [`Link`] carries HTTP into its guest. Nothing here knows of sandboxes.
 
 pub mod agent;
+mod demand;
 mod launch;
 mod link;
 mod pool;
@@ -12,9 +13,9 @@ mod resources;
 pub mod wake_trace;
 
 pub use self::{
-    launch::{Machines, Paging, Platform},
+    launch::{Machines, Paging, Platform, has_usual_disks},
     link::{Link, UntilCut},
-    pool::{Pool, Stock},
+    pool::{Pool, PoolSize, Stock},
     process::{DiskExport, DiskName, Exports, Machine},
     resources::{Allocator, Resources},
 };

@@ -1,6 +1,7 @@
 //! Machines made ahead of the requests that need them.
 //!
-//! A pooled guest never runs before its request, since its programs could act on the outside.
+//! Each kind of machine has a shelf, which holds as many as its recent bursts of requests have wanted. A pooled guest
+//! never runs before its request, since its programs could act on the outside.
 
 use std::{
     collections::VecDeque,
@@ -13,33 +14,56 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use uuid::Uuid;
 
-use super::{launch::Machines, process::Machine};
+use super::{demand::Demand, launch::Machines, process::Machine};
 use crate::{background::Background, blobs::Pinned, capacity::Admission};
 
-/// How many of the most recently wanted kinds of machine are kept in stock.
-const SHELVES: usize = 6;
+/// How many of the most recently wanted kinds of machine are kept in stock, beside those of paused sandboxes.
+const SHELVES: usize = 8;
 /// How many snapshots are remembered as started once. Many are never started again, so only a second start stocks one.
 const REMEMBERED: usize = 256;
-/// How long a shelf that is not empty waits before it is filled, which leaves the CPUs to the guest that just woke.
+/// How long a shelf that is half full waits before it is filled, which leaves the CPUs to the guest that just woke.
 const COURTESY: Duration = Duration::from_secs(1);
 const IDLE_LIMIT: Duration = Duration::from_secs(600);
+/// How long a machine waits for one paused sandbox.
+const RESERVED_FOR: Duration = Duration::from_secs(60);
+const SHRINK_EVERY: Duration = Duration::from_secs(10);
 
 /// A kind of machine.
 #[derive(Clone)]
 pub enum Stock {
     /// Is of this snapshot, and has loaded it if that can be done ahead.
     Loaded(Arc<Pinned>),
-    /// Waits for a paused sandbox of this size.
+    /// Waits for any snapshot of this size.
     Blank(Shape),
+}
+
+impl Stock {
+    fn is_of(&self, snapshot: Uuid) -> bool {
+        matches!(self, Self::Loaded(loaded) if loaded.id == snapshot)
+    }
 }
 
 impl PartialEq for Stock {
     fn eq(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Loaded(one), Self::Loaded(other)) => one.id == other.id,
             (Self::Blank(one), Self::Blank(other)) => one == other,
+            (_, Self::Loaded(other)) => self.is_of(other.id),
             _ => false,
         }
+    }
+}
+
+/// The fewest and the most machines that a shelf aims to hold.
+#[derive(Clone, Copy)]
+pub struct PoolSize {
+    /// With none, there is no pool.
+    pub least: usize,
+    pub most: usize,
+}
+
+impl PoolSize {
+    fn for_demand(self, demand: &Demand) -> usize {
+        if self.least == 0 { 0 } else { demand.at(Instant::now()).min(self.most).max(self.least) }
     }
 }
 
@@ -48,22 +72,45 @@ pub struct Pool {
     admission: Arc<Admission>,
     background: Background,
     state: Mutex<State>,
-    /// Lets one machine be made at a time, which leaves the other CPUs to guests.
+    /// Bounds how many machines are made at a time, which leaves most CPUs to guests.
     making: Semaphore,
 }
 
 struct State {
-    /// Machines per shelf.
-    size: usize,
+    size: PoolSize,
     /// The least recently wanted first.
     shelves: VecDeque<Shelf>,
     started_once: VecDeque<Uuid>,
+    /// Bounds how many paused sandboxes have a machine reserved.
+    resumes: Demand,
+    last_shelf_id: u64,
 }
 
 struct Shelf {
+    /// Tells it from an earlier shelf of the same stock, for which machines may still be in the making.
+    id: u64,
     stock: Stock,
     machines: VecDeque<Machine>,
+    /// How many more are being made, or wait for their turn.
+    ordered: usize,
+    /// Absent if the shelf holds one machine, for one paused sandbox.
+    demand: Option<Demand>,
     wanted_at: Instant,
+}
+
+impl Shelf {
+    fn target(&self, size: PoolSize) -> usize {
+        self.demand.as_ref().map_or(1, |demand| size.for_demand(demand))
+    }
+
+    fn is_reservation(&self) -> bool {
+        self.demand.is_none()
+    }
+
+    /// Passes over any that died while they waited.
+    fn take(&mut self) -> Option<Machine> {
+        std::iter::from_fn(|| self.machines.pop_front()).find(|machine| !machine.has_exited())
+    }
 }
 
 impl State {
@@ -71,69 +118,133 @@ impl State {
         self.shelves.iter_mut().find(|shelf| shelf.stock == *stock)
     }
 
-    fn shelf_with_room(&mut self, stock: &Stock) -> Option<&mut Shelf> {
-        let size = self.size;
-        self.shelf(stock).filter(|shelf| shelf.machines.len() < size)
+    fn remove(&mut self, stock: &Stock) -> Option<Shelf> {
+        self.shelves.remove(self.shelves.iter().position(|shelf| shelf.stock == *stock)?)
+    }
+
+    fn new_shelf(&mut self, stock: Stock) -> Shelf {
+        self.last_shelf_id += 1;
+        let id = self.last_shelf_id;
+        Shelf { id, stock, machines: VecDeque::new(), ordered: 0, demand: None, wanted_at: Instant::now() }
+    }
+
+    /// Makes a shelf the most recently wanted one, and opens it if need be.
+    fn want(&mut self, stock: Stock) -> Option<&mut Shelf> {
+        if self.size.least == 0 {
+            return None;
+        }
+        let mut shelf = self.remove(&stock).unwrap_or_else(|| self.new_shelf(stock));
+        shelf.demand.get_or_insert_default();
+        shelf.wanted_at = Instant::now();
+        let mut others = self.shelves.iter().filter(|shelf| !shelf.is_reservation());
+        if let Some(oldest) = others.next().map(|shelf| shelf.id)
+            && others.count() + 1 == SHELVES
+        {
+            self.shelves.retain(|shelf| shelf.id != oldest);
+        }
+        self.shelves.push_back(shelf);
+        self.shelves.back_mut()
+    }
+
+    fn take(&mut self, stock: Stock) -> Option<Machine> {
+        let shelf = self.want(stock)?;
+        shelf.demand.get_or_insert_default().note(Instant::now());
+        shelf.take()
+    }
+
+    fn prune(&mut self) {
+        for shelf in &mut self.shelves {
+            shelf.machines.retain(|machine| !machine.has_exited());
+        }
     }
 }
 
 impl Pool {
-    pub fn new(size: usize, machines: Arc<Machines>, admission: Arc<Admission>, background: Background) -> Self {
-        let state = State { size, shelves: VecDeque::new(), started_once: VecDeque::new() };
-        Self { machines, admission, background, state: Mutex::new(state), making: Semaphore::new(1) }
+    pub fn new(size: PoolSize, machines: Arc<Machines>, admission: Arc<Admission>, background: Background) -> Self {
+        let state = State {
+            size,
+            shelves: VecDeque::new(),
+            started_once: VecDeque::new(),
+            resumes: Demand::default(),
+            last_shelf_id: 0,
+        };
+        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+        Self { machines, admission, background, state: Mutex::new(state), making: Semaphore::new(cpus.div_ceil(4)) }
     }
 
     pub fn len(&self) -> usize {
-        self.prune();
-        self.state.lock().shelves.iter().map(|shelf| shelf.machines.len()).sum()
+        let mut state = self.state.lock();
+        state.prune();
+        state.shelves.iter().map(|shelf| shelf.machines.len()).sum()
     }
 
-    /// Gives up the machines that died while they waited.
-    fn prune(&self) {
-        for shelf in &mut self.state.lock().shelves {
-            shelf.machines.retain(|machine| !machine.has_exited());
-        }
+    /// Counts as demand, whether or not there is a machine. [`Self::refill`] should follow once the guest has woken.
+    pub fn take(&self, stock: Stock) -> Option<Machine> {
+        self.state.lock().take(stock)
     }
 
-    pub fn take(&self, stock: &Stock) -> Option<Machine> {
-        self.prune();
-        self.state.lock().shelf(stock)?.machines.pop_front()
-    }
-
-    /// Notes that a sandbox was started from `snapshot`, and stocks it if that has happened before.
-    pub fn started(self: &Arc<Self>, snapshot: &Arc<Pinned>) {
+    /// Like [`Self::take`], but the first request for a snapshot is only remembered.
+    pub fn take_if_repeated(&self, snapshot: &Arc<Pinned>) -> Option<Machine> {
         let stock = Stock::Loaded(snapshot.clone());
         let mut state = self.state.lock();
         if state.shelf(&stock).is_some() || state.started_once.contains(&snapshot.id) {
-            drop(state);
-            return self.stock(stock);
+            return state.take(stock);
         }
         state.started_once.truncate(REMEMBERED - 1);
         state.started_once.push_front(snapshot.id);
+        None
     }
 
-    /// Fills a shelf in the background.
-    pub fn stock(self: &Arc<Self>, stock: Stock) {
+    /// Like [`Self::take`], for a request whose demand another shelf has counted.
+    pub fn borrow(&self, stock: &Stock) -> Option<Machine> {
+        self.state.lock().shelf(stock)?.take()
+    }
+
+    /// The machine that was [reserved](Self::reserve) for a paused sandbox, if it is ready.
+    pub fn take_reserved(&self, snapshot: &Arc<Pinned>) -> Option<Machine> {
         let mut state = self.state.lock();
-        if state.size == 0 {
-            return;
+        state.resumes.note(Instant::now());
+        state.remove(&Stock::Loaded(snapshot.clone()))?.take()
+    }
+
+    /// Gets a machine ready for a sandbox that has just been paused, with its working set in the page cache. Only as many
+    /// sandboxes get one as are usually resumed at once, so pausing many for good costs next to nothing.
+    pub fn reserve(self: &Arc<Self>, snapshot: Arc<Pinned>) {
+        let mut state = self.state.lock();
+        let reserved = state.shelves.iter().filter(|shelf| shelf.is_reservation()).count();
+        let blank = Stock::Blank(snapshot.shape());
+        if reserved < state.size.for_demand(&state.resumes) {
+            let shelf = state.new_shelf(Stock::Loaded(snapshot));
+            state.shelves.push_back(shelf);
         }
-        let position = state.shelves.iter().position(|shelf| shelf.stock == stock);
-        let machines = position.and_then(|position| state.shelves.remove(position)).map(|shelf| shelf.machines);
-        let machines = machines.unwrap_or_default();
-        state.shelves.push_back(Shelf { stock: stock.clone(), machines, wanted_at: Instant::now() });
-        if state.shelves.len() > SHELVES {
-            state.shelves.pop_front();
+        drop(state);
+        self.stock(blank);
+    }
+
+    /// Opens a shelf ahead of any demand, and fills it.
+    pub fn stock(self: &Arc<Self>, stock: Stock) {
+        self.state.lock().want(stock);
+        self.refill();
+    }
+
+    /// Fills every shelf, in the background.
+    pub fn refill(self: &Arc<Self>) {
+        let mut state = self.state.lock();
+        let size = state.size;
+        // Those that were wanted last get their turns first.
+        for shelf in state.shelves.iter_mut().rev() {
+            let target = shelf.target(size);
+            while shelf.machines.len() + shelf.ordered < target {
+                let delay = if 2 * shelf.machines.len() >= target { COURTESY } else { Duration::ZERO };
+                shelf.ordered += 1;
+                self.background.spawn(self.clone().fill(shelf.id, delay));
+            }
         }
-        self.background.spawn(self.clone().fill(stock));
     }
 
     /// Gives up the machines of a snapshot that nobody can start from any more.
     pub fn discard(&self, snapshot: Uuid) {
-        self.state
-            .lock()
-            .shelves
-            .retain(|shelf| !matches!(&shelf.stock, Stock::Loaded(loaded) if loaded.id == snapshot));
+        self.state.lock().shelves.retain(|shelf| !shelf.stock.is_of(snapshot));
     }
 
     /// Gives up all machines, until some are wanted again.
@@ -142,38 +253,49 @@ impl Pool {
     }
 
     pub fn close(&self) {
-        self.state.lock().size = 0;
+        self.state.lock().size.least = 0;
         self.empty();
     }
 
-    async fn fill(self: Arc<Self>, stock: Stock) {
-        let has_spare = self.state.lock().shelf_with_room(&stock).is_some_and(|shelf| !shelf.machines.is_empty());
-        if has_spare {
-            let _ = self.background.unless_closing(tokio::time::sleep(COURTESY)).await;
+    /// Carries out one order.
+    async fn fill(self: Arc<Self>, shelf_id: u64, delay: Duration) {
+        if !delay.is_zero() {
+            let _ = self.background.unless_closing(tokio::time::sleep(delay)).await;
         }
-        while let Ok(_making) = self.making.acquire().await
-            && self.state.lock().shelf_with_room(&stock).is_some()
-            && let Some(_ticket) = self.admission.spare_start()
-        {
-            let made = match &stock {
-                Stock::Loaded(snapshot) => self.machines.ahead(snapshot).await,
-                Stock::Blank(shape) => self.machines.blank(*shape).await,
-            };
-            match (made, self.state.lock().shelf_with_room(&stock)) {
-                (Ok(machine), Some(shelf)) => shelf.machines.push_back(machine),
-                (Ok(_), None) => {}
-                // The next request tries again, and reports the failure if it lasts.
-                (Err(error), _) => return tracing::warn!("cannot make a machine ahead: {error}"),
-            }
-        }
+        let made = self.make(shelf_id).await;
+        let mut state = self.state.lock();
+        let Some(shelf) = state.shelves.iter_mut().find(|shelf| shelf.id == shelf_id) else { return };
+        shelf.ordered -= 1;
+        shelf.machines.extend(made);
     }
 
-    /// Keeps emptying the shelves that nobody has wanted for a while.
+    async fn make(&self, shelf_id: u64) -> Option<Machine> {
+        let _turn = self.making.acquire().await.ok()?;
+        let stock = self.state.lock().shelves.iter().find(|shelf| shelf.id == shelf_id)?.stock.clone();
+        let _ticket = self.admission.spare_start().filter(|_| !self.background.is_closing())?;
+        let made = match &stock {
+            Stock::Loaded(snapshot) => self.machines.ahead(snapshot).await,
+            Stock::Blank(shape) => self.machines.blank(*shape).await,
+        };
+        if let Err(error) = &made {
+            // Its other orders would fail too. The next request opens it again, and reports the failure if it lasts.
+            self.state.lock().shelves.retain(|shelf| shelf.id != shelf_id);
+            tracing::warn!("cannot make a machine ahead: {error}");
+        }
+        made.ok()
+    }
+
+    /// Keeps shrinking the shelves as their demand fades, and emptying those that nobody has wanted for a while.
     pub async fn expire(self: Arc<Self>) {
         loop {
-            tokio::time::sleep(IDLE_LIMIT / 10).await;
-            self.prune();
-            self.state.lock().shelves.retain(|shelf| shelf.wanted_at.elapsed() < IDLE_LIMIT);
+            tokio::time::sleep(SHRINK_EVERY).await;
+            let mut state = self.state.lock();
+            let size = state.size;
+            state.prune();
+            state.shelves.retain_mut(|shelf| {
+                shelf.machines.truncate(shelf.target(size));
+                shelf.wanted_at.elapsed() < if shelf.is_reservation() { RESERVED_FOR } else { IDLE_LIMIT }
+            });
         }
     }
 }

@@ -109,6 +109,14 @@ impl Machine {
         self.resources.explain(error).await
     }
 
+    /// Waits until a booting guest's agent listens.
+    pub async fn booted(&self) -> Result<()> {
+        match self.vm.booted().await {
+            Ok(()) => Ok(()),
+            Err(error) => Err(self.resources.explain(error).await.context("the guest did not boot")),
+        }
+    }
+
     pub fn is_blank(&self) -> bool {
         self.snapshot.is_none()
     }
@@ -163,9 +171,11 @@ impl Machine {
         request(&self.interrupt, Wait::Transfer, &process, self.vm.save_with(dirty_pages)).await
     }
 
-    pub(super) async fn load(&mut self, devices: &[u8]) -> Result<()> {
+    pub(super) async fn load(&mut self, devices: &[u8], shape: Shape) -> Result<()> {
         let process = self.vm.process().clone();
-        request(&self.interrupt, Wait::Hypervisor, &process, self.vm.load(devices)).await
+        request(&self.interrupt, Wait::Hypervisor, &process, self.vm.load(devices)).await?;
+        self.vm.note_loaded_memory(shape);
+        Ok(())
     }
 }
 

@@ -1,4 +1,6 @@
-//! The memory that a guest touches on waking, recorded once for a template and then read ahead of each guest.
+//! The memory that a guest touches on waking, which is read ahead of it.
+//!
+//! A template's is recorded in a trial start. A sandbox's is what it had touched when it was saved.
 //!
 //! A trace is a blob of ranges, each a start and an end as little-endian `u64`. The functions that touch files block.
 
@@ -22,6 +24,9 @@ const PIECE: u64 = 128 << 10;
 /// A layer above the template's is fetched whole up to this size, since a guest is likely to touch again what it changed.
 const SMALL_LAYER: u64 = 4 << 20;
 
+/// The most that is read ahead of a sandbox.
+const LARGEST_WORKING_SET: u64 = 32 << 20;
+
 pub struct Recorded {
     pub trace: Pin,
     /// A layer that repeats the traced pages side by side, so that a few requests to the store bring them all.
@@ -30,9 +35,8 @@ pub struct Recorded {
 
 /// Records `ranges` of the memory file at `path`.
 pub fn record(pins: &Pins, ranges: &[Range<u64>], path: &Path) -> io::Result<Recorded> {
-    let bytes: Vec<u8> = ranges.iter().flat_map(|range| [range.start, range.end]).flat_map(u64::to_le_bytes).collect();
     let trace = pins.reserve();
-    pins.blobs().create(trace.id(), |mut file| file.write_all(&bytes))?;
+    pins.blobs().create(trace.id(), |mut file| file.write_all(&encode(ranges)))?;
 
     let memory = fs_err::File::open(path)?.into_file();
     let pages = pins.reserve();
@@ -47,6 +51,25 @@ pub fn record(pins: &Pins, ranges: &[Range<u64>], path: &Path) -> io::Result<Rec
         writer.finish()
     })?;
     Ok(Recorded { trace, pages })
+}
+
+/// The trace of a guest that has touched `ranges`.
+///
+/// If those are too much, the shortest are chosen. The kernel's and the agent's pages are scattered, and are needed first,
+/// while the bulk of programs' data lies in long runs that the kernel's own read-ahead serves well.
+pub fn of_working_set(mut ranges: Vec<Range<u64>>) -> Vec<u8> {
+    ranges.sort_by_key(|range| range.end - range.start);
+    let mut total = 0;
+    ranges.retain(|range| {
+        total += range.end - range.start;
+        total <= LARGEST_WORKING_SET
+    });
+    ranges.sort_by_key(|range| range.start);
+    encode(&ranges)
+}
+
+fn encode(ranges: &[Range<u64>]) -> Vec<u8> {
+    ranges.iter().flat_map(|range| [range.start, range.end]).flat_map(u64::to_le_bytes).collect()
 }
 
 /// Has the kernel read a trace's pages of the memory file at `path`. Those that it has cached already cost nothing.
@@ -74,4 +97,17 @@ pub(super) fn blobs(snapshot: &Pinned) -> Vec<Uuid> {
 /// The offset and length of each piece of a range.
 fn pieces(range: Range<u64>) -> impl Iterator<Item = (u64, u64)> {
     range.clone().step_by(PIECE as usize).map(move |offset| (offset, PIECE.min(range.end - offset)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_working_set_keeps_its_short_runs_in_order() {
+        const MIB: u64 = 1 << 20;
+        let touched =
+            vec![0..8192, MIB..21 * MIB, 30 * MIB..50 * MIB + 4096, 60 * MIB..60 * MIB + 4096, 64 * MIB..900 * MIB];
+        assert_eq!(of_working_set(touched), encode(&[0..8192, MIB..21 * MIB, 60 * MIB..60 * MIB + 4096]));
+    }
 }

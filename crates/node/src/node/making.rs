@@ -20,6 +20,7 @@ pub(super) async fn wire_making(
 ) -> Making {
     let Base { host: Host { home, block, .. }, catalog, lease, background } = base;
     let blobs = &storage.blobs;
+    let warm_after = tuning.warm_after;
     let tuning = &tuning.registries;
     let settings = tuning.client_settings();
     if !config.stopping
@@ -40,11 +41,12 @@ pub(super) async fn wire_making(
         block_paths(home),
         config.program.clone(),
     ));
-    let workshop = Arc::new(Workshop::new(guests.runner.clone(), blobs.clone(), home.local()));
+    let workshop = Arc::new(Workshop::new(guests.runner.clone(), blobs.clone(), home.local(), warm_after));
     let templates = Arc::new(Templates::new(
         catalog.clone(),
         blobs.clone(),
         guests.pool.clone(),
+        guests.runner.clone(),
         lease.clone(),
         background.clone(),
     ));

@@ -26,9 +26,9 @@ use crate::{
     expiry::expire_paused,
     governor::Governor,
     home::Home,
-    machine::{Allocator, Machines, Platform, Pool},
+    machine::{Allocator, Machines, Platform, Pool, PoolSize},
     preparation::Upkeep,
-    run::{LayerStore, MemorySavers, Orphanage, RunFactory, Runner},
+    run::{Bases, LayerStore, MemorySavers, Orphanage, RunFactory, Runner},
     sandbox::{Ender, Handover, Reclaimer, Records, Roles, Sandboxes, Saver, Starter, recover},
     template::Builds,
 };
@@ -181,9 +181,11 @@ fn wire_guests(base: &Base, storage: &Storage, platform: Platform, config: &Conf
     let gauge = Arc::new(gauge.with_disk_reserve(tuning.host.disk_reserve));
     let admission = Arc::new(Admission::new(gauge.read().0, gauge.start_cost(), config.limits.queue_timeout));
     let allocator = Arc::new(Allocator::new(home, block.clone(), gauge.clone(), bounds.clone(), background.clone()));
+    let boot_inputs = platform.boot_inputs();
     let machines =
         Arc::new(Machines::new(platform, allocator.clone(), block.clone(), blobs.clone(), background.clone()));
-    let pool = Arc::new(Pool::new(config.pool_size, machines.clone(), admission.clone(), background.clone()));
+    let size = PoolSize { least: config.pool_size, most: tuning.pool_limit };
+    let pool = Arc::new(Pool::new(size, machines.clone(), admission.clone(), background.clone()));
 
     let merger = Merger::new(block.clone(), blobs.pins().clone(), background.clone());
     let savers =
@@ -191,7 +193,8 @@ fn wire_guests(base: &Base, storage: &Storage, platform: Platform, config: &Conf
     let layers = LayerStore::new(blobs.clone(), block.clone(), merger, savers, gauge.clone());
     let factory =
         Arc::new(RunFactory::new(machines.clone(), block.clone(), blobs.pins().clone(), layers, tuning.agent_timeout));
-    let runner = Arc::new(Runner::new(factory.clone(), pool.clone(), admission.clone()));
+    let bases = Bases::open(factory.clone(), background.clone(), home.bases(), boot_inputs);
+    let runner = Arc::new(Runner::new(factory.clone(), bases, pool.clone(), admission.clone()));
     let orphanage = Orphanage::new(factory, allocator.clone(), blobs.clone());
     Guests { gauge, admission, allocator, machines, pool, runner, orphanage }
 }
@@ -206,13 +209,12 @@ fn wire_roles(
 ) -> Roles {
     let Guests { admission, machines, pool, runner, .. } = guests;
     let blobs = &storage.blobs;
-    let ender = Arc::new(Ender::new(records.clone()));
+    let ender = Arc::new(Ender::new(records.clone(), pool.clone()));
     let starter = Arc::new(Starter::new(
         records.clone(),
         ender.clone(),
         blobs.clone(),
         runner.clone(),
-        pool.clone(),
         admission.clone(),
         base.background.clone(),
     ));

@@ -9,6 +9,8 @@ use aenv_store::{
     Manifest,
     manifest::{Memory, VERSION},
 };
+use aenv_vm::Pages;
+use futures::future::OptionFuture;
 
 use super::{
     guest::{Frozen, Run},
@@ -98,6 +100,8 @@ impl Run {
             Contents::Disks => self.freeze_filesystems().await?,
         }
         phases.mark("freeze");
+        let loaded = self.machine.vm().loaded_memory().filter(|_| contents == Contents::Everything);
+        let touched = loaded.map(|memory| tokio::task::spawn_blocking(move || memory.touched()));
         let saved = self.save_frozen(contents, reserved, then, phases).await?;
         phases.mark("save");
         if then == Then::Continue {
@@ -118,7 +122,9 @@ impl Run {
                 self.layers.add_to_memory(deferred.await.context("cannot save the guest's memory")?);
                 phases.mark("copy");
             }
-            manifest.memory = Some(self.describe_memory(&saved.devices)?);
+            // Without a trace of its own, the guest only wakes more slowly.
+            let touched = OptionFuture::from(touched).await.and_then(|touched| touched.ok()?.ok());
+            manifest.memory = Some(self.describe_memory(&saved.devices, touched)?);
         }
         Pinned::create(&self.factory.pins, manifest)
     }
@@ -145,15 +151,17 @@ impl Run {
         saved.inspect_err(|_| self.machine.vm().process().kill())?
     }
 
-    fn describe_memory(&mut self, devices: &[u8]) -> Result<Memory> {
+    fn describe_memory(&mut self, devices: &[u8], touched: Option<Pages>) -> Result<Memory> {
         let devices = self.layers.write_blob(devices)?;
+        let trace =
+            touched.map(|pages| self.layers.write_blob(&wake_trace::of_working_set(pages.ranges))).transpose()?;
         let earlier = self.origin.manifest.memory.as_ref();
         Ok(Memory {
             layers: self.layers.describe_memory(),
             template_layers: earlier.map_or(0, |memory| memory.template_layers),
             devices: reference(&devices),
             modules: reference(&self.modules),
-            wake_trace: earlier.and_then(|memory| memory.wake_trace),
+            wake_trace: trace.as_ref().map(reference).or(earlier.and_then(|memory| memory.wake_trace)),
             guest: self.guest.clone(),
             host: aenv_vm::saved_on(self.factory.machines.host(), &self.booted_on),
         })

@@ -15,7 +15,7 @@ use aenv_store::{
     Pin, Pins,
     manifest::{Drive, Guest, Host},
 };
-use aenv_vm::{ExitReason, Shape};
+use aenv_vm::ExitReason;
 use tokio_util::{
     sync::{CancellationToken, DropGuard},
     task::AbortOnDropHandle,
@@ -30,7 +30,7 @@ use crate::{
     blobs::Pinned,
     capacity::Withheld,
     error::Result,
-    interrupt::Wait,
+    interrupt::{Interrupt, Wait},
     machine::{Link, Machine, Machines, agent},
 };
 
@@ -60,6 +60,31 @@ impl RunFactory {
         agent_timeout: Duration,
     ) -> Self {
         Self { machines, block, pins, layers: Arc::new(layers), agent_timeout }
+    }
+
+    /// Makes a run of a machine that has just booted `origin`, or has been restored from it.
+    pub(super) fn start(
+        self: &Arc<Self>,
+        mut machine: Machine,
+        origin: Arc<Pinned>,
+        interrupt: &Interrupt,
+    ) -> Result<Run> {
+        machine.set_interrupt(interrupt.clone());
+        let booted = match &origin.manifest.memory {
+            Some(memory) => {
+                Booted { guest: memory.guest.clone(), modules: memory.modules.id, host: memory.host.clone() }
+            }
+            None => {
+                let (kernel, modules) = self.machines.kernel();
+                let agent = env!("CARGO_PKG_VERSION").to_owned();
+                let guest = Guest { kernel: kernel.to_owned(), agent, protocol: control::VERSION };
+                Booted { guest, modules, host: self.machines.host_for_new_guests() }
+            }
+        };
+        let layers = LayerIds::of(&origin.manifest);
+        let run = self.assemble(machine, origin, booted, layers)?;
+        run.write_record(Activity::None)?;
+        Ok(run)
     }
 
     pub(super) fn assemble(
@@ -95,7 +120,7 @@ pub struct Run {
     pub(super) machine: Machine,
     pub(super) link: Link,
     _cut: DropGuard,
-    /// The snapshot that the present hypervisor started from.
+    /// The snapshot that the present hypervisor started from, with the memory of its base if it had none of its own.
     pub(super) origin: Arc<Pinned>,
     pub(super) guest: Guest,
     pub(super) booted_on: Host,
@@ -136,10 +161,6 @@ impl Run {
 
     pub fn slot(&mut self) -> Result<&mut aenv_net::Slot> {
         self.machine.slot()
-    }
-
-    pub fn shape(&self) -> Shape {
-        self.origin.shape()
     }
 
     pub fn withheld(&self) -> &Arc<Withheld> {
@@ -206,7 +227,7 @@ impl Run {
             mtu: self.factory.machines.mtu(),
             expose_localhost: sandbox.is_none_or(|record| record.options.network.expose_localhost_ports != Some(false)),
             drives: booted.iter().flat_map(|manifest| &manifest.drives).zip(0..).map(drive).collect(),
-            room: booted.and_then(|manifest| manifest.disk.room),
+            room: self.origin.manifest.disk.room,
         }
     }
 

@@ -3,6 +3,7 @@
 //! The [`Runner`] starts a [`Run`], which can be captured as a snapshot any number of times. Each run keeps a record
 //! from which the next server, to which it is an [`Orphan`], takes it over. Nothing here writes to the catalog.
 
+mod base;
 mod capture;
 mod guest;
 mod layers;
@@ -13,6 +14,7 @@ mod record;
 mod runner;
 
 pub use self::{
+    base::Bases,
     capture::Contents,
     guest::{Death, Run, RunFactory},
     layers::LayerStore,

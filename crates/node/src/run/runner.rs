@@ -6,36 +6,37 @@ use std::{sync::Arc, time::Duration};
 
 use aenv_api::control;
 use aenv_net::Policy;
-use aenv_store::manifest::Guest;
+use aenv_vm::Shape;
 
 use super::{
+    base::{Bases, fits_base, on_base},
     capture::Contents,
-    guest::{Booted, Run, RunFactory},
-    layers::LayerIds,
+    guest::{Run, RunFactory},
     memory::Then,
-    record::Activity,
 };
 use crate::{
     blobs::Pinned,
     capacity::{Admission, Ticket},
     error::{Error, ErrorKind, Result},
     interrupt::{Interrupt, Wait},
-    machine::{Machine, Paging, Pool, Stock},
+    machine::{Machine, Paging, Pool, Stock, has_usual_disks},
     phases::Phases,
 };
 
 /// How long a build waits for room.
 const BUILD_PATIENCE: Duration = Duration::from_secs(600);
 
-/// Where a run's machine comes from. One is launched if the pool has none.
+/// How a snapshot is used, which decides where in the pool its machine may come from. Those without memory all share
+/// their base's machines.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Supply {
-    /// The snapshot's own shelf of the pool.
-    Pooled,
-    /// The shelf of blank machines: for a snapshot that no other guest shares.
-    Blank,
-    Fresh,
-    /// A fresh machine that maps only the pages that its guest touches.
+    /// It may be started again and again, so it can have a shelf of its own.
+    Repeated,
+    /// It is a paused sandbox's, and no other guest shares it.
+    Sole,
+    /// Other guests may share it now, as a fork's children do, but none is expected later.
+    Shared,
+    /// It needs a new machine that maps only the pages that its guest touches.
     Traced,
 }
 
@@ -54,6 +55,15 @@ enum Network {
     None,
 }
 
+/// One attempt to bring a saved guest to life.
+struct Restore<'a> {
+    saved: &'a Arc<Pinned>,
+    /// If `saved` is a base, the snapshot that has its memory and the disk to give it.
+    root: Option<&'a Arc<Pinned>>,
+    network: &'a Network,
+    phases: &'a Phases,
+}
+
 /// The outcome of asking a saved guest for the files that it had only cached.
 pub enum Flushed {
     /// The disks of this snapshot hold every file.
@@ -64,13 +74,39 @@ pub enum Flushed {
 
 pub struct Runner {
     factory: Arc<RunFactory>,
+    bases: Arc<Bases>,
     pool: Arc<Pool>,
     admission: Arc<Admission>,
 }
 
 impl Runner {
-    pub fn new(factory: Arc<RunFactory>, pool: Arc<Pool>, admission: Arc<Admission>) -> Self {
-        Self { factory, pool, admission }
+    pub fn new(factory: Arc<RunFactory>, bases: Bases, pool: Arc<Pool>, admission: Arc<Admission>) -> Self {
+        Self { factory, bases: Arc::new(bases), pool, admission }
+    }
+
+    /// Makes the base for disks of this size, unless there is one. It waits for its own ticket.
+    pub async fn prepare(&self, shape: Shape) -> Result<()> {
+        if self.bases.find(shape).is_none() {
+            let _ticket = self.admission.admit(BUILD_PATIENCE).await?;
+            self.bases.get(shape, &Phases::start()).await?;
+        }
+        Ok(())
+    }
+
+    /// Has the pool get ready for the first starts of a snapshot.
+    pub fn expect(&self, snapshot: Arc<Pinned>) {
+        let saved = match snapshot.manifest.memory {
+            Some(_) => Some(snapshot),
+            None => self.bases.find(snapshot.shape()).filter(|_| fits_base(&snapshot.manifest)),
+        };
+        if let Some(saved) = saved {
+            self.pool.stock(Stock::Loaded(saved));
+        }
+    }
+
+    /// Replaces the machines that starts have taken. It is left until a guest has woken, which it would slow down.
+    pub fn restock(&self) {
+        self.pool.refill();
     }
 
     /// Returns once the guest's CPUs run or, if it boots, once its agent listens. [`Run::greet`] must follow.
@@ -105,7 +141,7 @@ impl Runner {
         }
         let phases = Phases::start();
         let frozen = async {
-            let mut run = self.launch(snapshot, Supply::Blank, Network::None, interrupt, &phases, ticket).await?;
+            let mut run = self.launch(snapshot, Supply::Sole, Network::None, interrupt, &phases, ticket).await?;
             run.freeze_filesystems().await?;
             Result::<_>::Ok(run)
         };
@@ -126,44 +162,34 @@ impl Runner {
         phases: &Phases,
         _: &Ticket,
     ) -> Result<Run> {
-        let machines = &self.factory.machines;
         let started = async {
             tokio::select! {
                 biased;
-                machine = self.machine(&origin, supply, &network, phases) => machine,
-                // A machine from the pool asks nothing of the block server, and would only hang on a page fault.
+                started = self.machine(origin, supply, &network, phases) => started,
+                // A machine from the pool may ask nothing of the block server, and would only hang on a page fault.
                 error = self.factory.block.until_unavailable() => Err(error.into()),
             }
         };
-        let mut machine = interrupt.wait(Wait::Harmless, started).await??;
-        machine.set_interrupt(interrupt.clone());
-        let booted = match &origin.manifest.memory {
-            Some(memory) => {
-                Booted { guest: memory.guest.clone(), modules: memory.modules.id, host: memory.host.clone() }
-            }
-            None => {
-                let (kernel, modules) = machines.kernel();
-                let agent = env!("CARGO_PKG_VERSION").to_owned();
-                let guest = Guest { kernel: kernel.to_owned(), agent, protocol: control::VERSION };
-                Booted { guest, modules, host: machines.host_for_new_guests() }
-            }
-        };
-        let layers = LayerIds::of(&origin.manifest);
-        let run = self.factory.assemble(machine, origin, booted, layers)?;
-        run.write_record(Activity::None)?;
-        Ok(run)
+        // Unboxed, this is nested too deeply for the compiler.
+        let (machine, origin) = interrupt.wait(Wait::Harmless, Box::pin(started)).await??;
+        self.factory.start(machine, origin, interrupt)
     }
 
+    /// Returns a running machine, and the snapshot that it has started from.
     async fn machine(
         &self,
-        origin: &Arc<Pinned>,
+        origin: Arc<Pinned>,
         supply: Supply,
         network: &Network,
         phases: &Phases,
-    ) -> Result<Machine> {
-        let machines = &self.factory.machines;
-        let Some(memory) = &origin.manifest.memory else { return self.boot(origin, network, phases).await };
-        if let Some(obstacle) = machines.obstacle(&origin.manifest) {
+    ) -> Result<(Machine, Arc<Pinned>)> {
+        if fits_base(&origin.manifest) {
+            return self.start_on_base(&origin, network, phases).await;
+        }
+        let Some(memory) = &origin.manifest.memory else {
+            return Ok((self.boot(&origin, network, phases).await?, origin));
+        };
+        if let Some(obstacle) = self.factory.machines.obstacle(&origin.manifest) {
             return Err(Error::invalid(format!(
                 "the snapshot's memory cannot be restored here: {obstacle}. Pull a template again; a paused sandbox can \
                  boot from its disk, by connecting with `memory: false`"
@@ -172,50 +198,90 @@ impl Runner {
         if memory.guest.protocol > control::VERSION {
             return Err(Error::internal("the snapshot has a newer agent; upgrade aenv"));
         }
-        let fits_blank = origin.manifest.disk.size == aenv_image::DISK_SIZE && origin.manifest.drives.is_empty();
-        let pooled = match supply {
-            Supply::Pooled => self.pool.take(&Stock::Loaded(origin.clone())),
-            Supply::Blank if fits_blank => self.pool.take(&Stock::Blank(origin.shape())),
-            Supply::Blank | Supply::Fresh | Supply::Traced => None,
-        };
-        if let Some(machine) = pooled {
-            match self.resume(machine, origin, network, phases).await {
-                // It may have died while it waited. A new machine would meet an outage just the same.
-                Err(error) if error.kind == ErrorKind::Internal => {
-                    tracing::warn!("a machine from the pool failed: {error}")
-                }
-                resumed => return resumed,
-            }
-        }
+        let restore = Restore { saved: &origin, root: None, network, phases };
         let paging = if supply == Supply::Traced { Paging::Exact } else { Paging::Shared };
-        self.resume(machines.of(origin, paging, phases).await?, origin, network, phases).await
+        let machine = self.restore(&restore, self.take_pooled(&origin, supply), paging).await?;
+        Ok((machine, origin))
+    }
+
+    fn take_pooled(&self, snapshot: &Arc<Pinned>, supply: Supply) -> Option<Machine> {
+        let blank = || has_usual_disks(&snapshot.manifest).then(|| Stock::Blank(snapshot.shape()));
+        match supply {
+            Supply::Repeated => self.pool.take_if_repeated(snapshot).or_else(|| self.borrow_blank(snapshot)),
+            Supply::Sole => self.pool.take_reserved(snapshot).or_else(|| self.pool.take(blank()?)),
+            Supply::Shared if self.blanks_share_memory() => self.pool.take(blank()?),
+            Supply::Shared | Supply::Traced => None,
+        }
+    }
+
+    /// For a snapshot whose own shelf is empty.
+    fn borrow_blank(&self, snapshot: &Pinned) -> Option<Machine> {
+        let fits = self.blanks_share_memory() && has_usual_disks(&snapshot.manifest);
+        fits.then(|| self.pool.borrow(&Stock::Blank(snapshot.shape())))?
+    }
+
+    /// Otherwise each guest on a blank machine has its own copy of its snapshot's pages in the host's cache.
+    fn blanks_share_memory(&self) -> bool {
+        self.factory.machines.engine().opens_memory_at_load()
+    }
+
+    async fn start_on_base(&self, disk: &Pinned, network: &Network, phases: &Phases) -> Result<(Machine, Arc<Pinned>)> {
+        let mut may_replace_base = true;
+        loop {
+            let base = self.bases.get(disk.shape(), phases).await?;
+            let origin = Arc::new(on_base(&self.factory, disk, &base)?);
+            let pooled = self.pool.take(Stock::Loaded(base.clone())).or_else(|| self.borrow_blank(&base));
+            let restore = Restore { saved: &base, root: Some(&origin), network, phases };
+            let error = match self.restore(&restore, pooled, Paging::Shared).await {
+                Ok(machine) => return Ok((machine, origin)),
+                Err(error) => error,
+            };
+            // A bad base would fail every start of its size. Loading it alone tells that from a bad disk.
+            let is_suspect = std::mem::take(&mut may_replace_base) && error.kind != ErrorKind::Unavailable;
+            if !is_suspect || self.factory.machines.of(&base, Paging::Shared, &Phases::start()).await.is_ok() {
+                return Err(error);
+            }
+            tracing::warn!("the base snapshot of its size cannot be loaded, and is made again: {error}");
+            self.bases.forget(&base);
+            self.pool.discard(base.id);
+        }
     }
 
     async fn boot(&self, origin: &Arc<Pinned>, network: &Network, phases: &Phases) -> Result<Machine> {
         let mut machine = self.factory.machines.of(origin, Paging::Shared, phases).await?;
         // A booting guest runs nothing from its disk until it is greeted.
         network.impose_on(&mut machine).await?;
-        if let Err(error) = machine.vm().booted().await {
-            return Err(machine.resources().explain(error).await.context("the guest did not boot"));
-        }
+        machine.booted().await?;
         phases.mark("boot");
         Ok(machine)
     }
 
-    async fn resume(
-        &self,
-        mut machine: Machine,
-        origin: &Arc<Pinned>,
-        network: &Network,
-        phases: &Phases,
-    ) -> Result<Machine> {
+    async fn restore(&self, restore: &Restore<'_>, pooled: Option<Machine>, paging: Paging) -> Result<Machine> {
+        if let Some(machine) = pooled {
+            match self.wake(machine, restore).await {
+                // It may have died while it waited. A new machine would meet an outage just the same.
+                Err(error) if error.kind == ErrorKind::Internal => {
+                    tracing::warn!("a machine from the pool failed: {error}")
+                }
+                woken => return woken,
+            }
+        }
+        self.wake(self.factory.machines.of(restore.saved, paging, restore.phases).await?, restore).await
+    }
+
+    async fn wake(&self, mut machine: Machine, restore: &Restore<'_>) -> Result<Machine> {
+        let Restore { saved, root, network, phases } = *restore;
         let machines = &self.factory.machines;
         let was_blank = machine.is_blank();
         if was_blank {
-            machines.attach(&mut machine, origin, phases).await?;
+            machines.attach(&mut machine, saved, phases).await?;
         }
-        machines.finish(&mut machine, origin).await?;
+        machines.finish(&mut machine, saved).await?;
         phases.mark("load");
+        if let Some(root) = root {
+            machines.attach_root(&mut machine, root).await?;
+            phases.mark("disk");
+        }
         network.impose_on(&mut machine).await?;
         match machine.resume().await {
             Ok(()) => {}
@@ -227,7 +293,7 @@ impl Runner {
         phases.mark("resume");
         // On a busy host, reading ahead any sooner would hold the load up.
         if was_blank {
-            machines.prefetch(origin, machine.exports().memory);
+            machines.prefetch(saved, machine.exports().memory);
         }
         Ok(machine)
     }

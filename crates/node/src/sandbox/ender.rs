@@ -2,7 +2,7 @@
 //!
 //! Nothing here waits for a guest or reads a snapshot before an end is recorded, so ending works whatever is wrong.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use aenv_api::observation::Ending;
 use aenv_catalog::{Event, Sandbox as Record, State};
@@ -11,17 +11,19 @@ use parking_lot::Mutex;
 use super::{records::Records, state::Sandbox};
 use crate::{
     error::{Error, Result},
+    machine::Pool,
     run::Death,
 };
 
 pub struct Ender {
     records: Records,
+    pool: Arc<Pool>,
     counts: Mutex<BTreeMap<&'static str, u64>>,
 }
 
 impl Ender {
-    pub fn new(records: Records) -> Self {
-        Self { records, counts: Mutex::default() }
+    pub fn new(records: Records, pool: Arc<Pool>) -> Self {
+        Self { records, pool, counts: Mutex::default() }
     }
 
     /// How many sandboxes have ended here since the server started, by the code of the cause.
@@ -34,6 +36,9 @@ impl Ender {
         let mut record = sandbox.record().ended(ending, cause.to_owned());
         if !ending.is_intended() {
             record.history.push(Event { time: record.end_at, text: sandbox.console(), is_console: true });
+        }
+        if let State::Paused { snapshot } = sandbox.record().state {
+            self.pool.discard(snapshot);
         }
         self.records.commit(sandbox, record, None).await?;
         tracing::info!(code = ending.code(), "ended");

@@ -11,7 +11,7 @@ use super::{ender::Ender, lifecycle::Phase, records::Records, starter::Starter, 
 use crate::{
     blobs::{Blobs, Pinned},
     error::{Error, ErrorKind, Result},
-    machine::{Pool, Stock},
+    machine::Pool,
     phases::Phases,
     run::{Contents, Flushed, Runner, Then},
     template::Templates,
@@ -56,15 +56,15 @@ impl Saver {
         sandbox.run()?.check_capture()?;
         // A guest is not frozen for a pause that could not be recorded.
         self.records.check().await?;
-        let shape = sandbox.run()?.shape();
         sandbox.close_entrance();
-        if let Err(error) = self.capture_and_commit(sandbox, suspension, phases).await {
-            return Err(advise(self.ender.carry_on(sandbox, "pause", error).await));
-        }
+        let snapshot = match self.capture_and_commit(sandbox, suspension, phases).await {
+            Ok(snapshot) => snapshot,
+            Err(error) => return Err(advise(self.ender.carry_on(sandbox, "pause", error).await)),
+        };
         phases.mark("catalog");
         tracing::info!("paused");
         if suspension == Suspension::Pause(Contents::Everything) {
-            self.pool.stock(Stock::Blank(shape));
+            self.pool.reserve(Arc::new(snapshot));
         }
         Ok(())
     }
@@ -80,7 +80,12 @@ impl Saver {
         paused
     }
 
-    async fn capture_and_commit(&self, sandbox: &mut Sandbox, suspension: Suspension, phases: &Phases) -> Result<()> {
+    async fn capture_and_commit(
+        &self,
+        sandbox: &mut Sandbox,
+        suspension: Suspension,
+        phases: &Phases,
+    ) -> Result<Pinned> {
         let mut record = sandbox.draft();
         let (contents, history) = match suspension {
             Suspension::Pause(Contents::Everything) => (Contents::Everything, "it was paused"),
@@ -103,7 +108,8 @@ impl Saver {
             record.end_at = Timestamp::now();
         }
         record.note(history);
-        self.records.commit(sandbox, record, Some(&snapshot)).await
+        self.records.commit(sandbox, record, Some(&snapshot)).await?;
+        Ok(snapshot)
     }
 
     /// The sandbox as it is now, which it stays.

@@ -23,7 +23,6 @@ use crate::{
     capacity::{Admission, Ticket},
     error::{Error, ErrorKind, Result},
     interrupt::Wait,
-    machine::{Pool, Stock},
     names,
     phases::Phases,
     run::{Death, Flushed, Launch, Run, Runner, Supply},
@@ -46,9 +45,9 @@ enum Reason {
 impl Reason {
     fn supply(self) -> Supply {
         match self {
-            Self::New(Kin::Template) | Self::Rollback => Supply::Pooled,
-            Self::Resume => Supply::Blank,
-            Self::New(Kin::Fork) | Self::Restore | Self::Arrival => Supply::Fresh,
+            Self::New(Kin::Template) | Self::Rollback => Supply::Repeated,
+            Self::Resume => Supply::Sole,
+            Self::New(Kin::Fork) | Self::Restore | Self::Arrival => Supply::Shared,
         }
     }
 }
@@ -69,7 +68,6 @@ pub struct Starter {
     ender: Arc<Ender>,
     blobs: Arc<Blobs>,
     runner: Arc<Runner>,
-    pool: Arc<Pool>,
     admission: Arc<Admission>,
     background: Background,
 }
@@ -80,11 +78,10 @@ impl Starter {
         ender: Arc<Ender>,
         blobs: Arc<Blobs>,
         runner: Arc<Runner>,
-        pool: Arc<Pool>,
         admission: Arc<Admission>,
         background: Background,
     ) -> Self {
-        Self { records, ender, blobs, runner, pool, admission, background }
+        Self { records, ender, blobs, runner, admission, background }
     }
 
     /// Waits for room, for what is left of the patience of a request that came at `asked_at`.
@@ -280,14 +277,10 @@ impl Starter {
         }
         phases.mark("agent");
 
-        match reason.supply() {
-            Supply::Pooled if snapshot.manifest.memory.is_some() => self.pool.started(&snapshot),
-            Supply::Blank => {
-                run.start_merges();
-                self.pool.stock(Stock::Blank(snapshot.shape()));
-            }
-            Supply::Pooled | Supply::Fresh | Supply::Traced => {}
+        if reason == Reason::Resume {
+            run.start_merges();
         }
+        self.runner.restock();
         tracing::info!(snapshot = %snapshot.id, "running");
         sandbox.set_guest(record, run);
         sandbox.open_entrance();

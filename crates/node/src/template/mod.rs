@@ -10,6 +10,7 @@ mod finish;
 mod guest;
 mod images;
 mod origin;
+mod popularity;
 mod pull;
 mod push;
 mod startup;

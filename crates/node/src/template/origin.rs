@@ -19,7 +19,10 @@ use futures::future::{BoxFuture, join_all};
 use parking_lot::Mutex;
 use twox_hash::XxHash3_128;
 
-use super::{finder::Purpose, images::Images, startup::make_template, templates::Templates, workshop::Workshop};
+use super::{
+    finder::Purpose, images::Images, popularity::Popularity, startup::make_warm_template, templates::Templates,
+    workshop::Workshop,
+};
 use crate::{
     background::Background,
     blobs::Pinned,
@@ -41,9 +44,9 @@ const FAILURE_KEPT_FOR: Duration = Duration::from_secs(300);
 pub enum Origin {
     /// A template, a snapshot, or else an image with its registry.
     Name(String),
-    /// An image, of which a template is made once.
+    /// An image, which is converted once.
     Image(String),
-    /// An image to boot.
+    /// An image, with disks and boot arguments of the client's own.
     Cold(Box<Cold>),
 }
 
@@ -70,6 +73,7 @@ pub struct Origins {
     background: Background,
     /// By what a template without a name is made from.
     making: KeyedLocks,
+    popularity: Popularity,
     /// A digest of the agent. A template keeps the agent that it was made with, so a new agent needs new templates.
     agent: String,
     /// How long a start waits for its image, if not to the end.
@@ -89,6 +93,7 @@ impl Origins {
     ) -> Self {
         let agent = format!("{:032x}", XxHash3_128::oneshot(agent));
         Self {
+            popularity: Popularity::new(workshop.warm_after()),
             images,
             workshop,
             templates,
@@ -183,18 +188,18 @@ impl Origins {
     }
 
     async fn resolve_build(self: &Arc<Self>, build: Build, snapshot: Arc<Pinned>, shape: Shape) -> Result<Resolved> {
-        let snapshot = if shape == snapshot.shape() {
-            snapshot
-        } else if snapshot.manifest.memory.is_none() {
-            Arc::new(snapshot.disk_only(shape))
-        } else if build.sandbox_id.is_some() {
+        let is_of_a_sandbox = build.sandbox_id.is_some();
+        let has_memory = snapshot.manifest.memory.is_some();
+        let is_resized = shape != snapshot.shape();
+        if is_resized && has_memory && is_of_a_sandbox {
             return Err(Error::resize(snapshot.shape()));
-        } else {
-            // A template's disk was synced, and its start command can be run again.
-            let input = format!("template {}", snapshot.id);
-            let make = self.clone().make_once(self.key(&input, shape), async move { Ok(snapshot.disk_only(shape)) });
-            self.background.detach(Box::pin(make)).await?
-        };
+        }
+        let key = self.warm_key(&format!("template {}", snapshot.id), shape);
+        // A template's disk was synced, and its start command can be run again.
+        let mut snapshot = if is_resized { Arc::new(snapshot.disk_only(shape)) } else { snapshot };
+        if snapshot.manifest.memory.is_none() && !is_of_a_sandbox {
+            snapshot = self.warmest(key, snapshot).await?;
+        }
         self.templates.note_warm(build.snapshot.id.to_string());
         let (template_id, alias) = build.template.unzip();
         Ok(Resolved { snapshot, template_id: template_id.unwrap_or(build.snapshot.id.to_string()), alias })
@@ -203,51 +208,77 @@ impl Origins {
     async fn image_template(self: &Arc<Self>, image: Image, shape: Shape) -> Result<Arc<Pinned>> {
         // Layers that are read in place stay tied to the registry or the mirror that served them.
         let source = if image.overlaybd_layers().is_some() { image.reference() } else { image.identity() };
-        let key = self.key(&format!("image {}", source.unwrap_or_default()), shape);
-        if let Some(known) = self.find_cached(&key).await? {
-            return Ok(known);
+        let input = format!("image {}", source.unwrap_or_default());
+        let warm_key = self.warm_key(&input, shape);
+        let key = format!("{input} as a disk for {} CPUs and {} MiB", shape.cpus, shape.memory_mib);
+        if let Some(disk) = self.templates.find_cached(&key).await? {
+            return self.warmest(warm_key, disk).await;
         }
         let reference = image.reference().unwrap_or_default();
         let first_releases_key = format!("image {reference} with {} CPUs and {} MiB", shape.cpus, shape.memory_mib);
-        let images = self.images.clone();
-        let disk = async move { images.snapshot(Some(&image), shape, drop).await };
-        let make = Box::pin(self.clone().make_once(key, disk));
-        let Some(earlier) = self.find_cached(&first_releases_key).await? else { return make.await };
-        // It serves until there is one with the present agent, so that an upgrade holds up no start.
+        let convert = Box::pin(self.clone().convert_once(key, image, shape));
+        let Some(earlier) = self.find_restorable(&first_releases_key).await? else {
+            return self.warmest(warm_key, convert.await?).await;
+        };
+        // It serves until the image has been converted again, so that an upgrade holds up no start.
         self.background.spawn_until_closing(async move {
-            if let Err(error) = make.await {
-                tracing::warn!("cannot make the template of {reference} again with the present agent: {error}");
+            if let Err(error) = convert.await {
+                tracing::warn!("cannot convert {reference} again: {error}");
             }
         });
         Ok(earlier)
     }
 
-    fn key(&self, input: &str, shape: Shape) -> String {
+    async fn convert_once(self: Arc<Self>, key: String, image: Image, shape: Shape) -> Result<Arc<Pinned>> {
+        let _making = self.making.take(key.clone()).await;
+        if let Some(known) = self.templates.find_cached(&key).await? {
+            return Ok(known);
+        }
+        let disk = self.images.snapshot(Some(&image), shape, drop).await?;
+        self.templates.put_cached(&key, &disk).await?;
+        Ok(Arc::new(disk))
+    }
+
+    fn warm_key(&self, input: &str, shape: Shape) -> String {
         format!("{input} with {} CPUs, {} MiB and the agent {}", shape.cpus, shape.memory_mib, self.agent)
     }
 
-    async fn find_cached(&self, key: &str) -> Result<Option<Arc<Pinned>>> {
+    async fn find_restorable(&self, key: &str) -> Result<Option<Arc<Pinned>>> {
         Ok(self.templates.find_cached(key).await?.filter(|known| self.workshop.can_restore_memory(known)))
     }
 
-    /// A template without a name, made once however many ask.
-    async fn make_once(
-        self: Arc<Self>,
-        key: String,
-        disk: impl Future<Output = Result<Pinned>>,
-    ) -> Result<Arc<Pinned>> {
-        let _making = self.making.take(key.clone()).await;
-        if let Some(known) = self.find_cached(&key).await? {
+    /// The template with memory that `disk` needs or has earned, or else `disk` itself.
+    async fn warmest(self: &Arc<Self>, key: String, disk: Arc<Pinned>) -> Result<Arc<Pinned>> {
+        if self.workshop.saves_memory(&disk.manifest) {
+            return self.background.detach(Box::pin(self.clone().warm_once(key, disk))).await;
+        }
+        match self.templates.find_cached(&key).await? {
+            Some(warm) if self.workshop.can_restore_memory(&warm) => return Ok(warm),
+            // It serves another kind of node. Were it replaced, the two would take it from each other for ever.
+            Some(_) => {}
+            None if self.popularity.count(&key) => {
+                let warm = Box::pin(self.clone().warm_once(key, disk.clone()));
+                self.background.spawn_until_closing(async move {
+                    if let Err(error) = warm.await {
+                        tracing::warn!("cannot save memory for a much used image: {error}");
+                    }
+                });
+            }
+            None => {}
+        }
+        Ok(disk)
+    }
+
+    /// A template that has memory and no name, made once however many ask.
+    async fn warm_once(self: Arc<Self>, key: String, disk: Arc<Pinned>) -> Result<Arc<Pinned>> {
+        if let Some(known) = self.find_restorable(&key).await? {
             return Ok(known);
         }
-        let disk = disk.await?;
-        let template = match make_template(&self.workshop, disk.manifest.clone(), &|_| {}).await {
-            Err(error) if error.kind == ErrorKind::Unavailable => {
-                self.images.keep_for_retry(disk.manifest.disk.clone(), &error).await;
-                return Err(error);
-            }
-            made => made?,
-        };
+        let _making = self.making.take(key.clone()).await;
+        if let Some(known) = self.find_restorable(&key).await? {
+            return Ok(known);
+        }
+        let template = make_warm_template(&self.workshop, disk.manifest.clone(), &|_| {}).await?;
         self.templates.put_cached(&key, &template).await?;
         Ok(Arc::new(template))
     }

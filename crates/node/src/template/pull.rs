@@ -1,4 +1,4 @@
-//! From an image to a template: convert its layers, boot it once, and keep the snapshot.
+//! From an image to a template: convert its layers, and run its start command if it has one.
 
 use std::{
     os::fd::AsRawFd,
@@ -55,7 +55,11 @@ pub async fn pull(
 
     let disk = images.snapshot(Some(&image), shape, report).await?;
 
-    step(if startup.is_some() { "Booting, and waiting until it is ready" } else { "Booting" });
+    step(if startup.is_some() {
+        "Starting it, and waiting until it is ready"
+    } else {
+        "Getting ready for its first start"
+    });
     let manifest = Manifest { startup, ..disk.manifest.clone() };
     let snapshot = Arc::new(startup::make_template(workshop, manifest, &step).await?);
 

@@ -1,4 +1,5 @@
-//! The end of every pull and build: boot the disk, start what the template runs, wait until that is ready, and save it.
+//! The end of every pull and build. A template that has a start command is saved with its memory once it is ready, and any
+//! other is only a disk.
 
 use std::{sync::Arc, time::Duration};
 
@@ -39,6 +40,16 @@ pub fn checked(
 
 /// Turns the manifest of a disk, whose layers the caller has pinned, into a template's snapshot.
 pub async fn make_template(workshop: &Workshop, manifest: Manifest, output: Output<'_>) -> Result<Pinned> {
+    if workshop.saves_memory(&manifest) {
+        return make_warm_template(workshop, manifest, output).await;
+    }
+    let disk = Pinned::create(workshop.blobs().pins(), manifest)?;
+    workshop.prepare(disk.shape()).await?;
+    Ok(disk)
+}
+
+/// Like [`make_template`], and always with memory.
+pub async fn make_warm_template(workshop: &Workshop, manifest: Manifest, output: Output<'_>) -> Result<Pinned> {
     let defaults = manifest.defaults.clone();
     let startup = manifest.startup.clone();
     let disk = Arc::new(Pinned::create(workshop.blobs().pins(), manifest)?);

@@ -13,8 +13,9 @@ use crate::{
     blobs::{Blobs, Pinned},
     cluster_lease::ClusterLease,
     error::{Error, ErrorKind, Result},
-    machine::{Pool, Stock},
+    machine::Pool,
     names,
+    run::Runner,
 };
 
 const MOST_TAGS: usize = 100;
@@ -23,6 +24,7 @@ pub struct Templates {
     catalog: Catalog,
     blobs: Arc<Blobs>,
     pool: Arc<Pool>,
+    runner: Arc<Runner>,
     lease: ClusterLease,
     background: Background,
 }
@@ -32,10 +34,11 @@ impl Templates {
         catalog: Catalog,
         blobs: Arc<Blobs>,
         pool: Arc<Pool>,
+        runner: Arc<Runner>,
         lease: ClusterLease,
         background: Background,
     ) -> Self {
-        Self { catalog, blobs, pool, lease, background }
+        Self { catalog, blobs, pool, runner, lease, background }
     }
 
     /// Finds a template or a snapshot by its name or ID.
@@ -102,7 +105,7 @@ impl Templates {
     /// Gets ready for the first sandboxes of a template that has just been made.
     pub(super) fn warm_up(&self, template: Arc<Pinned>) {
         self.note_warm(template.id.to_string());
-        self.pool.stock(Stock::Loaded(template));
+        self.runner.expect(template);
     }
 
     /// Tells a cluster's placement, in the background, that this node has a snapshot or an image in its cache.

@@ -6,6 +6,8 @@ use std::{
 };
 
 use aenv_api::control::ProcessDefaults;
+use aenv_store::Manifest;
+use aenv_vm::Shape;
 
 use super::guest::Guest;
 use crate::{
@@ -19,11 +21,27 @@ pub struct Workshop {
     blobs: Arc<Blobs>,
     /// Where files without names can be made on the host.
     scratch: PathBuf,
+    /// How many starts earn a disk memory of its own.
+    warm_after: u32,
 }
 
 impl Workshop {
-    pub fn new(runner: Arc<Runner>, blobs: Arc<Blobs>, scratch: PathBuf) -> Self {
-        Self { runner, blobs, scratch }
+    pub fn new(runner: Arc<Runner>, blobs: Arc<Blobs>, scratch: PathBuf, warm_after: u32) -> Self {
+        Self { runner, blobs, scratch, warm_after }
+    }
+
+    pub(super) fn warm_after(&self) -> u32 {
+        self.warm_after
+    }
+
+    /// Whether the template of a disk gets memory of its own from the outset.
+    pub(super) fn saves_memory(&self, disk: &Manifest) -> bool {
+        disk.startup.is_some() || self.warm_after == 0
+    }
+
+    /// Does what the first start of a disk of this size would otherwise wait for.
+    pub(super) async fn prepare(&self, shape: Shape) -> Result<()> {
+        self.runner.prepare(shape).await
     }
 
     pub(super) fn blobs(&self) -> &Blobs {
@@ -40,9 +58,10 @@ impl Workshop {
 
     /// Starts a guest whose commands get `defaults`, in place of its snapshot's.
     pub(super) async fn start(&self, snapshot: Arc<Pinned>, defaults: ProcessDefaults) -> Result<Guest> {
-        let mut run = self.runner.start_for_build(snapshot, Supply::Fresh).await?;
+        let mut run = self.runner.start_for_build(snapshot, Supply::Shared).await?;
         run.set_defaults(defaults);
         run.greet(None).await?;
+        self.runner.restock();
         Ok(Guest::new(run, self.scratch.clone()))
     }
 
