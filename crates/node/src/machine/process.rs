@@ -171,6 +171,12 @@ impl Machine {
         request(&self.interrupt, Wait::Transfer, &process, self.vm.save_with(dirty_pages)).await
     }
 
+    /// See [`Vm::save_devices_alone`].
+    pub async fn save_devices_alone(&mut self) -> Result<Option<Vec<u8>>> {
+        let process = self.vm.process().clone();
+        request(&self.interrupt, Wait::Transfer, &process, self.vm.save_devices_alone()).await
+    }
+
     pub(super) async fn load(&mut self, devices: &[u8], shape: Shape) -> Result<()> {
         let process = self.vm.process().clone();
         request(&self.interrupt, Wait::Hypervisor, &process, self.vm.load(devices)).await?;

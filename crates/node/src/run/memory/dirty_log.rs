@@ -5,22 +5,28 @@
 //!
 //! - a file in memory, which is quick, and is copied into a layer after the guest has gone on;
 //! - the block server's sink, which costs a round trip for each run of pages, but needs no spare memory.
+//!
+//! The log also has every page that the guest has freed since. So a guest that stops at its first save, as in most
+//! pauses, is read from outside instead, as on QEMU. That leaves the log as it is, so a later save repeats those pages.
 
 use std::{io, os::fd::AsRawFd, sync::Arc};
 
 use aenv_block::{Client, ExportId};
 use aenv_overlaybd::LayerWriter;
 use aenv_store::{LocalBlobs, Pin};
-use aenv_vm::{DirtyPages, Staged};
+use aenv_vm::{DirtyPages, LoadedMemory, Staged};
 use futures::future::BoxFuture;
 use tokio::task::spawn_blocking;
 use uuid::Uuid;
 
-use super::saver::{MemoryLayers, MemorySaver, Saved, Then, start_writing_back};
+use super::{
+    page_scan::save_all,
+    saver::{MemoryLayers, MemorySaver, Saved, Then, start_writing_back},
+};
 use crate::{
     blobs::seal,
     capacity::{Admission, Ticket},
-    error::Result,
+    error::{Context, Result},
     machine::Machine,
     phases::Phases,
 };
@@ -32,6 +38,8 @@ pub struct DirtyLog {
     staging: Option<Arc<Admission>>,
     sink: ExportId,
     size: u64,
+    /// Whether this hypervisor has been asked for its dirty pages.
+    has_dumped: bool,
 }
 
 /// The file of dirty pages, with any promise of memory for it.
@@ -48,11 +56,12 @@ impl DirtyLog {
         sink: ExportId,
         size: u64,
     ) -> Self {
-        Self { block, local, staging, sink, size }
+        Self { block, local, staging, sink, size, has_dumped: false }
     }
 
     /// Has the hypervisor write out the pages. Returns the devices' state, and the file if the pages went there.
-    async fn dump(&self, machine: &mut Machine) -> Result<(Vec<u8>, Option<DirtyPageFile>)> {
+    async fn dump(&mut self, machine: &mut Machine) -> Result<(Vec<u8>, Option<DirtyPageFile>)> {
+        self.has_dumped = true;
         let pages = machine.vm().staged()?;
         // At worst, all of the guest's memory has changed.
         let ticket = self.staging.as_ref().and_then(|admission| admission.spare(self.size));
@@ -62,6 +71,13 @@ impl DirtyLog {
             return Ok((machine.save(DirtyPages::Sink).await?, None));
         }
         Ok((machine.save(DirtyPages::File).await?, Some(DirtyPageFile { pages, _ticket: ticket })))
+    }
+
+    async fn copy_now(&self, memory: LoadedMemory, layer: Pin) -> Result<Option<Pin>> {
+        let local = self.local.clone();
+        let size = self.size;
+        let copy = move || save_all(&memory.written()?, &local, layer.id(), size).map(|()| Some(layer));
+        spawn_blocking(copy).await?.context("cannot save the guest's memory")
     }
 
     fn copy_later(&self, file: DirtyPageFile, layer: Pin, then: Then) -> BoxFuture<'static, Result<Pin>> {
@@ -92,6 +108,16 @@ impl MemorySaver for DirtyLog {
     ) -> BoxFuture<'a, Saved> {
         Box::pin(async move {
             // Firecracker finishes its disks' requests only as it saves, so they are sealed after that.
+            if let Some(memory) = machine.vm().loaded_memory().filter(|_| then == Then::Stop && !self.has_dumped) {
+                match machine.save_devices_alone().await {
+                    Ok(Some(devices)) => {
+                        let ((), frozen) = tokio::join!(seal_disks, self.copy_now(memory, layers.frozen));
+                        return Saved { devices: Ok(devices), frozen, deferred: None };
+                    }
+                    // A dump needs nothing unusual of the hypervisor, and reports the failure if it lasts.
+                    outcome => tracing::debug!("cannot save the devices alone: {:?}", outcome.err()),
+                }
+            }
             let (devices, file) = match self.dump(machine).await {
                 Ok(dumped) => dumped,
                 Err(error) => return Saved { devices: Err(error), frozen: Ok(None), deferred: None },
@@ -105,7 +131,9 @@ impl MemorySaver for DirtyLog {
     }
 
     /// The new hypervisor has a log and a file of its own.
-    fn restart(&mut self) {}
+    fn restart(&mut self) {
+        self.has_dumped = false;
+    }
 
     fn close_layers(&self) -> BoxFuture<'_, Result<()>> {
         // The sink keeps open the layers that it has sealed, although nobody reads it.

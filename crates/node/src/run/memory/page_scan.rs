@@ -7,7 +7,7 @@ use std::{collections::HashMap, io, os::fd::AsRawFd};
 
 use aenv_overlaybd::LayerWriter;
 use aenv_store::LocalBlobs;
-use aenv_vm::{DirtyPages, MappedMemory, PAGE_SIZE};
+use aenv_vm::{DirtyPages, PAGE_SIZE, Pages};
 use futures::future::BoxFuture;
 use twox_hash::XxHash3_128;
 use uuid::Uuid;
@@ -47,8 +47,9 @@ impl MemorySaver for PageScan {
             let local = self.local.clone();
             let size = self.size;
             let layer = layers.frozen.id();
-            let copy =
-                tokio::task::spawn_blocking(move || saved.save(mapped, &local, layer, size, then).map(|()| saved));
+            let copy = tokio::task::spawn_blocking(move || {
+                saved.save(&mapped.written()?, &local, layer, size, then).map(|()| saved)
+            });
             // QEMU finished its disks' requests when it was paused, and it writes no pages itself.
             let (devices, (), copied) = tokio::join!(machine.save(DirtyPages::Sink), seal_disks, copy);
             let copied = copied.map_err(io::Error::from).flatten().context("cannot save the guest's memory");
@@ -69,13 +70,17 @@ impl MemorySaver for PageScan {
     }
 }
 
+/// Makes a layer of all of `written`.
+pub fn save_all(written: &Pages, blobs: &LocalBlobs, layer: Uuid, size: u64) -> io::Result<()> {
+    SavedPages::default().save(written, blobs, layer, size, Then::Stop)
+}
+
 /// A 128-bit hash of each page as it was last saved, by its offset.
 #[derive(Default)]
 struct SavedPages(HashMap<u64, [u64; 2]>);
 
 impl SavedPages {
-    fn save(&mut self, memory: MappedMemory, blobs: &LocalBlobs, layer: Uuid, size: u64, then: Then) -> io::Result<()> {
-        let written = memory.written()?;
+    fn save(&mut self, written: &Pages, blobs: &LocalBlobs, layer: Uuid, size: u64, then: Then) -> io::Result<()> {
         // Hashing is wasted on the only capture of a guest that then stops.
         let compare = then == Then::Continue || !self.0.is_empty();
         blobs.create(layer, |file| {
