@@ -33,10 +33,10 @@ use tokio::{
 use uuid::Uuid;
 
 use crate::{
-    Error, ErrorKind, ExportId, Kind, Paths, Storage,
+    Counters, Error, ErrorKind, ExportId, Kind, Paths, Storage,
     liveness::Liveness,
     mount_guard::MountGuard,
-    protocol::{Device, Request, Response, VERSION, WITH_KINDS},
+    protocol::{Device, Request, Response, VERSION, WITH_COUNTERS, WITH_KINDS},
     ublk,
 };
 
@@ -256,6 +256,14 @@ impl Client {
 
     pub async fn cache_status(&self) -> Result<CacheStatus> {
         self.call(&Request::CacheStatus).await
+    }
+
+    /// What the running worker has been asked so far. A block server of an earlier release does not count.
+    pub async fn counters(&self) -> Result<Option<Counters>> {
+        if self.version.load(Relaxed) < WITH_COUNTERS {
+            return Ok(None);
+        }
+        self.call(&Request::Counters).await
     }
 
     /// Closes all exports, ends the block server and waits until it is gone.

@@ -17,6 +17,7 @@ use uuid::Uuid;
 use crate::{
     Error, ErrorKind, ExportId, Kind,
     blobs::Sources,
+    counters::{count_read, count_written},
     owners::{Owners, Requester},
     pool::{Job, Pool},
     read_ahead::ReadAhead,
@@ -177,6 +178,7 @@ impl Export {
     /// Calls `done` with the bytes: at once if they are on this host, else from another thread.
     pub fn read(self: &Arc<Self>, length: usize, offset: u64, done: impl FnOnce(io::Result<&[u8]>) + Send + 'static) {
         thread_local!(static BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
+        count_read(length);
         let mut buffer = BUFFER.take();
         buffer.resize(buffer.len().max(length), 0);
         match without_waiting(|| self.read_at(&mut buffer[..length], offset)) {
@@ -240,6 +242,7 @@ impl Export {
 
     /// Calls `done` once the write may be acknowledged, which is later if too much is unsynced.
     pub fn write(self: &Arc<Self>, data: &[u8], offset: u64, done: impl FnOnce(io::Result<()>) + Send + 'static) {
+        count_written(data.len());
         match without_waiting(|| self.with_disk(|disk| self.write_to(disk, data, offset))) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock || is_disk_full(&error) => {
                 let data = data.to_vec();

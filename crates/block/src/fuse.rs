@@ -16,7 +16,7 @@ use fuser::{
     WriteFlags,
 };
 
-use crate::{Kind, export::Export, exports::Exports, owners::Requester};
+use crate::{Kind, counters::count_fuse_request, export::Export, exports::Exports, owners::Requester};
 
 /// Names and attributes never change, so the kernel may keep them.
 const FOREVER: Duration = Duration::from_secs(u32::MAX as u64);
@@ -78,6 +78,7 @@ impl Filesystem for Files {
     }
 
     fn lookup(&self, _: &Request, _: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        count_fuse_request();
         let id = name.to_str().and_then(|name| name.parse().ok()).filter(|id| *id != INodeNo::ROOT.0);
         match id.and_then(|id| self.attributes(INodeNo(id))) {
             Some(attributes) => reply.entry(&FOREVER, &attributes, Generation(0)),
@@ -86,6 +87,7 @@ impl Filesystem for Files {
     }
 
     fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        count_fuse_request();
         match self.attributes(ino) {
             Some(attributes) => reply.attr(&FOREVER, &attributes),
             None => reply.error(Errno::ENOENT),
@@ -112,6 +114,7 @@ impl Filesystem for Files {
         _: bool,
         reply: ReplyAttr,
     ) {
+        count_fuse_request();
         match self.attributes(ino).filter(|attributes| size.is_none_or(|size| size == attributes.size)) {
             Some(attributes) => reply.attr(&FOREVER, &attributes),
             None => reply.error(Errno::EPERM),
@@ -119,6 +122,7 @@ impl Filesystem for Files {
     }
 
     fn open(&self, request: &Request, ino: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
+        count_fuse_request();
         let user = request.uid().unwrap_or(0);
         let caching = match self.0.get(ino.0).map(|export| export.kind) {
             Some(Kind::Memory) => FopenFlags::FOPEN_KEEP_CACHE,
@@ -146,6 +150,7 @@ impl Filesystem for Files {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
+        count_fuse_request();
         let Some(export) = self.0.get(ino.0) else { return reply.error(Errno::EIO) };
         let length = u64::from(size).min(export.size.saturating_sub(offset)) as usize;
         let offset = offset.min(export.size);
@@ -176,6 +181,7 @@ impl Filesystem for Files {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
+        count_fuse_request();
         let Some(export) = self.0.get(ino.0) else { return reply.error(Errno::EIO) };
         let length = data.len() as u32;
         export.clone().write(data, offset, move |result| match result {
@@ -201,6 +207,7 @@ impl Filesystem for Files {
         mode: i32,
         reply: ReplyEmpty,
     ) {
+        count_fuse_request();
         if mode & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE) == 0 {
             return reply.ok();
         }
@@ -217,6 +224,7 @@ impl Filesystem for Files {
     /// A running sandbox does not outlive its host, so only sealed layers need to be durable. `ENOSYS` makes the kernel
     /// report success from now on without asking.
     fn fsync(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
+        count_fuse_request();
         reply.error(Errno::ENOSYS);
     }
 }

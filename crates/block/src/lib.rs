@@ -13,6 +13,7 @@
 
 mod blobs;
 mod client;
+mod counters;
 mod error;
 mod export;
 mod exports;
@@ -35,6 +36,7 @@ use std::{
 };
 
 pub use client::Client;
+pub use counters::Counters;
 pub use error::{Error, ErrorKind};
 pub use keeper::run as run_keeper;
 pub use protocol::{ExportId, Kind, Storage, Transport};

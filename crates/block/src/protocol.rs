@@ -10,9 +10,11 @@ use uuid::Uuid;
 
 use crate::Error;
 
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 /// The version that added kinds to errors, and the requests from [`Request::OpenWithoutReadAhead`] on.
 pub const WITH_KINDS: u32 = 3;
+/// The version that added [`Request::Counters`].
+pub const WITH_COUNTERS: u32 = 4;
 
 /// An export's inode number, which is also its file name. Never reused.
 pub type ExportId = u64;
@@ -143,6 +145,8 @@ pub enum Request {
     },
     /// Answered with whether any owner that is not abandoned still has files of a mount that has died.
     IsDeadMountInUse,
+    /// Answered with [`Counters`](crate::Counters).
+    Counters,
 }
 
 impl Request {

@@ -19,6 +19,7 @@ use serde_json::{Value, json};
 use crate::{
     Error, ExportId, Paths, REPLACE_ME,
     blobs::Blobs,
+    counters,
     exports::Exports,
     fuse::Files,
     protocol::{Device, Kind, Request, Response, VERSION},
@@ -140,6 +141,7 @@ impl Control {
             }
             Request::Fault { owner } => return Ok(json!(self.exports.failure(&owner))),
             Request::IsDeadMountInUse => return Ok(json!(self.exports.is_dead_mount_in_use())),
+            Request::Counters => return Ok(json!(counters::total())),
             Request::Upload(blob) => return Ok(json!(self.blobs.upload(blob)?)),
             Request::Read(blob) => return Ok(json!(BASE64_STANDARD.encode(self.blobs.read(blob)?))),
             Request::CacheStatus => return Ok(json!(self.blobs.configuration.cache()?.status())),

@@ -24,7 +24,7 @@ use rustix::{
 };
 
 use super::{device::explain, page_cache::Activity};
-use crate::{export::Export, owners::Requester};
+use crate::{counters::count_ublk_request, export::Export, owners::Requester};
 
 pub const DEPTH: u16 = 64;
 pub const LARGEST_REQUEST: u32 = 512 << 10;
@@ -160,6 +160,7 @@ impl<'a> Queue<'a> {
     }
 
     fn start(&mut self, tag: u16) {
+        count_ublk_request();
         let request = self.queue.get_iod(tag);
         let (offset, length) = (request.start_sector << 9, (request.nr_sectors as usize) << 9);
         let mailbox = self.mailbox.clone();

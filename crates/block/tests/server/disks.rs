@@ -22,6 +22,7 @@ use crate::{
 
 on_both_transports!(
     a_disk_matches_a_model,
+    requests_and_their_bytes_are_counted,
     attaching_replaces_what_was_read_while_blank,
     a_new_disk_shows_nothing_of_a_released_one,
     killing_the_worker_loses_no_write,
@@ -31,6 +32,26 @@ on_both_transports!(
     what_a_disk_has_read_is_not_cached_again,
     writes_stop_short_of_a_full_disk_and_wait_for_room,
 );
+
+async fn requests_and_their_bytes_are_counted(server: &Server) {
+    let disk = server.disk("a", Some(Vec::new())).await;
+    let before = server.client.counters().await.unwrap().unwrap();
+    disk.file.write_all_at(&[1; 8192], 0).unwrap();
+    disk.file.sync_all().unwrap();
+    disk.file.read_exact_at(&mut [0; 4096], 1 << 20).unwrap();
+    let after = server.client.counters().await.unwrap().unwrap();
+
+    assert_eq!(after.bytes_written - before.bytes_written, 8192);
+    let bytes_read = after.bytes_read - before.bytes_read;
+    let fuse_requests = after.fuse_requests - before.fuse_requests;
+    let ublk_requests = after.ublk_requests - before.ublk_requests;
+    if server.transport == Transport::Fuse {
+        assert_eq!((fuse_requests, ublk_requests, bytes_read), (3, 0, 4096));
+    } else {
+        // The kernel may split a device's requests, and read ahead.
+        assert!(fuse_requests == 0 && ublk_requests >= 2 && bytes_read >= 4096, "{before:?}, then {after:?}");
+    }
+}
 
 async fn a_disk_matches_a_model(server: &Server) {
     let mut random = Random(1);
