@@ -2,9 +2,14 @@
 //!
 //! The groups lie inside the server's own, so that whatever bounds the server bounds its sandboxes too. On v2 they are
 //! threaded, which is the one kind that may lie under a group with processes.
+//!
+//! Moving a process takes a lock that waits for every CPU, and that holds up every fork on the host. The kernel does
+//! without it when a thread moves itself. So the thread that starts a hypervisor joins the groups, and its child is born
+//! in them.
 
 use std::{
-    io,
+    fs::File,
+    io::{self, Write},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -78,14 +83,19 @@ impl Cgroup {
         fs_err::write(self.directory.join(file), value.to_string())
     }
 
-    fn child(&self, name: &str, controller: &str) -> io::Result<Self> {
-        let child = Self { directory: self.directory.join(name), ..*self };
-        fs_err::create_dir_all(&child.directory)?;
-        if self.is_v2 {
-            child.write("cgroup.type", "threaded")?;
-            self.write("cgroup.subtree_control", format_args!("+{controller}"))?;
-        }
-        Ok(child)
+    /// Makes its directory, unless that exists.
+    fn create(&self) -> io::Result<()> {
+        fs_err::create_dir_all(&self.directory)?;
+        if self.is_v2 { self.write("cgroup.type", "threaded") } else { Ok(()) }
+    }
+
+    fn child(&self, name: &str) -> Self {
+        Self { directory: self.directory.join(name), ..*self }
+    }
+
+    /// Lets its children use `controller`. The kernel walks all of them for this, even if nothing changes.
+    fn hand_down(&self, controller: &str) -> io::Result<()> {
+        if self.is_v2 { self.write("cgroup.subtree_control", format_args!("+{controller}")) } else { Ok(()) }
     }
 
     /// Gives it the share of `count` ordinary threads.
@@ -115,39 +125,40 @@ impl Bounds {
     /// Makes the parents, unless they exist.
     pub fn create(&self) -> io::Result<()> {
         for (parent, controller) in [(&self.cpu, "cpu"), (&self.pids, "pids")] {
-            let Some(Cgroup { directory, is_v2 }) = parent else { continue };
-            let own = Cgroup { directory: directory.parent().unwrap_or(directory).to_owned(), is_v2: *is_v2 };
-            own.child(&directory.file_name().unwrap_or_default().to_string_lossy(), controller)?;
+            let Some(parent) = parent else { continue };
+            let own = Cgroup { directory: parent.directory.parent().unwrap_or(&parent.directory).into(), ..*parent };
+            parent.create()?;
+            own.hand_down(controller)?;
+            parent.hand_down(controller)?;
         }
         // However many guests are busy, together they weigh as one thread on each CPU, which leaves the server its turn.
         let cpus = std::thread::available_parallelism()?.get() as u32;
         self.cpu.iter().try_for_each(|parent| parent.weigh(cpus))
     }
 
-    /// Puts a process in groups of its own, which may exist.
-    pub(crate) fn confine(&self, name: &str, process: Pid, cpus: u32) -> io::Result<()> {
-        let mut groups = Vec::new();
-        if let Some(parent) = &self.cpu {
-            let group = parent.child(name, "cpu")?;
+    /// Makes one hypervisor's groups, which may exist.
+    pub(crate) fn groups(&self, name: &str, cpus: u32) -> io::Result<Groups> {
+        let cpu = self.cpu.as_ref().map(|parent| parent.child(name));
+        let pids = self.pids.as_ref().map(|parent| parent.child(name));
+        let mut groups = Vec::from_iter(cpu.iter().chain(&pids).cloned());
+        groups.dedup();
+        groups.iter().try_for_each(Cgroup::create)?;
+        if let Some(group) = cpu {
             group.weigh(cpus)?;
             // Half a CPU is for the hypervisor's devices. A kernel may lack quotas, or v1 refuse one above its parent's.
             let quota = cpus * PERIOD_MICROSECONDS + PERIOD_MICROSECONDS / 2;
             let _ = group.write(if group.is_v2 { "cpu.max" } else { "cpu.cfs_quota_us" }, quota);
-            groups.push(group);
         }
-        if let Some(parent) = &self.pids {
-            let group = parent.child(name, "pids")?;
+        if let Some(group) = pids {
             group.write("pids.max", MOST_THREADS)?;
-            groups.push(group);
         }
-        groups.dedup();
-        groups.iter().try_for_each(|group| group.write("cgroup.procs", process.as_raw_nonzero()))
+        Groups::open(groups)
     }
 
     /// Removes the groups of a process that has ended.
     pub async fn release(&self, name: &str) {
         for parent in self.cpu.iter().chain(&self.pids) {
-            remove(&Cgroup { directory: parent.directory.join(name), ..*parent }).await;
+            remove(&parent.child(name)).await;
         }
     }
 
@@ -156,6 +167,43 @@ impl Bounds {
         for parent in self.cpu.iter().chain(&self.pids) {
             remove(parent).await;
         }
+    }
+}
+
+/// Groups of one hypervisor, each with its list of threads open, so that a thread with another root can join it.
+#[derive(Default)]
+pub(crate) struct Groups(Vec<(Cgroup, File)>);
+
+impl Groups {
+    fn open(groups: Vec<Cgroup>) -> io::Result<Self> {
+        let open = |group: Cgroup| {
+            let list = group.directory.join(if group.is_v2 { "cgroup.threads" } else { "tasks" });
+            Ok((group, fs_err::OpenOptions::new().write(true).open(list)?.into_file()))
+        };
+        groups.into_iter().map(open).collect::<io::Result<_>>().map(Self)
+    }
+
+    /// Moves the calling thread, and returns the groups that take only whole processes from it.
+    ///
+    /// On v2 a thread cannot leave its process's domain, and an earlier server may have made the parents in another.
+    pub fn join(self) -> io::Result<Self> {
+        let mut refused = Vec::new();
+        for (group, mut threads) in self.0 {
+            // With the thread's own ID in place of 0, the kernel would take the lock.
+            match threads.write_all(b"0") {
+                Err(error) if error.raw_os_error() == Some(libc::EOPNOTSUPP) => refused.push((group, threads)),
+                result => result?,
+            }
+        }
+        Ok(Self(refused))
+    }
+
+    /// The slow way in.
+    pub async fn admit(self, process: Pid) -> io::Result<()> {
+        for (group, _) in self.0 {
+            tokio::task::spawn_blocking(move || group.write("cgroup.procs", process.as_raw_nonzero())).await??;
+        }
+        Ok(())
     }
 }
 
@@ -172,7 +220,67 @@ async fn remove(group: &Cgroup) {
 
 #[cfg(test)]
 mod tests {
+    use std::process::{Child, Command, Stdio};
+
     use super::*;
+
+    /// Starts a process from a thread that has joined `groups`. It ends when it is waited for.
+    fn start_in(groups: Groups) -> (Child, Groups) {
+        let start = || {
+            let refused = groups.join().unwrap();
+            (Command::new("cat").stdin(Stdio::piped()).spawn().unwrap(), refused)
+        };
+        std::thread::spawn(start).join().unwrap()
+    }
+
+    fn is_in(process: u32, name: &str, controller: &str) -> bool {
+        let read = |path: String| std::fs::read_to_string(path).unwrap();
+        let membership = read(format!("/proc/{process}/cgroup"));
+        Cgroup::find(controller, &membership, &read("/proc/self/mountinfo".into())).unwrap().directory.ends_with(name)
+    }
+
+    /// One test, since a group cannot have a threaded child and a populated domain at once.
+    #[tokio::test]
+    async fn a_process_gets_into_its_groups_and_they_go_when_it_has_ended() {
+        let name = format!("aenv-test-{}", std::process::id());
+        another_domain_takes_only_the_process(&name).await;
+        a_child_is_born_in_its_groups(&name).await;
+    }
+
+    async fn another_domain_takes_only_the_process(name: &str) {
+        // No hierarchy of v1 has this controller.
+        let domain = Cgroup::own("unified").map(|own| own.child(name));
+        let Some(domain) = domain.filter(|domain| std::fs::create_dir(&domain.directory).is_ok()) else {
+            return eprintln!("skipped: needs root and cgroup v2");
+        };
+        if std::fs::read_to_string(domain.directory.join("cgroup.type")).unwrap() == "domain\n" {
+            let (mut child, refused) = start_in(Groups::open(vec![domain.clone()]).unwrap());
+            assert!(!is_in(child.id(), name, "unified"));
+            refused.admit(Pid::from_child(&child)).await.unwrap();
+            assert!(is_in(child.id(), name, "unified"));
+            child.wait().unwrap();
+        }
+        remove(&domain).await;
+    }
+
+    async fn a_child_is_born_in_its_groups(name: &str) {
+        let bounds = Bounds::named(name);
+        if bounds.cpu.is_none() || bounds.pids.is_none() || bounds.create().is_err() {
+            bounds.remove().await;
+            return eprintln!("skipped: needs root and the controllers cpu and pids");
+        }
+        let (mut child, refused) = start_in(bounds.groups("machine", 1).unwrap());
+        assert!(refused.0.is_empty());
+        for controller in ["cpu", "pids"] {
+            assert!(is_in(child.id(), "machine", controller));
+            assert!(!is_in(std::process::id(), "machine", controller));
+        }
+        child.wait().unwrap();
+        bounds.release("machine").await;
+        let remains = bounds.cpu.iter().chain(&bounds.pids).any(|parent| parent.child("machine").directory.exists());
+        bounds.remove().await;
+        assert!(!remains);
+    }
 
     #[test]
     fn groups_are_found_on_both_versions_and_in_containers() {

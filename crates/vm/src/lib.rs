@@ -180,14 +180,7 @@ impl Hypervisor {
         if launch.bounds.is_some() {
             process.offer_to_oom_killer();
         }
-        let (bounds, id, cpus) = (launch.bounds.clone(), process.id(), launch.shape.cpus);
-        let name = launch.directory.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        // Moving a process waits for every CPU, so it is done while the process starts.
-        let confined =
-            tokio::task::spawn_blocking(move || bounds.iter().try_for_each(|it| it.confine(&name, id, cpus)));
-        let (vm, confined) = tokio::join!(self.connect(launch.directory.clone(), Arc::new(process), console), confined);
-        let mut vm = vm?;
-        confined?.context("cannot put the hypervisor in its cgroups")?;
+        let mut vm = self.connect(launch.directory.clone(), Arc::new(process), console).await?;
         root::close(&launch.directory)?;
         if let Driver::Firecracker(firecracker) = &mut vm.driver {
             supervise(&vm.process, &vm.console, firecracker.configure(&launch, &self.cpu_template)).await?;

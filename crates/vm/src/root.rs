@@ -29,7 +29,7 @@ use rustix::{
     },
 };
 
-use crate::{Boot, Drive, Engine, Launch, Process, console::Console};
+use crate::{Boot, Drive, Engine, Launch, Process, cgroup::Groups, console::Console};
 
 pub const DISK: &str = "disk";
 pub const MODULES: &str = "modules";
@@ -42,6 +42,8 @@ pub const DEVICES: &str = "devices";
 pub const CONSOLE: &str = "console";
 pub const SOCKET: &str = "socket";
 pub const FIRECRACKER: &str = "firecracker";
+
+const NO_CGROUPS: &str = "cannot put the hypervisor in its cgroups";
 
 /// A launch's drives, with their names.
 pub fn drives(launch: &Launch) -> impl Iterator<Item = (String, &Drive)> {
@@ -67,7 +69,7 @@ struct Bind {
     writable: bool,
 }
 
-/// Starts `command` in the launch's root and network namespace.
+/// Starts `command` in the launch's root, network namespace and cgroups.
 pub async fn spawn(engine: Engine, binary: &Path, launch: &Launch, mut command: Command) -> Result<Process> {
     let bind = |source: &Path, name: &str, writable| Bind { source: source.into(), target: name.into(), writable };
     let mut binds = vec![
@@ -95,6 +97,8 @@ pub async fn spawn(engine: Engine, binary: &Path, launch: &Launch, mut command: 
     binds.extend(system.map(|path| bind(path, path.to_string_lossy().trim_start_matches('/'), false)));
 
     let (root, network, user) = (launch.directory.clone(), launch.network.try_clone()?, launch.user);
+    let bounds = launch.bounds.clone();
+    let cpus = launch.shape.cpus;
     for name in [DEVICES, STAGED] {
         fs_err::File::create(root.join(name))?.set_permissions(Permissions::from_mode(0o666))?;
     }
@@ -108,8 +112,13 @@ pub async fn spawn(engine: Engine, binary: &Path, launch: &Launch, mut command: 
         let _ = sender.send((|| {
             move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network))?;
             block_hangups();
-            if own_root {
+            let mut unjoined = Groups::default();
+            if let Some(bounds) = bounds {
+                let name = root.file_name().unwrap_or_default().to_string_lossy();
+                let groups = bounds.groups(&name, cpus).context(NO_CGROUPS)?;
                 enter(&root, &binds, engine, user).context("cannot make the hypervisor's root")?;
+                // Mounting holds a lock of the whole host, so it is done before this thread competes with busy guests.
+                unjoined = groups.join().context(NO_CGROUPS)?;
                 give_up_privileges(user).context("cannot give the hypervisor a user of its own")?;
             } else {
                 binds.iter().try_for_each(|bind| symlink(&bind.source, root.join(&bind.target)))?;
@@ -117,10 +126,13 @@ pub async fn spawn(engine: Engine, binary: &Path, launch: &Launch, mut command: 
             }
             let advice = "cannot start the hypervisor, which any user must be able to run; see `aenv doctor`";
             let mut child = command.spawn().context(advice)?;
-            Ok(Process::open(Pid::from_child(&child), true).inspect_err(|_| drop((child.kill(), child.wait())))?)
+            let process = Process::open(Pid::from_child(&child), true);
+            anyhow::Ok((process.inspect_err(|_| drop((child.kill(), child.wait())))?, unjoined))
         })());
     })?;
-    receiver.await?
+    let (process, unjoined) = receiver.await??;
+    unjoined.admit(process.id()).await.context(NO_CGROUPS)?;
+    Ok(process)
 }
 
 /// For this thread and its children. When a server exits, the kernel sends SIGHUP to any child's process group that has a
