@@ -68,10 +68,10 @@ impl Blobs {
     }
 
     pub fn locate(&self, blobs: Vec<(Uuid, Location, Option<RegistryCredentials>)>) -> Result<()> {
-        let _locating = self.locating.lock();
         for (blob, location, credentials) in blobs {
             let (path, place) = (self.locations.join(blob.to_string()), Place { location, credentials });
             if std::fs::read(&path).ok() != Some(serde_json::to_vec(&place)?) {
+                let _locating = self.locating.lock();
                 write_record(&path, &place)?;
             }
         }
@@ -115,14 +115,15 @@ impl Blobs {
     /// Returns the one copy of a layer's index, which is another if that was opened meanwhile.
     fn share(&self, id: Uuid, layer: Layer) -> Arc<Layer> {
         let mut open = self.open_layers.lock();
+        // The entries of closed layers go only when the table is full, and it is then left at most half full.
+        if open.len() == open.capacity() {
+            open.retain(|_, layer| layer.strong_count() > 0);
+            let remaining = open.len();
+            open.reserve(remaining);
+        }
         let layer = open.get(&id).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(layer));
         open.insert(id, Arc::downgrade(&layer));
         layer
-    }
-
-    /// Drops the entries of layers that have been closed.
-    pub fn sweep(&self) {
-        self.open_layers.lock().retain(|_, layer| layer.strong_count() > 0);
     }
 
     fn open_remote(&self, place: &Place) -> io::Result<Arc<RemoteBlob>> {
@@ -196,7 +197,7 @@ impl Sources {
     }
 }
 
-fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+pub fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         result => result.map(Some),

@@ -1,22 +1,26 @@
 //! The table of exports, and the records from which a new worker rebuilds it.
+//!
+//! A record changes in memory, under the lock that all exports share. Its file is written afterwards, without that lock,
+//! and before the request that changed it is answered.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
+    path::PathBuf,
     sync::Arc,
     time::{SystemTime, UNIX_EPOCH},
 };
 
+use aenv_store::{Outlast, replace_file};
 use anyhow::{Context, Result};
 use parking_lot::{Mutex, RwLock};
-use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::{
     Error, ErrorKind, ExportId, Kind, Paths,
-    blobs::{Blobs, Place, Sources},
+    blobs::{Blobs, Sources, if_found},
     export::Export,
     pool::Pool,
-    write_record,
+    records::{Record, Records},
 };
 
 pub struct Exports {
@@ -24,60 +28,11 @@ pub struct Exports {
     blobs: Arc<Blobs>,
     /// What FUSE requests consult. Never held during I/O.
     served: RwLock<HashMap<ExportId, Arc<Export>>>,
+    /// Never held during I/O either, and taken before `served`.
     records: Mutex<Records>,
     /// Apart, so that page faults never queue behind disks.
     memory_pool: Arc<Pool>,
     disk_pool: Arc<Pool>,
-}
-
-struct Records {
-    by_id: HashMap<ExportId, Record>,
-    last_id: ExportId,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-struct Record {
-    kind: Kind,
-    size: u64,
-    owners: BTreeSet<String>,
-    layers: Option<Vec<Uuid>>,
-    /// The layer that a disk was last asked to seal. It is on top of `layers` if its file exists.
-    sealing: Option<Uuid>,
-    /// Where those of the layers are that have been forgotten since.
-    #[serde(default)]
-    forgotten: BTreeMap<Uuid, Place>,
-    /// Whether it was a file of a mount that has died, which its owners still have.
-    #[serde(default)]
-    is_lost: bool,
-    #[serde(default)]
-    refuses_read_ahead: bool,
-    /// The users that the owners' hypervisors run as. Only memory needs them, since nothing else is shared.
-    #[serde(default)]
-    users: BTreeMap<String, u32>,
-    #[serde(default)]
-    abandoned: BTreeSet<String>,
-}
-
-impl Record {
-    fn new(kind: Kind, size: u64, layers: Option<Vec<Uuid>>) -> Self {
-        Self {
-            kind,
-            size,
-            owners: BTreeSet::new(),
-            layers,
-            sealing: None,
-            forgotten: BTreeMap::new(),
-            is_lost: false,
-            refuses_read_ahead: false,
-            users: BTreeMap::new(),
-            abandoned: BTreeSet::new(),
-        }
-    }
-
-    /// Only memory gains by being one file, whose cached pages its owners then share.
-    fn can_be_shared(&self) -> bool {
-        self.kind == Kind::Memory && self.layers.is_some() && !self.refuses_read_ahead && !self.is_lost
-    }
 }
 
 impl Exports {
@@ -91,7 +46,7 @@ impl Exports {
             blobs,
             paths,
             served: RwLock::default(),
-            records: Mutex::new(Records { by_id: HashMap::new(), last_id }),
+            records: Mutex::new(Records::with_ids_after(last_id)),
             memory_pool: Arc::default(),
             disk_pool: Arc::default(),
         };
@@ -128,9 +83,7 @@ impl Exports {
                 export.lose(Error::of(error));
             }
         }
-        let mut records = self.records.lock();
-        records.last_id = records.last_id.max(id);
-        records.by_id.insert(id, record);
+        self.records.lock().insert(id, record);
         self.served.write().insert(id, export);
         Ok(())
     }
@@ -145,7 +98,7 @@ impl Exports {
     }
 
     pub fn is_dead_mount_in_use(&self) -> bool {
-        self.records.lock().by_id.values().any(|record| record.is_lost && record.owners != record.abandoned)
+        self.records.lock().iter().any(|(_, record)| record.is_lost && record.owners != record.abandoned)
     }
 
     pub fn get(&self, id: ExportId) -> Option<Arc<Export>> {
@@ -170,41 +123,33 @@ impl Exports {
 
     fn open_like(&self, owner: &str, wanted: Record) -> Result<ExportId> {
         let sources = wanted.layers.as_ref().map(|layers| self.blobs.resolve(layers, &BTreeMap::new())).transpose()?;
-        let export = self.enter(owner, wanted, sources)?;
-        prepare(std::slice::from_ref(&export)).inspect_err(|_| drop(self.release(owner, Some(export.id))))?;
+        let export = self.enter(owner, wanted, sources);
+        let opened = self.store(export.id).and_then(|()| prepare(std::slice::from_ref(&export)));
+        opened.inspect_err(|_| drop(self.release(owner, Some(export.id))))?;
         Ok(export.id)
     }
 
     /// Makes `owner` an owner of an export like `wanted`, which is a new one unless it can be shared.
-    fn enter(&self, owner: &str, mut wanted: Record, sources: Option<Sources>) -> Result<Arc<Export>> {
+    fn enter(&self, owner: &str, mut wanted: Record, sources: Option<Sources>) -> Arc<Export> {
         let mut records = self.records.lock();
-        let fits = |id: ExportId, record: &Record| {
-            let is_alike = record.can_be_shared() && record.size == wanted.size && record.layers == wanted.layers;
-            is_alike && self.get(id).is_some_and(|export| !export.is_lost())
-        };
-        if wanted.can_be_shared()
-            && let Some((&id, record)) = records.by_id.iter_mut().find(|(id, record)| fits(**id, record))
-        {
-            let export = self.expect(id)?;
-            record.owners.insert(owner.to_owned());
+        let shared = records.like(&wanted).filter_map(|id| self.get(id)).find(|export| !export.is_lost());
+        if let Some(export) = shared {
+            records.add_owner(export.id, owner);
             export.owners.add(owner);
-            self.store(id, record)?;
-            return Ok(export);
+            return export;
         }
-        records.last_id += 1;
-        let id = records.last_id;
+        let id = records.next_id();
         wanted.owners.insert(owner.to_owned());
-        self.store(id, &wanted)?;
         let export = self.export(id, &wanted, sources);
         self.served.write().insert(id, export.clone());
-        records.by_id.insert(id, wanted);
-        Ok(export)
+        records.insert(id, wanted);
+        export
     }
 
     pub fn attach(&self, changes: Vec<(ExportId, Vec<Uuid>)>) -> Result<()> {
         let attach = |(id, layers): (ExportId, Vec<Uuid>)| {
             let export = self.expect(id)?;
-            let forgotten = self.records.lock().by_id.get(&id).map(|record| record.forgotten.clone());
+            let forgotten = self.records.lock().get(id).map(|record| record.forgotten.clone());
             export.attach(self.blobs.resolve(&layers, &forgotten.unwrap_or_default())?)?;
             self.update(id, |record| {
                 record.forgotten.retain(|layer, _| layers.contains(layer));
@@ -235,75 +180,79 @@ impl Exports {
     }
 
     /// Takes `owner` off all its exports, or off `only` one. Returns the exports that this closed.
-    pub fn release(&self, owner: &str, only: Option<ExportId>) -> Result<Vec<ExportId>> {
+    pub fn release(&self, owner: &str, only: Option<ExportId>) -> Result<Vec<Arc<Export>>> {
+        let mut still_shared = Vec::new();
         let mut closed = Vec::new();
         let mut records = self.records.lock();
-        for (&id, record) in records.by_id.iter_mut().filter(|(id, _)| only.is_none_or(|only| only == **id)) {
-            if !record.owners.remove(owner) {
-                continue;
+        for id in records.of_owner(owner).into_iter().filter(|id| only.is_none_or(|only| only == *id)) {
+            let export = self.expect(id)?;
+            export.owners.remove(owner);
+            match records.remove_owner(id, owner) {
+                Some(entry) => {
+                    self.served.write().remove(&id);
+                    closed.push((export, entry.stored));
+                }
+                None => still_shared.push(id),
             }
-            record.users.remove(owner);
-            record.abandoned.remove(owner);
-            self.expect(id)?.owners.remove(owner);
-            if record.owners.is_empty() {
-                closed.push(id);
-            } else if let Err(error) = self.store(id, record) {
+        }
+        drop(records);
+        for id in still_shared {
+            if let Err(error) = self.store(id) {
                 // Only a later worker would miss the change, and the next server releases what that one still lists.
                 tracing::warn!("cannot record that {owner} has left export {id}: {error:#}");
             }
         }
-        records.by_id.retain(|_, record| !record.owners.is_empty());
-        drop(records);
-        for &id in &closed {
-            let export = self.served.write().remove(&id);
-            fs_err::remove_file(self.paths.records().join(id.to_string()))?;
-            for file in export.iter().flat_map(|export| export.writable_files()) {
+        for (export, stored) in &closed {
+            // A write that is under way would bring the file back.
+            let _turn = stored.lock();
+            if_found(fs_err::remove_file(self.record_path(export.id)))?;
+            for file in export.writable_files() {
                 let _ = std::fs::remove_file(file);
             }
         }
-        self.blobs.sweep();
-        Ok(closed)
+        Ok(closed.into_iter().map(|(export, _)| export).collect())
     }
 
     pub fn abandon(&self, owner: &str) -> Result<()> {
-        let mut recorded = Ok(());
-        for (&id, record) in &mut self.records.lock().by_id {
-            if record.owners.contains(owner) && record.abandoned.insert(owner.to_owned()) {
-                self.expect(id)?.owners.abandon(owner);
-                recorded = recorded.and(self.store(id, record));
-            }
+        let mut records = self.records.lock();
+        let ids = records.of_owner(owner);
+        for &id in &ids {
+            records.update(id, |record| record.abandoned.insert(owner.to_owned()));
+            self.expect(id)?.owners.abandon(owner);
         }
-        recorded
+        drop(records);
+        self.store_all(ids)
     }
 
     /// Learns which user an owner's hypervisor runs as, from its opening of a `disk` that is the owner's alone.
     pub fn identify(&self, disk: ExportId, user: u32) -> Result<()> {
         let mut records = self.records.lock();
         // A worker of the first release shared read-only disks too.
-        let private = records.by_id.get(&disk).filter(|record| record.owners.len() == 1);
+        let private = records.get(disk).filter(|record| record.owners.len() == 1);
         let Some(owner) = private.and_then(|record| record.owners.first().cloned()) else { return Ok(()) };
-        for (&id, record) in &mut records.by_id {
-            let is_its_memory = record.kind == Kind::Memory && record.owners.contains(&owner);
-            if is_its_memory && record.users.insert(owner.clone(), user) != Some(user) {
-                self.expect(id)?.owners.identify(&owner, user);
-                self.store(id, record)?;
-            }
+        let is_news = |record: &Record| record.kind == Kind::Memory && record.users.get(&owner) != Some(&user);
+        let mut ids = records.of_owner(&owner);
+        ids.retain(|id| records.get(*id).is_some_and(is_news));
+        for &id in &ids {
+            records.update(id, |record| record.users.insert(owner.clone(), user));
+            self.expect(id)?.owners.identify(&owner, user);
         }
-        Ok(())
+        drop(records);
+        self.store_all(ids)
     }
 
     pub fn owners(&self) -> BTreeSet<String> {
-        self.records.lock().by_id.values().flat_map(|record| record.owners.iter().cloned()).collect()
+        self.records.lock().owners()
     }
 
     pub fn have_remote_layers(&self) -> bool {
-        let layers =
-            Vec::from_iter(self.records.lock().by_id.values().flat_map(|record| record.layers.clone()).flatten());
+        let layers = Vec::from_iter(self.records.lock().iter().flat_map(|(_, record)| record.layers.clone()).flatten());
         layers.into_iter().any(|layer| !self.blobs.local.path(layer).exists())
     }
 
     pub fn failure(&self, owner: &str) -> Option<Error> {
-        let exports = self.all();
+        let ids = self.records.lock().of_owner(owner);
+        let exports = Vec::from_iter(ids.into_iter().filter_map(|id| self.get(id)));
         let doom = exports.iter().find_map(|export| export.owners.doom_of(owner));
         doom.or_else(|| exports.iter().find_map(|export| export.owners.host_failure_of(owner)))
     }
@@ -317,12 +266,14 @@ impl Exports {
     pub fn forget(&self, blobs: &[Uuid]) -> Result<()> {
         for &blob in blobs {
             let Some(place) = self.blobs.place(blob)? else { continue };
-            for (&id, record) in &mut self.records.lock().by_id {
-                if record.layers.as_ref().is_some_and(|layers| layers.contains(&blob)) {
-                    record.forgotten.insert(blob, place.clone());
-                    self.store(id, record)?;
-                }
+            let uses_it = |record: &Record| record.layers.as_ref().is_some_and(|layers| layers.contains(&blob));
+            let mut records = self.records.lock();
+            let ids = Vec::from_iter(records.iter().filter(|(_, record)| uses_it(record)).map(|(id, _)| id));
+            for &id in &ids {
+                records.update(id, |record| record.forgotten.insert(blob, place.clone()));
             }
+            drop(records);
+            self.store_all(ids)?;
             self.blobs.forget(blob)?;
         }
         Ok(())
@@ -348,14 +299,34 @@ impl Exports {
     }
 
     fn update(&self, id: ExportId, change: impl FnOnce(&mut Record)) -> Result<()> {
-        let mut records = self.records.lock();
-        let record = records.by_id.get_mut(&id).with_context(|| format!("export {id} was closed"))?;
-        change(record);
-        self.store(id, record)
+        self.records.lock().update(id, change).with_context(|| format!("export {id} was closed"))?;
+        self.store(id)
     }
 
-    fn store(&self, id: ExportId, record: &Record) -> Result<()> {
-        Ok(write_record(&self.paths.records().join(id.to_string()), record)?)
+    /// Returns once a record's file holds all changes so far, or the export is closed. The owners of shared memory that
+    /// wait here together are served by one write.
+    fn store(&self, id: ExportId) -> Result<()> {
+        let wanted = self.records.lock().entry(id).map(|entry| (entry.changes, entry.stored.clone()));
+        let Some((wanted, stored)) = wanted else { return Ok(()) };
+        let mut stored = stored.lock();
+        if *stored >= wanted {
+            return Ok(());
+        }
+        let latest = self.records.lock().entry(id).map(|entry| (entry.changes, serde_json::to_vec(&entry.record)));
+        let Some((changes, bytes)) = latest else { return Ok(()) };
+        replace_file(&self.record_path(id), bytes?, Outlast::Process)?;
+        *stored = changes;
+        Ok(())
+    }
+
+    /// Goes on after a failure, and returns the first.
+    fn store_all(&self, ids: Vec<ExportId>) -> Result<()> {
+        let outcomes = Vec::from_iter(ids.into_iter().map(|id| self.store(id)));
+        outcomes.into_iter().collect()
+    }
+
+    fn record_path(&self, id: ExportId) -> PathBuf {
+        self.paths.records().join(id.to_string())
     }
 }
 

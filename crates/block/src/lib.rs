@@ -25,6 +25,7 @@ mod owners;
 mod pool;
 mod protocol;
 mod read_ahead;
+mod records;
 mod rewrite;
 mod storage;
 mod ublk;

@@ -172,10 +172,10 @@ impl Control {
     }
 
     fn release(&self, owner: &str, only: Option<ExportId>) -> Result<()> {
-        for id in self.exports.release(owner, only)? {
-            self.devices.remove(id);
+        for export in self.exports.release(owner, only)? {
+            self.devices.remove(export.id);
             // Frees the file's cached pages. It fails if the kernel never looked the file up.
-            let _ = self.notifier.inval_entry(INodeNo::ROOT, id.to_string().as_ref());
+            let _ = self.notifier.inval_entry(INodeNo::ROOT, export.id.to_string().as_ref());
         }
         Ok(())
     }

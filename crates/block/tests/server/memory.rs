@@ -33,6 +33,50 @@ async fn owners_of_the_same_memory_share_one_file_until_the_last_is_released() {
     server.stop().await;
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn owners_that_come_and_go_together_are_all_recorded() {
+    let Some(server) = Server::start(Transport::Fuse).await else { return };
+    let client = &server.client;
+    let layers = vec![server.layer(0, &[1; 4096])];
+    let come_and_go = async |group: &str| {
+        for number in 0..20 {
+            let owner = format!("{group}{number}");
+            client.open(&owner, Kind::Memory, SIZE as u64, Some(layers.clone())).await.unwrap();
+            if number < 19 {
+                client.release(&owner).await.unwrap();
+            }
+        }
+    };
+    tokio::join!(come_and_go("a"), come_and_go("b"), come_and_go("c"), come_and_go("d"));
+    server.kill_worker().await;
+    assert_eq!(Vec::from_iter(client.owners().await.unwrap()), ["a19", "b19", "c19", "d19"]);
+    assert_eq!(fs::read_dir(server.path("run/exports")).unwrap().count(), 1);
+    server.stop().await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_record_that_cannot_be_written_yet_holds_up_no_other_export() {
+    let Some(server) = Server::start(Transport::Fuse).await else { return };
+    let client = &server.client;
+    let layers = vec![server.layer(0, &[1; 4096])];
+    let open = |owner| client.open(owner, Kind::Memory, SIZE as u64, Some(layers.clone()));
+    let shared = open("first").await.unwrap();
+    // Opening a pipe waits for its other end.
+    let pipe = server.path(&format!("run/exports/{shared}.partial"));
+    rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RWXU).unwrap();
+
+    let others = async {
+        while !client.owners().await.unwrap().contains("held") {}
+        client.open("other", Kind::Disk, SIZE as u64, Some(layers.clone())).await.unwrap();
+        client.release("other").await.unwrap();
+        fs::read_to_string(&pipe).unwrap()
+    };
+    let (held, record) = tokio::join!(open("held"), others);
+    assert_eq!(held.unwrap(), shared);
+    assert!(record.contains("held"));
+    server.stop().await;
+}
+
 /// Touches `pages` through a private mapping, checks their bytes, and returns the pages that the kernel then has cached.
 fn cached_after_touching(path: &Path, pages: &BTreeSet<usize>, expected: &[u8]) -> BTreeSet<usize> {
     let file = fs::File::open(path).unwrap();
