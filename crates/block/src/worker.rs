@@ -174,7 +174,12 @@ impl Control {
     fn release(&self, owner: &str, only: Option<ExportId>) -> Result<()> {
         for export in self.exports.release(owner, only)? {
             self.devices.remove(export.id);
-            // Frees the file's cached pages. It fails if the kernel never looked the file up.
+            // Dropping the name would free the cached pages too, but under the lock that every lookup needs. This waits
+            // for pages that are being read, so it is left out while a read, which may have stalled, holds the export.
+            if export.kind == Kind::Memory && Arc::strong_count(&export) == 1 {
+                let _ = self.notifier.inval_inode(INodeNo(export.id), 0, 0);
+            }
+            // Both fail if the kernel never looked the file up.
             let _ = self.notifier.inval_entry(INodeNo::ROOT, export.id.to_string().as_ref());
         }
         Ok(())

@@ -77,6 +77,22 @@ async fn a_record_that_cannot_be_written_yet_holds_up_no_other_export() {
     server.stop().await;
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn closing_memory_frees_its_cached_pages_without_the_help_of_its_name() {
+    let Some(server) = Server::start(Transport::Fuse).await else { return };
+    let layers = vec![server.layer(0, &[1; 4096])];
+    let memory = server.client.open("a", Kind::Memory, SIZE as u64, Some(layers)).await.unwrap();
+    // While it is open, dropping its name frees nothing.
+    let file = fs::File::open(server.client.path(memory)).unwrap();
+    file.read_exact_at(&mut vec![0; SIZE], 0).unwrap();
+    // The thread that has answered the last read may hold the export a moment longer.
+    server.kill_worker().await;
+    server.client.release("a").await.unwrap();
+    assert!(file.read_exact_at(&mut [0; 4096], 0).is_err());
+    drop(file);
+    server.stop().await;
+}
+
 /// Touches `pages` through a private mapping, checks their bytes, and returns the pages that the kernel then has cached.
 fn cached_after_touching(path: &Path, pages: &BTreeSet<usize>, expected: &[u8]) -> BTreeSet<usize> {
     let file = fs::File::open(path).unwrap();
