@@ -15,7 +15,7 @@ use crate::error::invalid_input;
 use crate::extent::{Content, Extent, ExtentMap, next_run};
 use crate::lsmt::MAX_SIZE;
 use crate::writable::Writable;
-use crate::{Error, Layer, MAX_LAYERS, SECTOR, Stack};
+use crate::{Error, Layer, MAX_LAYERS, SECTOR, Stack, page_cache};
 
 /// A disk that can be written and sealed while it is in use. Reads run in parallel, and writes take turns.
 pub struct Disk {
@@ -85,7 +85,12 @@ impl Disk {
             let (length, content) = upper.next_run(offset..offset + buf.len() as u64);
             let (run, rest) = buf.split_at_mut(length);
             match content {
-                Content::Data { layer, position } => upper.files[layer].read_exact_at(run, position)?,
+                Content::Data { layer, position } => {
+                    // No position is ever given to other sectors, so writes need not wait while this one does.
+                    let file = upper.files[layer].clone();
+                    drop(upper);
+                    page_cache::read_exact_at(&file, run, position)?;
+                }
                 Content::Zeros => run.fill(0),
                 Content::Uncovered => {
                     drop(upper);

@@ -17,6 +17,7 @@ mod stack;
 mod writable;
 mod writer;
 
+pub mod page_cache;
 pub mod wrapper;
 pub mod zfile;
 

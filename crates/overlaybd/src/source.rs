@@ -3,10 +3,10 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use crate::error::invalid_input;
+use crate::page_cache;
 
 /// Bytes of a fixed length that any thread can read at any offset.
 pub trait ReadAt: Send + Sync {
@@ -46,7 +46,7 @@ impl ReadAt for FileSource {
     }
 
     fn read_exact_at(&self, buf: &mut [u8], offset: u64) -> io::Result<()> {
-        self.file.read_exact_at(buf, offset)
+        page_cache::read_exact_at(&self.file, buf, offset)
     }
 }
 

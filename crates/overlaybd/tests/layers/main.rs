@@ -5,6 +5,7 @@
 mod damage;
 mod faults;
 mod model;
+mod page_cache;
 mod samples;
 mod support;
 mod writing;

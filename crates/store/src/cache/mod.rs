@@ -18,6 +18,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use aenv_overlaybd::page_cache;
 use fs_err::os::unix::fs::OpenOptionsExt;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -248,11 +249,13 @@ impl Shared {
         let verified = table.slots[number].verified & wanted == wanted;
         drop(table);
 
-        let good = if verified {
-            self.data.read_exact_at(buf, number as u64 * SLOT + offset).is_ok()
+        let outcome = if verified {
+            page_cache::read_exact_at(&self.data, buf, number as u64 * SLOT + offset).map(|()| true)
         } else {
-            self.read_verifying(number, key, buf, offset).unwrap_or(false)
+            self.read_verifying(number, key, buf, offset)
         };
+        let is_put_off = outcome.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock);
+        let good = outcome.unwrap_or(false);
 
         let mut table = self.table.lock();
         let slot = &mut table.slots[number];
@@ -260,7 +263,7 @@ impl Shared {
         let (present, news) = (slot.present, slot.turns_hot().then(|| slot.record()));
         if good {
             slot.verified |= wanted & present;
-        } else {
+        } else if !is_put_off {
             table.set_present(number, present & !wanted);
         }
         drop(table);
@@ -277,10 +280,10 @@ impl Shared {
         let (first, skip) = ((offset / PAGE) as usize, (offset % PAGE) as usize);
         let mut pages = [0; SLOT as usize];
         let pages = &mut pages[..(skip + buf.len()).next_multiple_of(PAGE as usize)];
-        self.data.read_exact_at(pages, number as u64 * SLOT + first as u64 * PAGE)?;
+        page_cache::read_exact_at(&self.data, pages, number as u64 * SLOT + first as u64 * PAGE)?;
         buf.copy_from_slice(&pages[skip..][..buf.len()]);
         let mut stored = [[0; 4]; PAGES];
-        self.checksums.read_exact_at(stored.as_flattened_mut(), (number * 4 * PAGES) as u64)?;
+        page_cache::read_exact_at(&self.checksums, stored.as_flattened_mut(), (number * 4 * PAGES) as u64)?;
         Ok(pages.chunks(PAGE as usize).zip(first..).all(|(bytes, page)| checksum(key, page, bytes) == stored[page]))
     }
 

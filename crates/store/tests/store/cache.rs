@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
-use aenv_overlaybd::ReadAt;
+use aenv_overlaybd::{ReadAt, page_cache};
 use aenv_store::{Cache, without_waiting};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -163,6 +163,29 @@ fn fetches_follow_what_is_touched() {
     blob.prefetch(pages.clone().map(|offset| offset as u64..(offset + 4 * KIB) as u64).chain(Some(1 << 40..u64::MAX)));
     wait_until(|| pages.clone().all(|offset| without_waiting(|| read(&blob, offset, 4 * KIB)).is_ok()));
     assert_eq!(cache.status().requests, 2 + 3, "two to open, two for the long run, and one for the lone page");
+}
+
+#[test]
+fn a_read_that_will_not_wait_for_the_disk_drops_nothing() {
+    let Some(stage) = Stage::enter(&[]) else { return };
+    let store = stage.store(stage.tmpfs("store", "64m"));
+    let original = noise(1, MIB);
+    let location = stage.publish(&store, &original);
+    let (remote, cache) = stage.node(&store, "cache", 16 * MIB);
+    let blob = remote.open(&location, None).unwrap();
+    assert_reads(&blob, &original, 0, MIB);
+    wait_until(|| without_waiting(|| read(&blob, 0, MIB)).is_ok());
+    let requests = cache.status().requests;
+
+    let data = std::fs::File::open(FILES[0]).unwrap();
+    data.sync_all().unwrap();
+    rustix::fs::fadvise(&data, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+    match page_cache::only(|| without_waiting(|| read(&blob, 0, MIB))) {
+        Err(error) => assert_eq!(error.kind(), ErrorKind::WouldBlock),
+        Ok(bytes) => assert!(bytes == original),
+    }
+    assert_reads(&blob, &original, 0, MIB);
+    assert_eq!(cache.status().requests, requests);
 }
 
 #[test]
