@@ -1,4 +1,4 @@
-//! One served file or device. No request waits for the network on the thread that brought it.
+//! One served file or device. No request waits for the network on the thread that brought it, and no read for a disk.
 
 use std::{
     cell::Cell,
@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use aenv_overlaybd::{Disk, Layer, SECTOR, Stack};
+use aenv_overlaybd::{Disk, Layer, SECTOR, Stack, page_cache};
 use aenv_store::{Headroom, without_waiting};
 use parking_lot::{Mutex, RwLock};
 use uuid::Uuid;
@@ -19,7 +19,7 @@ use crate::{
     blobs::Sources,
     counters::{count_read, count_written},
     owners::{Owners, Requester},
-    pool::{Job, Pool},
+    pool::{Job, Pool, Pools},
     read_ahead::ReadAhead,
 };
 
@@ -40,7 +40,7 @@ pub struct Export {
     /// The writable layer's files, less their extensions.
     writable: PathBuf,
     headroom: Headroom,
-    pool: Arc<Pool>,
+    pools: Arc<Pools>,
     /// Never held while waiting for the network.
     contents: RwLock<Contents>,
     /// Held while the layers are opened. It keeps the last attempt's failure for those who waited for that attempt.
@@ -75,7 +75,7 @@ impl Export {
         kind: Kind,
         size: u64,
         directory: &Path,
-        pool: Arc<Pool>,
+        pools: Arc<Pools>,
         sources: Option<Sources>,
     ) -> Self {
         Self {
@@ -88,7 +88,7 @@ impl Export {
             read_ahead: ReadAhead::default(),
             writable: directory.join(id.to_string()),
             headroom: Headroom::of(directory),
-            pool,
+            pools,
             contents: RwLock::new(sources.map_or(Contents::Blank, |sources| Contents::Unopened(Arc::new(sources)))),
             opening: Mutex::default(),
             logged: Mutex::default(),
@@ -175,25 +175,46 @@ impl Export {
         ["data", "journal", "lost"].map(|extension| self.writable.with_extension(extension))
     }
 
-    /// Calls `done` with the bytes: at once if they are on this host, else from another thread.
+    /// Calls `done` with the bytes: at once if they are in this host's memory, else from another thread.
     pub fn read(self: &Arc<Self>, length: usize, offset: u64, done: impl FnOnce(io::Result<&[u8]>) + Send + 'static) {
-        thread_local!(static BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
         count_read(length);
-        let mut buffer = BUFFER.take();
-        buffer.resize(buffer.len().max(length), 0);
-        match without_waiting(|| self.read_at(&mut buffer[..length], offset)) {
+        with_buffer(length, |buffer| match self.read_cached(buffer, offset) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                let export = self.clone();
+                self.pools.local.run(self.id, move || export.read_from_disk(length, offset, done));
+            }
+            result => done(self.log(result).map(|()| &*buffer)),
+        });
+    }
+
+    fn read_cached(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        // Replacing a disk's layers syncs it under this lock.
+        let contents = self.contents.try_read().ok_or(io::ErrorKind::WouldBlock)?.clone();
+        page_cache::only(|| without_waiting(|| self.read_from(contents, buffer, offset)))
+    }
+
+    fn read_from_disk(
+        self: &Arc<Self>,
+        length: usize,
+        offset: u64,
+        done: impl FnOnce(io::Result<&[u8]>) + Send + 'static,
+    ) {
+        with_buffer(length, |buffer| match without_waiting(|| self.read_at(buffer, offset)) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.defer(move |export| {
                 let mut buffer = vec![0; length];
                 let result = export.wait_until_open().and_then(|()| export.read_at(&mut buffer, offset));
                 done(export.log(result).map(|()| &buffer[..]));
             }),
-            result => done(self.log(result).map(|()| &buffer[..length])),
-        }
-        BUFFER.set(buffer);
+            result => done(self.log(result).map(|()| &*buffer)),
+        });
     }
 
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         let contents = self.contents.read().clone();
+        self.read_from(contents, buffer, offset)
+    }
+
+    fn read_from(&self, contents: Contents, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         match contents {
             Contents::Layers(stack) => stack.read_at(buffer, offset),
             Contents::Writable(disk) => disk.read_at(buffer, offset),
@@ -242,18 +263,26 @@ impl Export {
 
     /// Calls `done` once the write may be acknowledged, which is later if too much is unsynced.
     pub fn write(self: &Arc<Self>, data: &[u8], offset: u64, done: impl FnOnce(io::Result<()>) + Send + 'static) {
-        count_written(data.len());
         match without_waiting(|| self.with_disk(|disk| self.write_to(disk, data, offset))) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock || is_disk_full(&error) => {
-                let data = data.to_vec();
-                self.defer_write(move |export| {
-                    let edges = export.fetch_edges(offset..offset + data.len() as u64);
-                    let write = || export.with_room(|disk| export.write_to(disk, &data, offset));
-                    export.acknowledge(edges.and_then(|()| write()), done);
-                });
+                self.write_later(data, offset, done);
             }
-            result => self.acknowledge(result, done),
+            result => {
+                count_written(data.len());
+                self.acknowledge(result, done);
+            }
         }
+    }
+
+    /// Like [`write`](Self::write), on another thread.
+    pub fn write_later(self: &Arc<Self>, data: &[u8], offset: u64, done: impl FnOnce(io::Result<()>) + Send + 'static) {
+        count_written(data.len());
+        let data = data.to_vec();
+        self.defer_write(move |export| {
+            let edges = export.fetch_edges(offset..offset + data.len() as u64);
+            let write = || export.with_room(|disk| export.write_to(disk, &data, offset));
+            export.acknowledge(edges.and_then(|()| write()), done);
+        });
     }
 
     /// Returns the bytes that are unsynced afterwards.
@@ -314,20 +343,25 @@ impl Export {
     }
 
     pub fn discard(self: &Arc<Self>, range: Range<u64>, done: impl FnOnce(io::Result<()>) + Send + 'static) {
-        // QEMU punches holes in the file to free a guest's pages, and keeps the pages if that fails.
-        if self.kind == Kind::Memory {
-            return done(Ok(()));
-        }
-        let range = range.start.min(self.size)..range.end.min(self.size);
-        match without_waiting(|| self.with_disk(|disk| disk.discard(range.clone()))) {
+        match without_waiting(|| self.with_disk(|disk| disk.discard(self.clip(&range)))) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock || is_disk_full(&error) => {
-                self.defer_write(move |export| {
-                    let edges = export.fetch_edges(range.clone());
-                    done(export.log(edges.and_then(|()| export.with_room(|disk| disk.discard(range.clone())))));
-                });
+                self.discard_later(range, done);
             }
             result => done(self.log(result)),
         }
+    }
+
+    /// Like [`discard`](Self::discard), on another thread.
+    pub fn discard_later(self: &Arc<Self>, range: Range<u64>, done: impl FnOnce(io::Result<()>) + Send + 'static) {
+        let range = self.clip(&range);
+        self.defer_write(move |export| {
+            let edges = export.fetch_edges(range.clone());
+            done(export.log(edges.and_then(|()| export.with_room(|disk| disk.discard(range.clone())))));
+        });
+    }
+
+    fn clip(&self, range: &Range<u64>) -> Range<u64> {
+        range.start.min(self.size)..range.end.min(self.size)
     }
 
     /// Refuses every later seal. The kernel tells of a failed write-back only once, and a hypervisor may be the one
@@ -353,7 +387,7 @@ impl Export {
 
     fn defer(self: &Arc<Self>, job: impl FnOnce(Arc<Self>) + Send + 'static) {
         let export = self.clone();
-        self.pool.run(self.id, move || job(export));
+        self.pools.remote.run(self.id, move || job(export));
     }
 
     /// These may wait for room, which must hold up no read.
@@ -385,6 +419,15 @@ impl Export {
             _ => Err(io::Error::from_raw_os_error(libc::EROFS)),
         }
     }
+}
+
+/// Lends `work` this thread's buffer, which holds whatever was last read into it.
+fn with_buffer(length: usize, work: impl FnOnce(&mut [u8])) {
+    thread_local!(static BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
+    let mut buffer = BUFFER.take();
+    buffer.resize(buffer.len().max(length), 0);
+    work(&mut buffer[..length]);
+    BUFFER.set(buffer);
 }
 
 fn is_disk_full(error: &io::Error) -> bool {

@@ -19,7 +19,7 @@ use crate::{
     Error, ErrorKind, ExportId, Kind, Paths,
     blobs::{Blobs, Sources, if_found},
     export::Export,
-    pool::Pool,
+    pool::Pools,
     records::{Record, Records},
 };
 
@@ -31,8 +31,8 @@ pub struct Exports {
     /// Never held during I/O either, and taken before `served`.
     records: Mutex<Records>,
     /// Apart, so that page faults never queue behind disks.
-    memory_pool: Arc<Pool>,
-    disk_pool: Arc<Pool>,
+    memory_pools: Arc<Pools>,
+    disk_pools: Arc<Pools>,
 }
 
 impl Exports {
@@ -47,8 +47,8 @@ impl Exports {
             paths,
             served: RwLock::default(),
             records: Mutex::new(Records::with_ids_after(last_id)),
-            memory_pool: Arc::default(),
-            disk_pool: Arc::default(),
+            memory_pools: Arc::default(),
+            disk_pools: Arc::default(),
         };
         for entry in fs_err::read_dir(exports.paths.records())? {
             let entry = entry?;
@@ -280,8 +280,8 @@ impl Exports {
     }
 
     fn export(&self, id: ExportId, record: &Record, sources: Option<Sources>) -> Arc<Export> {
-        let pool = if record.kind == Kind::Memory { &self.memory_pool } else { &self.disk_pool };
-        let mut export = Export::new(id, record.kind, record.size, &self.paths.writable(), pool.clone(), sources);
+        let pools = if record.kind == Kind::Memory { &self.memory_pools } else { &self.disk_pools };
+        let mut export = Export::new(id, record.kind, record.size, &self.paths.writable(), pools.clone(), sources);
         export.refuses_read_ahead = record.refuses_read_ahead;
         for owner in &record.owners {
             export.owners.add(owner);

@@ -6,7 +6,10 @@
 use std::{
     ffi::OsStr,
     io,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
@@ -21,13 +24,37 @@ use crate::{Kind, counters::count_fuse_request, export::Export, exports::Exports
 /// Names and attributes never change, so the kernel may keep them.
 const FOREVER: Duration = Duration::from_secs(u32::MAX as u64);
 
-pub struct Files(pub Arc<Exports>);
+pub struct Files {
+    exports: Arc<Exports>,
+    /// How many more threads may be inside a write.
+    spare_writers: AtomicUsize,
+}
+
+/// A thread's leave to write.
+struct Writing<'a>(&'a AtomicUsize);
+
+impl Drop for Writing<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_add(1, Relaxed);
+    }
+}
 
 impl Files {
+    pub fn new(exports: Arc<Exports>, threads: usize) -> Self {
+        Self { exports, spare_writers: AtomicUsize::new(threads / 2) }
+    }
+
+    /// Any write may wait for the host's disk, and ext4 cannot say so beforehand. So at most half of the threads write,
+    /// which leaves the others for page faults. Further writes go to a pool, at the cost of a copy.
+    fn try_writing(&self) -> Option<Writing<'_>> {
+        let taken = self.spare_writers.fetch_update(Relaxed, Relaxed, |spare| spare.checked_sub(1));
+        taken.ok().map(|_| Writing(&self.spare_writers))
+    }
+
     fn attributes(&self, ino: INodeNo) -> Option<FileAttr> {
         let (kind, perm, size) = match ino {
             INodeNo::ROOT => (FileType::Directory, 0o700, 0),
-            _ => (FileType::RegularFile, 0o600, self.0.get(ino.0)?.size),
+            _ => (FileType::RegularFile, 0o600, self.exports.get(ino.0)?.size),
         };
         let (atime, mtime, ctime, crtime) = (UNIX_EPOCH, UNIX_EPOCH, UNIX_EPOCH, UNIX_EPOCH);
         let (blocks, blksize, nlink, uid, gid, rdev, flags) = (size / 512, 4096, 1, 0, 0, 0, 0);
@@ -124,11 +151,11 @@ impl Filesystem for Files {
     fn open(&self, request: &Request, ino: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
         count_fuse_request();
         let user = request.uid().unwrap_or(0);
-        let caching = match self.0.get(ino.0).map(|export| export.kind) {
+        let caching = match self.exports.get(ino.0).map(|export| export.kind) {
             Some(Kind::Memory) => FopenFlags::FOPEN_KEEP_CACHE,
             Some(_) => {
                 if user != 0
-                    && let Err(error) = self.0.identify(ino.0, user)
+                    && let Err(error) = self.exports.identify(ino.0, user)
                 {
                     tracing::warn!("cannot record the user of export {}: {error:#}", ino.0);
                 }
@@ -151,7 +178,7 @@ impl Filesystem for Files {
         reply: ReplyData,
     ) {
         count_fuse_request();
-        let Some(export) = self.0.get(ino.0) else { return reply.error(Errno::EIO) };
+        let Some(export) = self.exports.get(ino.0) else { return reply.error(Errno::EIO) };
         let length = u64::from(size).min(export.size.saturating_sub(offset)) as usize;
         let offset = offset.min(export.size);
         let range = offset..offset + length as u64;
@@ -182,9 +209,10 @@ impl Filesystem for Files {
         reply: ReplyWrite,
     ) {
         count_fuse_request();
-        let Some(export) = self.0.get(ino.0) else { return reply.error(Errno::EIO) };
+        let Some(export) = self.exports.get(ino.0) else { return reply.error(Errno::EIO) };
         let length = data.len() as u32;
-        export.clone().write(data, offset, move |result| match result {
+        let target = export.clone();
+        let done = move |result| match result {
             Ok(()) => reply.written(length),
             Err(error) => {
                 // The guest's program may have been told long ago that this data was written.
@@ -194,7 +222,11 @@ impl Filesystem for Files {
                 let code = errno(&error);
                 export.fail_write(requester(&export, handle), &error, move || reply.error(code));
             }
-        });
+        };
+        match self.try_writing() {
+            Some(_writing) => target.write(data, offset, done),
+            None => target.write_later(data, offset, done),
+        }
     }
 
     fn fallocate(
@@ -211,14 +243,24 @@ impl Filesystem for Files {
         if mode & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE) == 0 {
             return reply.ok();
         }
-        let Some(export) = self.0.get(ino.0) else { return reply.error(Errno::EIO) };
-        export.clone().discard(offset..offset.saturating_add(length), move |result| match result {
+        let Some(export) = self.exports.get(ino.0) else { return reply.error(Errno::EIO) };
+        // QEMU punches holes in the file to free a guest's pages, and keeps the pages if that fails.
+        if export.kind == Kind::Memory {
+            return reply.ok();
+        }
+        let range = offset..offset.saturating_add(length);
+        let target = export.clone();
+        let done = move |result| match result {
             Ok(()) => reply.ok(),
             Err(error) => {
                 let code = errno(&error);
                 export.fail_write(requester(&export, handle), &error, move || reply.error(code));
             }
-        });
+        };
+        match self.try_writing() {
+            Some(_writing) => target.discard(range, done),
+            None => target.discard_later(range, done),
+        }
     }
 
     /// A running sandbox does not outlive its host, so only sealed layers need to be durable. `ENOSYS` makes the kernel

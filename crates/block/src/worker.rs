@@ -44,8 +44,10 @@ pub fn run(paths: Paths, takeover: bool) -> Result<()> {
     let devices = Devices::recover(paths.clone(), &exports.all());
 
     let mut config = Config::default();
-    config.n_threads = Some(thread::available_parallelism().map_or(4, |cores| cores.get() * 2).clamp(4, 32));
-    let files = Files(exports.clone());
+    // They share one descriptor, since the kernel would fail the requests of one that closed with its worker.
+    let threads = thread::available_parallelism().map_or(2, |cores| cores.get().max(2)) * 2;
+    config.n_threads = Some(threads);
+    let files = Files::new(exports.clone(), threads);
     let session = match takeover {
         false => Session::from_fd(files, device, SessionACL::All, config)?,
         true => take_over(files, &device, config)?,

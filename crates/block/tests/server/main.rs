@@ -8,6 +8,7 @@ mod failures;
 mod memory;
 mod remote;
 mod server;
+mod slow_disk;
 
 use std::time::{Duration, Instant};
 
