@@ -8,6 +8,7 @@ use uuid::Uuid;
 
 use crate::{
     Catalog, Error, Result,
+    group::{BEGIN_IN_SQLITE, Member},
     pool::Transaction,
     query::{Query, first},
 };
@@ -27,21 +28,23 @@ const BEGIN_IN_POSTGRES: &str = "BEGIN ISOLATION LEVEL SERIALIZABLE;
     SET LOCAL idle_in_transaction_session_timeout = '10s'; SET LOCAL lock_timeout = '15s';
     SET LOCAL enable_seqscan = off; SET LOCAL jit = off";
 
-/// Runs a block as one transaction, again if it conflicts with another or the reserve can make room for it. Gives its
-/// value and what it released.
+/// Runs a block as one transaction, again if its group fails, if it conflicts with another, or if the reserve can make
+/// room for it. Gives its value and what it released.
 macro_rules! transact {
     ($catalog:expr, |$change:ident| $body:expr) => {
         transact!($catalog, $crate::reserve::Need::Ordinary, |$change| $body)
     };
     ($catalog:expr, $need:expr, |$change:ident| $body:expr) => {{
         let mut attempts = 0;
+        let mut is_grouped = !$catalog.is_shared();
         loop {
             let attempt = $catalog.in_time(Box::pin(async {
-                let mut $change = $catalog.begin_attempt(attempts).await?;
+                let mut $change = $catalog.begin_attempt(attempts, is_grouped).await?;
                 let value = $body;
                 Ok((value, $change.commit().await?))
             }));
             match attempt.await {
+                Err(_) if is_grouped => is_grouped = false,
                 Err(error) if error.is_worth_repeating(&mut attempts) => $crate::change::back_off(attempts).await,
                 Err(error) if error.is_disk_full() && Box::pin($catalog.make_room($need, attempts)).await => {}
                 Err(error) => break Err(error),
@@ -66,6 +69,8 @@ pub struct Released {
 
 pub(crate) struct Change<'a> {
     transaction: Transaction<'static>,
+    /// Present if the transaction is a group's.
+    member: Option<Member>,
     pub node: &'a str,
     pub released: Released,
 }
@@ -96,12 +101,16 @@ impl Catalog {
 
     pub(crate) async fn begin(&self) -> Result<Change<'_>> {
         self.require_lease().await?;
-        // A SQLite transaction that began by reading would not wait for another process's write.
-        let begin = if self.is_shared() { BEGIN_IN_POSTGRES } else { "BEGIN IMMEDIATE" };
-        Ok(Change { transaction: self.0.writer.begin(begin).await?, node: self.node(), released: Released::default() })
+        let begin = if self.is_shared() { BEGIN_IN_POSTGRES } else { BEGIN_IN_SQLITE };
+        let transaction = self.0.writer.begin(begin).await?;
+        Ok(Change { transaction, member: None, node: self.node(), released: Released::default() })
     }
 
-    pub(crate) async fn begin_attempt(&self, earlier_attempts: u32) -> Result<Change<'_>> {
+    pub(crate) async fn begin_attempt(&self, earlier_attempts: u32, is_grouped: bool) -> Result<Change<'_>> {
+        if is_grouped && let Some(groups) = &self.0.groups {
+            let (transaction, member) = groups.join().await?;
+            return Ok(Change { transaction, member: Some(member), node: self.node(), released: Released::default() });
+        }
         let mut change = self.begin().await?;
         if self.is_shared() && earlier_attempts >= QUEUE_AFTER {
             change.run(sql!(QUEUE)).await?;
@@ -117,7 +126,10 @@ impl Catalog {
 
 impl Change<'_> {
     pub async fn commit(self) -> Result<Released> {
-        self.transaction.commit().await?;
+        match self.member {
+            Some(member) => member.commit(self.transaction).await?,
+            None => self.transaction.commit().await?,
+        }
         Ok(self.released)
     }
 

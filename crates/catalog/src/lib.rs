@@ -1,7 +1,7 @@
 //! The schema and its queries: which snapshots, templates, sandboxes and nodes exist.
 //!
 //! A method that changes anything is one transaction, durable on return. Transactions are serializable: SQLite runs one
-//! at a time, and those that PostgreSQL refuses are run again.
+//! at a time, and those that PostgreSQL refuses are run again. In SQLite, concurrent ones share a commit (`group.rs`).
 
 #[macro_use]
 mod query;
@@ -12,6 +12,7 @@ mod blobs;
 mod builds;
 mod copy;
 mod error;
+mod group;
 mod jobs;
 mod keys;
 mod nodes;
@@ -61,6 +62,8 @@ struct Inner {
     is_shared: bool,
     /// Only for SQLite.
     reserve: Option<Arc<reserve::Reserve>>,
+    /// Only for SQLite. PostgreSQL groups commits by itself.
+    groups: Option<group::Groups>,
     /// Whose changes these are. Empty for a gateway.
     node: String,
     /// Until when a cluster's node may make changes.

@@ -13,6 +13,7 @@ use tokio::{sync::watch, time::Instant};
 
 use crate::{
     Catalog, Inner, Result,
+    group::Groups,
     pool::Pool,
     postgres,
     reserve::{Need, Reserve},
@@ -66,7 +67,17 @@ impl Catalog {
                 };
                 let leases = writer.clone();
                 let reserve = Some(Arc::new(reserve));
-                Inner { readers, writer, leases, is_shared: false, reserve, node: LOCAL.to_owned(), lease: None }
+                let groups = Some(Groups::new(writer.clone()));
+                Inner {
+                    readers,
+                    writer,
+                    leases,
+                    is_shared: false,
+                    reserve,
+                    groups,
+                    node: LOCAL.to_owned(),
+                    lease: None,
+                }
             }
             Database::Postgres { url, node } => {
                 let server = Arc::new(postgres::Server::find(url).await?);
@@ -77,7 +88,16 @@ impl Catalog {
                 let leases = Pool::Postgres(postgres::Pool::new(server, LEASE_CONNECTIONS)?);
                 let lease = node.as_ref().map(|_| watch::Sender::new(Instant::now()));
                 let node = node.clone().unwrap_or_default();
-                Inner { readers: pool.clone(), writer: pool, leases, is_shared: true, reserve: None, node, lease }
+                Inner {
+                    readers: pool.clone(),
+                    writer: pool,
+                    leases,
+                    is_shared: true,
+                    reserve: None,
+                    groups: None,
+                    node,
+                    lease,
+                }
             }
         };
         let catalog = Self(Arc::new(inner));

@@ -7,6 +7,7 @@ mod databases;
 mod either;
 mod failover;
 mod full_disk;
+mod groups;
 mod images;
 mod managed;
 mod rollout;
