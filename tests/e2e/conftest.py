@@ -26,6 +26,8 @@ def pytest_configure(config):
         raise pytest.UsageError(f"{objection}; run the suite with scripts/test")
     isolation.enter()
     isolation.set_up_firewall()
+    # Otherwise a shared template would gain memory in the middle of whichever test started it once too often.
+    os.environ.setdefault("AENV_WARM_AFTER", "1000000")
 
 
 def pytest_report_header():

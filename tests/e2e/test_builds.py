@@ -356,4 +356,5 @@ def test_builds_are_bounded_always_end_and_leave_nothing(new_server, registry):
     wait_for(lambda: not any((server.home / "uploads").iterdir()), "the uploads to expire")
     server.api("GET", "/templates/interrupted/builds", 404)
     wait_for(lambda: not server.blobs(), "the stored blobs to be forgotten")
-    wait_for(lambda: len(list((server.home / "local/blobs").iterdir())) == 1, "all but the kernel's modules to go")
+    local = server.home / "local/blobs"
+    wait_for(lambda: {path.name for path in local.iterdir()} == server.base_blobs(), "all but the base to go")

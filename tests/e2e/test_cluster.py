@@ -209,9 +209,12 @@ def test_a_drain_moves_running_sandboxes_with_their_memory_commands_and_deadline
 
 def test_a_fork_spreads_and_a_repeated_request_makes_one_sandbox(cluster):
     sandbox, secret, node = started(cluster)
-    children = sandbox.fork(count=5)
-    assert [cluster.node_of(child) == node for child in children] == [True] * 4 + [False]
-    assert [ask_witness(child) for child in children[3:]] == [(secret, 2)] * 2
+    # Its node cannot upload the snapshot, so the child that goes elsewhere must get it from there.
+    with node.partitioned("tcp dport != 5432 meta length > 1400"):
+        children = sandbox.fork(count=5)
+        assert [cluster.node_of(child) == node for child in children] == [True] * 4 + [False]
+        assert ask_witness(children[4]) == (secret, 2)
+    assert ask_witness(children[3]) == (secret, 2)
 
     def repeat(gateway):
         return gateway.api("POST", "/v2/sandboxes", 201, {"Idempotency-Key": "once"}, json={}).json()["sandboxID"]

@@ -11,12 +11,9 @@ from pathlib import Path
 import pytest
 from e2b import Sandbox
 
-from harness import PATIENCE, catalog, host, isolation
+from harness import PATIENCE, catalog, host, isolation, needs_firecracker
 from harness.guest import background, create, run
 from harness.server import assert_refused, binary
-
-IS_FIRECRACKER = os.environ.get("AENV_HYPERVISOR") == "firecracker"
-needs_firecracker = pytest.mark.skipif(not IS_FIRECRACKER, reason="needs a Firecracker binary")
 
 
 def deep_doctor(server, firewall, *arguments):

@@ -36,7 +36,7 @@ def cluster(supervise):
             return stack.enter_context(supervise(Member(role, number, common | settings)))
 
         gateway = member("gateway", 10, AENV_API_KEY=KEY).start()
-        first = member("node", 20, AENV_MEMORY_LIMIT="1GiB").start()
+        first = member("node", 20, AENV_MEMORY_LIMIT="1GiB", AENV_WARM_AFTER="0").start()
         Cluster(database, [gateway], [first]).wait_until_whole()
         gateway.cli("pull", f"docker-archive:{os.environ['AENV_TEST_IMAGE']}", "--name", "base", "--memory", "256")
         second = member("node", 21, AENV_MEMORY_LIMIT="1GiB").start()

@@ -226,7 +226,7 @@ while True:
 """
     run(sandbox, "mkfifo /tmp/question /tmp/answer", user="root")
     background(sandbox, 'python3 -c "$HOLDER"', envs={"HOLDER": holder}, user="root").disconnect()
-    # The first pause saves a guest that was booted, and the second one that was restored.
+    # The second pause saves a guest that has its own memory in both regions to begin with.
     for _ in range(2):
         assert run(sandbox, "echo >/tmp/question; cat /tmp/answer", user="root") == "True True"
         sandbox.pause()

@@ -8,7 +8,7 @@ import threading
 import pytest
 from e2b import Sandbox
 
-from harness import MIB, PATIENCE, catalog, host, images, s3, seeded, wait_for
+from harness import MIB, PATIENCE, host, images, s3, seeded, wait_for
 from harness.guest import ask_witness, run, start_witness
 from harness.server import assert_refused, binary
 
@@ -130,10 +130,7 @@ def test_a_new_server_carries_on_from_the_store_alone(new_server, registry, buck
         with_one_image = stored_bytes(server)
         pulled = server.cli("pull", registry.image("derived"), "--memory", "256")
         assert "already here" in pulled.stderr
-        derived = catalog.manifest(server, json.loads(pulled.stdout)["buildID"])
-        saved_guest = [*derived["memory"]["layers"], derived["memory"]["devices"], derived["memory"]["wake_trace"]]
-        own_memory = sum(server.blob_size(blob["id"]) for blob in saved_guest)
-        assert stored_bytes(server) - with_one_image - own_memory < MIB
+        assert stored_bytes(server) - with_one_image < MIB
 
         server.cli("template", "delete", "base", "kept", "derived")
         dry_run = ["store", "gc", "--grace", "0", "--dry-run"]
@@ -157,7 +154,7 @@ def test_sandboxes_run_over_a_hundred_times_the_cache(new_server, registry, buck
         registry.layout.add(f"heavy-{name}", {"data": None, **files}, {}, "static")
         server.cli("pull", f"oci:{registry.layout.only(f'heavy-{name}')}", "--name", name, "--memory", "128")
     assert stored_bytes(server) > 100 * bound
-    assert sum(path.stat().st_size for path in (server.home / "local/blobs").iterdir()) < 32 * MIB
+    assert {path.name for path in (server.home / "local/blobs").iterdir()} == server.base_blobs()
 
     largest, done = [0], threading.Event()
 

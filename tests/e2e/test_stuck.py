@@ -174,17 +174,17 @@ def test_the_guest_behind_a_disk_only_snapshot_needs_room_and_has_no_network(ser
 
 
 @pytest.mark.host_only
-def test_a_resume_reads_ahead_while_a_template_is_made(server, registry):
+def test_a_resume_reads_ahead_while_a_template_is_made(server, registry, static):
     size, machines = 32 * MIB, server.home / "run/machines"
-    with restarted(server, AENV_POOL_SIZE="0"), ThreadPoolExecutor() as threads:
+    with restarted(server, AENV_POOL_SIZE="0", AENV_WARM_AFTER="0"), ThreadPoolExecutor() as threads:
         sandbox = create()
         run(sandbox, f"yes | head -c {size} >/dev/shm/data")
         sandbox.pause()
         server.settle()
         device = os.minor((server.home / "run/block/files").stat().st_dev)
         setting, seen, settings = Path(f"/sys/class/bdi/0:{device}/read_ahead_kb"), set(), set()
-        pull = threads.submit(server.cli, "pull", registry.image("static"), "--name", "traced", "--memory", "256")
-        # A template's first machine boots, and its second is the one that is traced.
+        pull = threads.submit(server.cli, "pull", registry.image(static), "--name", "traced", "--memory", "256")
+        # A template's first machine is saved, and its second is the one that is traced.
         while len(seen) < 2:
             assert not pull.done(), pull.result()
             seen.update(machines.iterdir())

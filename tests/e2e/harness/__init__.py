@@ -6,6 +6,8 @@ import socket
 import subprocess
 import time
 
+import pytest
+
 # In the lab everything is emulated twice over. Time limits only turn hangs into failures, so they are generous.
 SLOWNESS = 15 if os.environ.get("AENV_TEST_LAB") == "1" else 1
 PATIENCE = max(180, 60 * SLOWNESS)
@@ -13,6 +15,10 @@ MIB = 1 << 20
 LONG = os.environ.get("AENV_TEST_LONG") == "1"
 # scripts/test sets it to the commit, so that each commit tries other cases.
 SEED = os.environ.get("AENV_TEST_SEED", "0")
+
+needs_firecracker = pytest.mark.skipif(
+    os.environ.get("AENV_HYPERVISOR") != "firecracker", reason="needs a Firecracker binary"
+)
 
 
 def seeded(purpose):

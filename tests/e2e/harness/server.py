@@ -203,6 +203,11 @@ class Server:
     def blob_size(self, blob_id):
         return self._stored()[blob_id]["size"]
 
+    def base_blobs(self):
+        """The IDs of the blobs that its base snapshots consist of, among which is the drive of kernel modules."""
+        memories = [json.loads(path.read_text())["manifest"]["memory"] for path in self.home.glob("bases/*")]
+        return {blob["id"] for memory in memories for blob in (*memory["layers"], memory["devices"], memory["modules"])}
+
     def snapshot_of(self, sandbox_id):
         return catalog.snapshot_of(self, sandbox_id)
 
