@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 import pytest
@@ -12,11 +13,13 @@ from harness.server import binary
 pytestmark = [pytest.mark.host_only, pytest.mark.timeout(10 * PATIENCE)]
 
 # This one makes most of the kinds of request that the others do, so it stands for them in every run.
-QUICK = "resume --generations=2"
+QUICK = "resume --generations=2 --at-once=2"
 SLOW = [
     "start",
-    "pause",
+    "pause --changed=33 --freed=16 --written=16",
     "fork",
+    "images --images=2",
+    "work --touched=16 --files=10",
     "density --sandboxes=2",
     "idle",
     "burst",
@@ -24,6 +27,7 @@ SLOW = [
     "catalog --templates=2000",
     "cluster --nodes=11 --starts=16",
 ]
+COUNTED = ["start", "resume", "pause", "images", "work"]
 
 
 def assert_reports(name, *arguments):
@@ -33,6 +37,7 @@ def assert_reports(name, *arguments):
     assert values
     # What is not a number comes out as null.
     assert None not in values, report
+    return report
 
 
 def on_base_image(server):
@@ -41,7 +46,11 @@ def on_base_image(server):
 
 @pytest.mark.parametrize("command", [QUICK, *(pytest.param(it, marks=pytest.mark.long) for it in SLOW)])
 def test_a_benchmark_of_the_server_reports(new_server, command):
-    assert_reports(*command.split(), *on_base_image(new_server))
+    report = assert_reports(*command.split(), *on_base_image(new_server))
+    assert report["host"]["guests"]["engine"]
+    if report["benchmark"] in COUNTED:
+        assert any(it["fuseRoundTrips"] > 0 for it in report["counts"]), report
+        assert any(it["bytesCopied"] > 0 and it["hostCpuMs"] > 0 for it in report["counts"]), report
 
 
 @pytest.mark.long
@@ -53,3 +62,36 @@ def test_the_benchmark_of_a_cold_start_reports(new_server):
 @pytest.mark.parametrize("name", ["layers", "disk"])
 def test_a_benchmark_of_storage_reports(name):
     assert_reports(name, "--size=16")
+
+
+@pytest.mark.long
+def test_all_writes_one_report(new_server):
+    command = [binary(), "bench", "all", "start", "cold", "--markdown", "--samples=1", "--minio=/no/minio"]
+    report = subprocess.check_output([*command, *on_base_image(new_server)], text=True)
+    assert re.search(r"^\| Disk transport \| (FUSE|ublk) \|$", report, re.MULTILINE), report
+    assert "| cold | not run: MinIO is not installed" in report
+    assert "| request to first result, pools off |" in report
+
+
+@pytest.mark.long
+def test_all_goes_on_after_a_benchmark_fails(new_server):
+    command = [binary(), "bench", "all", "start", "layers", "--json", "--samples=1", "--image=/no/image.tar"]
+    result = subprocess.run([*command, "--home", new_server.home], stdout=subprocess.PIPE, check=False)
+    assert result.returncode == 1
+    start, layers = json.loads(result.stdout)["benchmarks"]
+    assert start["status"] == "failed"
+    assert "there is no image" in start["reason"]
+    assert layers["status"] == "ran"
+    assert layers["report"]["comparisons"]
+
+
+def test_help_shows_only_the_settings_that_a_benchmark_honours():
+    def help_of(name):
+        # A hidden flag is still accepted.
+        return subprocess.check_output([binary(), "bench", name, "--listen=127.0.0.1:1", "--help"], text=True)
+
+    start = help_of("start")
+    assert "--hypervisor" in start
+    assert "--listen" not in start
+    assert "--memory-limit" not in start
+    assert "--memory-limit <SIZE>" in help_of("density")

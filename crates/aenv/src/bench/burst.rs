@@ -11,7 +11,6 @@ use sqlx::{AnyConnection, Connection};
 use super::{
     report::{Report, Spread},
     testbed::{TEMPLATE, Testbed},
-    timing::Timing,
 };
 
 const CREATES: usize = 200;
@@ -42,7 +41,7 @@ pub async fn burst(bed: &Testbed) -> Result<Report> {
     report.figure("last first result", Spread::of(working).p99, "s");
 
     let (sandbox, _) = bed.start(TEMPLATE).await?;
-    bed.act::<()>(&sandbox, "pause", &mut Timing::start()).await?;
+    bed.pause(&sandbox).await?;
     let [few_list, few_heap] = with_paused(bed, &sandbox.sandbox_id, 1..PAUSED[0]).await?;
     let [list, heap] = with_paused(bed, &sandbox.sandbox_id, PAUSED[0]..PAUSED[1]).await?;
     // Flat, as far as such short runs can tell.

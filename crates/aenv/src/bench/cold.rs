@@ -17,8 +17,9 @@ use tokio::{
 };
 
 use super::{
-    bare, images,
-    report::{Report, Spread, milliseconds},
+    archives,
+    report::{MIB, Report, Spread, milliseconds},
+    saved::SavedSnapshot,
     testbed::{TEMPLATE, Testbed},
     timing::{Timing, profile, totals},
 };
@@ -42,13 +43,14 @@ pub async fn cold(bed: &Testbed, minio: &Path) -> Result<Report> {
     };
     serve(S3).await?;
     bed.pull(TEMPLATE, &bed.image, 512).await?;
-    bed.pull(LARGE, &images::enlarged(&bed.image, 10, bed.home())?, 512).await?;
+    bed.pull(LARGE, &archives::enlarged(&bed.image, 10, bed.home())?, 512).await?;
     for template in [TEMPLATE, LARGE] {
         bed.client.wait_until_stored(aenv_client::Saved::Template(template), |cause| eprintln!("{cause}")).await?;
     }
 
     let [mut small, mut large, mut warm]: [Vec<Timing>; 3] = Default::default();
-    let (mut fetched, touched) = (Vec::new(), touched_mib(bed).await?);
+    let mut fetched = Vec::new();
+    let touched = Touched::of_template(bed).await?;
     for _ in 0..bed.samples {
         for (template, timings) in [(TEMPLATE, &mut small), (LARGE, &mut large)] {
             bed.settle().await?;
@@ -62,7 +64,7 @@ pub async fn cold(bed: &Testbed, minio: &Path) -> Result<Report> {
             let mut sandboxes = vec![first];
             if template == TEMPLATE {
                 bed.settle().await?;
-                fetched.push(received.load(Relaxed) as f64 / f64::from(1 << 20));
+                fetched.push(received.load(Relaxed) as f64 / MIB);
                 let (second, timing) = bed.start(template).await?;
                 warm.push(timing);
                 sandboxes.push(second);
@@ -74,7 +76,10 @@ pub async fn cold(bed: &Testbed, minio: &Path) -> Result<Report> {
     // Nothing is allowed for the transfer itself.
     let allowed = Spread::of(warm.iter().map(|timing| timing.total() + milliseconds(DELAY * ROUND_TRIPS)));
     report.compare("first result on an empty cache", "ms", totals(&small), ("warm + 8 round trips", allowed), 1.0);
-    report.compare("bytes fetched", "MiB", Spread::of(fetched), ("touched", Spread::of([touched])), 1.5);
+    // What is fetched is compressed, so its baseline must be too.
+    let baseline = ("touched, compressed", Spread::of([touched.compressed_mib]));
+    report.compare("bytes fetched", "MiB", Spread::of(fetched), baseline, 1.5);
+    report.figure("memory touched, uncompressed", touched.mib, "MiB");
     report.compare("with a ten times larger image", "ms", totals(&large), ("the small one", totals(&small)), 1.0);
     for (what, timings) in [("cold", small), ("cold, larger image", large), ("warm", warm)] {
         profile(&mut report, what, &timings);
@@ -82,13 +87,23 @@ pub async fn cold(bed: &Testbed, minio: &Path) -> Result<Report> {
     Ok(report)
 }
 
-/// The MiB that a guest touches up to its first result, which the template's trace holds page by page.
-async fn touched_mib(bed: &Testbed) -> Result<f64> {
-    let (manifest, block) = bare::open(bed, TEMPLATE).await?;
-    let trace = manifest.memory.and_then(|memory| memory.wake_trace).context("the template has no trace")?;
-    let trace = block.read(trace.id).await?;
-    let length = |[start, end]: &[[u8; 8]; 2]| u64::from_le_bytes(*end) - u64::from_le_bytes(*start);
-    Ok(trace.as_chunks().0.as_chunks().0.iter().map(length).sum::<u64>() as f64 / f64::from(1 << 20))
+/// The memory that the template's trial start touched up to its first result. What it read of its disk is not known.
+struct Touched {
+    mib: f64,
+    compressed_mib: f64,
+}
+
+impl Touched {
+    async fn of_template(bed: &Testbed) -> Result<Self> {
+        let snapshot = SavedSnapshot::find(bed, TEMPLATE).await?;
+        let memory = snapshot.manifest.memory.as_ref().context("the template has no memory")?;
+        // The top layer holds exactly the traced pages.
+        let (trace, pages) = memory.wake_trace.zip(memory.layers.last()).context("the template has no trace")?;
+        let trace = snapshot.reader(bed).await?.read(trace.id).await?;
+        let length = |[start, end]: &[[u8; 8]; 2]| u64::from_le_bytes(*end) - u64::from_le_bytes(*start);
+        let bytes: u64 = trace.as_chunks().0.as_chunks().0.iter().map(length).sum();
+        Ok(Self { mib: bytes as f64 / MIB, compressed_mib: snapshot.stored_bytes(pages.id)? as f64 / MIB })
+    }
 }
 
 async fn start_s3(bed: &Testbed, minio: &Path) -> Result<tokio::process::Child> {

@@ -1,6 +1,7 @@
 //! Converting an image, against `umoci unpack` of the same one.
 
 use std::{
+    cell::Cell,
     path::Path,
     time::{Duration, Instant},
 };
@@ -10,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use tokio::process::Command;
 
 use super::{
-    images,
+    archives,
     report::{Report, Spread, milliseconds},
     testbed::{TEMPLATE, Testbed},
 };
@@ -30,43 +31,57 @@ pub async fn convert(bed: &Testbed) -> Result<Report> {
         memory.push(peak);
         let started = Instant::now();
         run("umoci", &["raw", "unpack", "--image", &format!("{layout}:image"), &bundle]).await?;
+        // Our layers are synced before they count as converted.
+        rustix::fs::syncfs(fs_err::File::open(&bundle)?)?;
         theirs.push(milliseconds(started.elapsed()));
         fs_err::remove_dir_all(&bundle)?;
     }
-    let (_, large) = measure(bed, &images::enlarged(&bed.image, 10, bed.home())?).await?;
+    let (_, large) = measure(bed, &archives::enlarged(&bed.image, 10, bed.home())?).await?;
     let mut report =
         Report::new("convert", format!("an image of {} MiB, gzipped", fs_err::metadata(&bed.image)?.len() >> 20));
-    report.compare("conversion", "ms", Spread::of(ours), ("umoci raw unpack", Spread::of(theirs)), 1.5);
+    report.compare(
+        "upload and conversion",
+        "ms",
+        Spread::of(ours),
+        ("umoci raw unpack and a sync", Spread::of(theirs)),
+        1.5,
+    );
     report.figure("peak memory of server, block server and converter", Spread::of(memory).p50, "MiB");
     report.figure("the same with a ten times larger image", large, "MiB");
     Ok(report)
 }
 
-/// The milliseconds from reading the image to having its last layer synced, and the most MiB of heap meanwhile.
+/// The milliseconds from sending the image to having its last layer synced, and the most MiB of heap meanwhile.
 async fn measure(bed: &Testbed, archive: &Path) -> Result<(f64, f64)> {
     bed.settle().await?;
     let template = NewTemplate { name: Some(TEMPLATE.to_owned()), ..NewTemplate::default() };
-    let events = bed.client.import(&template, tokio::fs::File::open(archive).await?).await?;
-    let (started, mut converted, mut peak) = (Instant::now(), None, 0_f64);
-    let (report_end, mut ended) = tokio::sync::watch::channel(false);
-    let finish = events.finish(|event| match event {
-        PullEvent::Layer { number, count, done, total, cached, .. } if (number, done) == (count, total) && !cached => {
-            converted = Some(started.elapsed());
+    let archive = tokio::fs::File::open(archive).await?;
+    let converted = Cell::new(None);
+    let started = Instant::now();
+    let note_last_layer = |event| {
+        if let PullEvent::Layer { number, count, done, total, cached: false, .. } = event
+            && (number, done) == (count, total)
+        {
+            converted.set(Some(started.elapsed()));
         }
-        PullEvent::Step { message } if message.starts_with("Booting") => drop(report_end.send(true)),
-        _ => {}
-    });
-    let sample = async {
-        while tokio::time::timeout(Duration::from_millis(100), ended.changed()).await.is_err() {
+    };
+    let mut import =
+        std::pin::pin!(async { bed.client.import(&template, archive).await?.finish(note_last_layer).await });
+    let mut peak = 0_f64;
+    loop {
+        // What follows the last layer is the making of a template.
+        if converted.get().is_none() {
             peak = peak.max(bed.server_heap()?);
         }
-        anyhow::Ok(())
-    };
-    tokio::try_join!(async { Ok(finish.await?) }, sample)?;
+        if let Ok(result) = tokio::time::timeout(Duration::from_millis(100), &mut import).await {
+            result?;
+            break;
+        }
+    }
     // So that the next sample finds no layer converted.
     bed.client.delete_template(TEMPLATE).await?;
     bed.settle().await?;
-    Ok((milliseconds(converted.context("the image had been converted already")?), peak))
+    Ok((milliseconds(converted.get().context("the image had been converted already")?), peak))
 }
 
 async fn run(program: &str, arguments: &[&str]) -> Result<()> {

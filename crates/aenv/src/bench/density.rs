@@ -28,6 +28,8 @@ const REST: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
 #[group(skip)]
+// Of all the benchmarks, only this one honours these settings.
+#[command(mut_arg("memory_limit", |setting| setting.hide(false)), mut_arg("reclaim", |setting| setting.hide(false)))]
 pub struct Options {
     /// Sandboxes of 1 GiB to fit into --memory-limit, which is 2GiB here unless given. A refusal ends the adding
     #[arg(long, default_value_t = 24, value_name = "COUNT")]
@@ -68,11 +70,13 @@ pub async fn density(bed: &Testbed, Options { sandboxes, at_once }: Options) -> 
     errors.iter().for_each(|error| eprintln!("An episode failed: {error:#}"));
     let verified = results.iter().filter(|result| matches!(result, Ok(true))).count() as f64;
 
-    let mut report = bed.report_on("density", &format!("1 GiB each, {at_once} at once, in {} MiB", limit >> 20));
+    let guests = format!("1 GiB each of which 64 MiB stay in use, {at_once} working at once, in {} MiB", limit >> 20);
+    let mut report = bed.report_on("density", &guests);
     report.at_least("overcommit", "x", verified * GIB / limit as f64, 12.0);
     report.at_most("processes killed", "", enclosure.kills()?, 0.0);
     report.at_most("episodes lost or wrong", "", errors.len() as f64, 0.0);
     report.at_most("longest heartbeat gap", "s", trial.longest_gap.get(), 5.0);
+    report.figure("the most overcommit that this run tried", sandboxes as f64 * GIB / limit as f64, "x");
     report.figure("sandboxes that verified their data", verified, "");
     report.figure("start and work of one", Spread::of(trial.work_times.take()).p50, "s");
     report.figure("shrinks", usage.sandboxes.iter().map(|sandbox| f64::from(sandbox.shrinks)).sum(), "");

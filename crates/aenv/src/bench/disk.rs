@@ -22,9 +22,9 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use super::{
-    qcow2::Peer,
+    qcow2::{self, Peer},
     report::{Report, Spread},
-    sample::{LARGE, LAYERS, Options, SMALL, Sample},
+    sample::{LARGE, LAYERS, Options, Pattern, SMALL, Sample},
     testbed::isolate,
 };
 use crate::{
@@ -33,15 +33,6 @@ use crate::{
 };
 
 const READERS: usize = 4;
-
-struct Pattern {
-    name: &'static str,
-    length: usize,
-    /// Operations of one job in one round.
-    count: usize,
-    jobs: usize,
-    writes: bool,
-}
 
 /// Writes have one job, as the peer's FUSE export corrupts parallel ones.
 const PATTERNS: [Pattern; 5] = [
@@ -108,19 +99,40 @@ impl Server<'_> {
                 side.run(sample, pattern, round)
             })?;
             for (side, time) in sides.iter().zip(&times).skip(1) {
-                report.compare(&format!("{}, {}", pattern.name, side.name), "µs", *time, ("qcow2", times[0]), 1.0);
+                let measure = format!("{}, {}", pattern.name, side.name);
+                report.compare(&measure, "µs", *time, ("qcow2 over FUSE", times[0]), 1.0);
             }
             if pattern.writes {
                 sides.iter().try_for_each(|side| side.verify(sample))?;
             }
         }
+        drop(sides);
+        drop(peer);
+        self.measure_unserved(&mut report)?;
         for (name, transport) in transports {
             let [busy, idle] = self.cached_copies(transport)?;
+            let one = ("one copy", Spread::of([1.0]));
             let measure = format!("page cache of a block that {READERS} disks read, {name}");
-            report.compare(&measure, "copies", Spread::of([idle]), ("one copy", Spread::of([1.0])), 1.05);
-            report.figure(format!("the same as the last read ends, {name}"), busy, "copies");
+            report.compare(&format!("{measure}, as the last read ends"), "copies", Spread::of([busy]), one, 1.05);
+            report.compare(&format!("{measure}, a second later"), "copies", Spread::of([idle]), one, 1.05);
         }
         Ok(report)
+    }
+
+    /// QEMU's users open qcow2 in the hypervisor's own process, which costs no round trip to another.
+    fn measure_unserved(&self, report: &mut Report) -> Result<()> {
+        if host::find_program("qemu-img").is_none() {
+            report.not_run("qcow2 in the process", "qemu-img is not installed");
+            return Ok(());
+        }
+        for pattern in &PATTERNS {
+            let times = self.sample.in_turns(&mut [pattern], |pattern, _| {
+                ensure!(!self.interrupted.is_cancelled(), "interrupted");
+                qcow2::time_in_process(self.sample, pattern)
+            })?;
+            report.figure(format!("{}, qcow2 in the process", pattern.name), times[0].p50, "µs");
+        }
+        Ok(())
     }
 
     fn choose(&self, transport: Transport) -> Result<()> {

@@ -1,5 +1,7 @@
 //! A memory cgroup around a benchmark, and so around the server, block server, hypervisors and page cache under it.
 
+use std::path::{Path, PathBuf};
+
 use aenv_vm::Cgroup;
 use anyhow::{Context, Result};
 
@@ -9,16 +11,22 @@ pub struct Enclosure {
 }
 
 impl Enclosure {
+    /// This process's memory cgroup, and the nearest directory in which a group with a limit can be made.
+    pub fn parent() -> Result<(Cgroup, PathBuf)> {
+        let own = Cgroup::own("memory").context("this benchmark needs the memory cgroup controller")?;
+        // On v2, a group that has processes cannot have children with memory limits.
+        let delegates = |directory: &&Path| {
+            let enabled = std::fs::read_to_string(directory.join("cgroup.subtree_control"));
+            !own.is_v2 || enabled.is_ok_and(|enabled| enabled.contains("memory"))
+        };
+        let parent = own.directory.ancestors().find(delegates).context("no cgroup enables the memory controller")?;
+        let parent = parent.to_owned();
+        Ok((own, parent))
+    }
+
     /// Moves this process into a new group that has `limit` bytes and no swap, until the result is dropped.
     pub fn enter(limit: u64) -> Result<Self> {
-        let outside = Cgroup::own("memory").context("this benchmark needs the memory cgroup controller")?;
-        // On v2, a group that has processes cannot have children with memory limits.
-        let delegates = |directory: &&std::path::Path| {
-            let enabled = std::fs::read_to_string(directory.join("cgroup.subtree_control"));
-            !outside.is_v2 || enabled.is_ok_and(|enabled| enabled.contains("memory"))
-        };
-        let parent =
-            outside.directory.ancestors().find(delegates).context("no cgroup enables the memory controller")?;
+        let (outside, parent) = Self::parent()?;
         let group = Cgroup { directory: parent.join(format!("aenv-bench-{}", std::process::id())), ..outside };
         fs_err::create_dir(&group.directory)?;
         let enclosure = Self { group, outside };

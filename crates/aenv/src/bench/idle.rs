@@ -9,17 +9,17 @@ use tokio::time::sleep;
 use super::{
     bare::Bare,
     enclosure::Enclosure,
-    report::{Report, Spread},
-    start::resume_one,
+    report::{MIB, Report, Spread},
     testbed::{TEMPLATE, Testbed},
     timing::{Timing, totals},
 };
 
-const MIB: f64 = (1 << 20) as f64;
 /// For a guest to finish waking, and for the kernel's counts to catch up.
 const QUIET: Duration = Duration::from_secs(3);
 /// A guest may grow once more about five seconds after it wakes. Those of both sides must be past that.
 const GROWN: Duration = Duration::from_secs(10);
+/// Each bare guest needs a copy of the disk.
+const MOST_BARE: usize = 8;
 const HOLD: &str = "head -c 64M /dev/urandom >/dev/shm/held";
 
 pub async fn idle(bed: &Testbed) -> Result<Report> {
@@ -29,15 +29,7 @@ pub async fn idle(bed: &Testbed) -> Result<Report> {
     bed.pull(TEMPLATE, &bed.image, 1024).await?;
     let mut report = bed.report_on("idle", &format!("{count} of 1 GiB"));
 
-    let (mut bare, mut theirs) = (Bare::of(bed, TEMPLATE, None).await?, Vec::new());
-    for _ in 0..count.min(5) {
-        sleep(QUIET).await;
-        let before = enclosure.unevictable_mib()?;
-        let (guest, _) = bare.start().await?;
-        sleep(GROWN).await;
-        theirs.push(enclosure.unevictable_mib()? - before);
-        guest.end().await;
-    }
+    let theirs = bare_cost(bed, &enclosure, count.min(MOST_BARE)).await?;
     // The first pays for what all share.
     let mut sandboxes = vec![bed.start(TEMPLATE).await?.0];
     sleep(GROWN).await;
@@ -46,14 +38,14 @@ pub async fn idle(bed: &Testbed) -> Result<Report> {
         sandboxes.push(bed.start(TEMPLATE).await?.0);
     }
     sleep(GROWN).await;
-    let (ours, theirs) = ((enclosure.unevictable_mib()? - before) / count as f64, Spread::of(theirs).p50);
-    report.at_most("memory beyond the bare hypervisor's", "MiB", ours - theirs, 2.0);
+    let ours = (enclosure.unevictable_mib()? - before) / count as f64;
+    report.at_most("memory beyond the bare hypervisor's", "MiB", ours - theirs, 1.0);
     report.figure("unevictable memory of one, with the kernel's", ours, "MiB");
     report.figure("the same for the bare hypervisor", theirs, "MiB");
     report.figure("proportional memory, fresh", proportional(bed).await?, "MiB");
     for sandbox in &sandboxes {
-        bed.act::<()>(sandbox, "pause", &mut Timing::start()).await?;
-        resume_one(bed, sandbox).await?;
+        bed.pause(sandbox).await?;
+        bed.resume(sandbox).await?;
     }
     report.figure("proportional memory, resumed", proportional(bed).await?, "MiB");
     report.at_least("freed memory back in 10 s", "%", returned(bed, &sandboxes[0]).await?, 90.0);
@@ -76,9 +68,9 @@ pub async fn idle(bed: &Testbed) -> Result<Report> {
         bed.shell(&sandbox, "true").await?;
         timing.mark("command");
         woken.push(timing);
-        bed.act::<()>(&sandbox, "pause", &mut Timing::start()).await?;
+        bed.pause(&sandbox).await?;
         bed.settle().await?;
-        resumed.push(resume_one(bed, &sandbox).await?);
+        resumed.push(bed.resume(&sandbox).await?);
         bed.delete([sandbox]).await?;
     }
     report.compare("first command after shrinking", "ms", totals(&woken), ("a resume", totals(&resumed)), 1.5);
@@ -87,6 +79,27 @@ pub async fn idle(bed: &Testbed) -> Result<Report> {
         report.figure(format!("proportional memory, {state}"), size, "MiB");
     }
     Ok(report)
+}
+
+/// The MiB that each of `count` bare guests adds to a first one, which pays for what all share.
+async fn bare_cost(bed: &Testbed, enclosure: &Enclosure, count: usize) -> Result<f64> {
+    let bare = Bare::of(bed, TEMPLATE, None).await?;
+    // What the kernel needs to cache these copies is no cost of the guests'.
+    for slot in 1..=count {
+        bare.reset_disk(slot)?;
+    }
+    let mut guests = vec![bare.start().await?.0];
+    sleep(GROWN).await;
+    let before = enclosure.unevictable_mib()?;
+    for slot in 1..=count {
+        guests.push(bare.restore(bare.prepare(slot).await?).await?.0);
+    }
+    sleep(GROWN).await;
+    let added = enclosure.unevictable_mib()? - before;
+    for guest in guests {
+        guest.end().await;
+    }
+    Ok(added / count as f64)
 }
 
 async fn usage(bed: &Testbed, sandbox: &Sandbox) -> Result<SandboxUsage> {

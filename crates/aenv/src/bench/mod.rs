@@ -1,11 +1,14 @@
 //! `aenv bench`: each speed target, measured beside its baseline in one run.
 
+mod all;
+mod archives;
 mod bare;
 mod burst;
 mod catalog;
 mod cluster;
 mod cold;
 mod convert;
+mod counts;
 mod density;
 mod disk;
 mod enclosure;
@@ -13,32 +16,52 @@ mod fork;
 mod idle;
 mod images;
 mod layers;
+mod layout;
 mod pause;
+mod platform;
 mod qcow2;
 mod report;
+mod resume;
 mod sample;
+mod saved;
 mod simulated;
 mod start;
 mod testbed;
 mod timing;
+mod work;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Subcommand};
 
+use self::{
+    layout::{Page, Style},
+    report::Report,
+};
 use crate::output::print_line;
 
 #[derive(Args)]
 pub struct Arguments {
     #[command(subcommand)]
-    benchmark: Benchmark,
+    command: Command,
     /// Print the results as JSON
     #[arg(long, global = true)]
     json: bool,
+    /// Print the results as Markdown, with a description of the host
+    #[arg(long, global = true, conflicts_with = "json")]
+    markdown: bool,
     /// Exit with status 1 if a target is missed
     #[arg(long, global = true)]
     check: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Every benchmark, in one report that also says which could not run
+    All(all::Options),
+    #[command(flatten)]
+    One(Benchmark),
 }
 
 #[derive(Subcommand)]
@@ -49,14 +72,32 @@ enum Benchmark {
     Resume {
         #[command(flatten)]
         options: testbed::Options,
-        /// How many pauses the long-lived sandbox has behind it
-        #[arg(long, default_value_t = 200)]
-        generations: usize,
+        #[command(flatten)]
+        load: resume::Options,
     },
-    /// Pause and snapshot, with 32 MiB of changed memory
-    Pause(testbed::Options),
+    /// Pause and snapshot, after a guest has changed memory, freed memory or written to its disk
+    Pause {
+        #[command(flatten)]
+        options: testbed::Options,
+        #[command(flatten)]
+        load: pause::Options,
+    },
     /// Fork into 16, until all have answered
     Fork(testbed::Options),
+    /// Images that have never run: their first result, their size in the store, and their use of the pools
+    Images {
+        #[command(flatten)]
+        options: testbed::Options,
+        #[command(flatten)]
+        load: images::Options,
+    },
+    /// Touching memory, unpacking, importing and compiling in a guest, against a plain virtual machine
+    Work {
+        #[command(flatten)]
+        options: testbed::Options,
+        #[command(flatten)]
+        load: work::Options,
+    },
     /// Many large sandboxes that work and then wait, in one small memory cgroup
     Density {
         #[command(flatten)]
@@ -82,6 +123,7 @@ enum Benchmark {
     Catalog {
         #[command(flatten)]
         options: testbed::Options,
+        /// How many templates it has
         #[arg(long, default_value_t = 1_500_000, value_name = "COUNT")]
         templates: u32,
     },
@@ -98,14 +140,35 @@ enum Benchmark {
     Disk(sample::Options),
 }
 
-pub fn run(Arguments { benchmark, json, check }: Arguments) -> Result<ExitCode> {
-    let report = match benchmark {
-        Benchmark::Start(options) => testbed::run(options, start::start),
-        Benchmark::Resume { options, generations } => {
-            testbed::run(options, async |bed| start::resume(bed, generations).await)
+pub fn run(Arguments { command, json, markdown, check }: Arguments) -> Result<ExitCode> {
+    let mut page = Page::new(if markdown { Style::Markdown } else { Style::Terminal });
+    let (as_json, failed) = match command {
+        Command::All(options) => {
+            let summary = all::all(options)?;
+            summary.lay_out(&mut page);
+            (serde_json::to_string_pretty(&summary)?, summary.has_failure() || (check && !summary.met()))
         }
-        Benchmark::Pause(options) => testbed::run(options, pause::pause),
+        Command::One(benchmark) => {
+            let report = measure(benchmark)?;
+            page.report(&report);
+            if markdown {
+                page.platform(&report.host);
+            }
+            (serde_json::to_string_pretty(&report)?, check && !report.met())
+        }
+    };
+    print_line(&if json { as_json } else { page.finish() })?;
+    Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn measure(benchmark: Benchmark) -> Result<Report> {
+    match benchmark {
+        Benchmark::Start(options) => testbed::run(options, start::start),
+        Benchmark::Resume { options, load } => testbed::run(options, async |bed| resume::resume(bed, load).await),
+        Benchmark::Pause { options, load } => testbed::run(options, async |bed| pause::pause(bed, load).await),
         Benchmark::Fork(options) => testbed::run(options, fork::fork),
+        Benchmark::Images { options, load } => testbed::run(options, async |bed| images::images(bed, load).await),
+        Benchmark::Work { options, load } => testbed::run(options, async |bed| work::work(bed, load).await),
         Benchmark::Density { options, load } => testbed::run(options, async |bed| density::density(bed, load).await),
         Benchmark::Idle(options) => testbed::run(options, idle::idle),
         Benchmark::Burst(options) => testbed::run(options, burst::burst),
@@ -117,7 +180,5 @@ pub fn run(Arguments { benchmark, json, check }: Arguments) -> Result<ExitCode> 
         Benchmark::Cluster { options, size } => testbed::run(options, async |bed| cluster::cluster(bed, size).await),
         Benchmark::Layers(options) => layers::layers(&options),
         Benchmark::Disk(options) => disk::disk(&options),
-    }?;
-    print_line(&if json { serde_json::to_string_pretty(&report)? } else { report.describe() })?;
-    Ok(if check && !report.met() { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    }
 }

@@ -1,4 +1,4 @@
-//! The sample as a qcow2 chain, which `qemu-storage-daemon` exports as a FUSE file.
+//! The sample as a qcow2 chain, which `qemu-storage-daemon` exports as a FUSE file and `qemu-img` opens itself.
 
 use std::{
     io::{BufRead, BufReader, Write},
@@ -8,13 +8,14 @@ use std::{
     },
     path::PathBuf,
     process::{Child, Command},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::mount::{UnmountFlags, unmount};
 use serde_json::{Value, json};
 
-use super::sample::Sample;
+use super::sample::{Pattern, SMALL, Sample};
 
 pub struct Peer {
     /// The chain under an empty writable image.
@@ -54,8 +55,7 @@ impl Peer {
     }
 
     fn export_new_image(&mut self, sample: &Sample, layer: usize) -> Result<()> {
-        let (file, image, path) =
-            (format!("file{layer}"), format!("image{layer}"), sample.path(&format!("{layer}.qcow2")));
+        let (file, image, path) = (format!("file{layer}"), format!("image{layer}"), image_path(sample, layer));
         fs_err::File::create(&path)?;
         // Its faster way to do I/O, if it was built with that.
         let options = |aio| json!({"driver": "file", "node-name": file, "filename": path, "aio": aio});
@@ -74,7 +74,7 @@ impl Peer {
 
     fn poll(&mut self, query: &str, finished: impl Fn(Value) -> bool) -> Result<()> {
         while !finished(self.execute(query, json!({}))?) {
-            std::thread::sleep(std::time::Duration::from_millis(5));
+            std::thread::sleep(Duration::from_millis(5));
         }
         Ok(())
     }
@@ -97,6 +97,33 @@ impl Peer {
             }
         }
     }
+}
+
+/// The time of one operation by `qemu-img bench`, on the chain that a [`Peer`] has left. Its bytes are not checked.
+pub fn time_in_process(sample: &Sample, pattern: &Pattern) -> Result<Duration> {
+    let mut chain = Value::Null;
+    for layer in 0..=sample.layers.len() {
+        let file = json!({"driver": "file", "filename": image_path(sample, layer)});
+        chain = json!({"driver": "qcow2", "file": file, "backing": chain});
+    }
+    // It reports whole milliseconds, so it needs more operations than the others.
+    let count = 4 * pattern.count * pattern.jobs;
+    // It has no random order, but a step of a prime number of pages scatters as well.
+    let step = if pattern.length == SMALL { 1021 * SMALL } else { pattern.length };
+    let mut bench = Command::new("qemu-img");
+    bench.arg("bench").args(pattern.writes.then_some("-w"));
+    for (flag, value) in [("-c", count), ("-d", pattern.jobs), ("-s", pattern.length), ("-S", step)] {
+        bench.args([flag, &value.to_string()]);
+    }
+    let output = bench.arg(format!("json:{chain}")).output()?;
+    ensure!(output.status.success(), "qemu-img failed: {}", String::from_utf8_lossy(&output.stderr));
+    let text = String::from_utf8_lossy(&output.stdout);
+    let seconds = text.split_once("Run completed in ").and_then(|(_, rest)| rest.split(' ').next()?.parse().ok());
+    Ok(Duration::try_from_secs_f64(seconds.context("qemu-img printed no time")?)? / u32::try_from(count)?)
+}
+
+fn image_path(sample: &Sample, layer: usize) -> PathBuf {
+    sample.path(&format!("{layer}.qcow2"))
 }
 
 impl Drop for Peer {

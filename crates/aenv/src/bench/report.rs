@@ -2,32 +2,38 @@
 
 use std::time::Duration;
 
-use serde::Serialize;
+use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::output::table;
+use super::{counts::Counts, platform::Platform};
 
-#[derive(Serialize)]
+pub const MIB: f64 = (1 << 20) as f64;
+
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Report {
-    pub benchmark: &'static str,
+    pub benchmark: String,
     /// What it ran on, such as `firecracker 1.16.1` or `emulated 7.2.22`.
     pub setting: String,
     pub comparisons: Vec<Comparison>,
     pub bounds: Vec<Bound>,
     /// Figures that have no target.
     pub figures: Vec<Figure>,
+    pub counts: Vec<CountsOf>,
+    pub not_run: Vec<NotRun>,
+    pub host: Platform,
 }
 
 /// A measure beside its baseline from the same run.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Comparison {
     pub measure: String,
-    pub unit: &'static str,
+    pub unit: String,
     pub ours: Spread,
-    pub baseline_name: &'static str,
+    pub baseline_name: String,
     pub baseline: Spread,
     /// Of the medians.
+    #[serde(deserialize_with = "number")]
     pub ratio: f64,
     /// The highest ratio that meets the target.
     pub target: f64,
@@ -35,7 +41,7 @@ pub struct Comparison {
 }
 
 /// A measure whose target is a value.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Bound {
     #[serde(flatten)]
     pub figure: Figure,
@@ -44,16 +50,34 @@ pub struct Bound {
     pub met: bool,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Figure {
     pub measure: String,
+    #[serde(deserialize_with = "number")]
     pub value: f64,
-    pub unit: &'static str,
+    pub unit: String,
 }
 
-#[derive(Clone, Copy, Serialize)]
+/// What the host did during a measure.
+#[derive(Serialize, Deserialize)]
+pub struct CountsOf {
+    pub measure: String,
+    #[serde(flatten)]
+    pub counts: Counts,
+}
+
+/// A measure that could not be taken here.
+#[derive(Serialize, Deserialize)]
+pub struct NotRun {
+    pub measure: String,
+    pub reason: String,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Spread {
+    #[serde(deserialize_with = "number")]
     pub p50: f64,
+    #[serde(deserialize_with = "number")]
     pub p99: f64,
     pub samples: usize,
 }
@@ -68,31 +92,38 @@ impl Spread {
     }
 }
 
+/// JSON has null for what is not a number.
+fn number<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
+    Ok(Option::deserialize(deserializer)?.unwrap_or(f64::NAN))
+}
+
 pub fn milliseconds(duration: Duration) -> f64 {
     duration.as_secs_f64() * 1e3
 }
 
 impl Report {
-    pub fn new(benchmark: &'static str, setting: String) -> Self {
-        Self { benchmark, setting, comparisons: Vec::new(), bounds: Vec::new(), figures: Vec::new() }
+    pub fn new(benchmark: &str, setting: String) -> Self {
+        Self {
+            benchmark: benchmark.to_owned(),
+            setting,
+            comparisons: Vec::new(),
+            bounds: Vec::new(),
+            figures: Vec::new(),
+            counts: Vec::new(),
+            not_run: Vec::new(),
+            host: Platform::of_this_host(),
+        }
     }
 
     /// Adds a measure for which less is better.
-    pub fn compare(
-        &mut self,
-        measure: &str,
-        unit: &'static str,
-        ours: Spread,
-        baseline: (&'static str, Spread),
-        target: f64,
-    ) {
-        let ((baseline_name, baseline), measure) = (baseline, measure.to_owned());
+    pub fn compare(&mut self, measure: &str, unit: &str, ours: Spread, baseline: (&str, Spread), target: f64) {
+        let (baseline_name, baseline) = baseline;
         let ratio = ours.p50 / baseline.p50;
         self.comparisons.push(Comparison {
-            measure,
-            unit,
+            measure: measure.to_owned(),
+            unit: unit.to_owned(),
             ours,
-            baseline_name,
+            baseline_name: baseline_name.to_owned(),
             baseline,
             ratio,
             target,
@@ -100,51 +131,35 @@ impl Report {
         });
     }
 
-    pub fn at_most(&mut self, measure: &str, unit: &'static str, value: f64, most: f64) {
-        let figure = Figure { measure: measure.to_owned(), value, unit };
+    pub fn at_most(&mut self, measure: &str, unit: &str, value: f64, most: f64) {
+        let figure = Figure { measure: measure.to_owned(), value, unit: unit.to_owned() };
         self.bounds.push(Bound { figure, target: format!("at most {most}"), met: value <= most });
     }
 
-    pub fn at_least(&mut self, measure: &str, unit: &'static str, value: f64, least: f64) {
-        let figure = Figure { measure: measure.to_owned(), value, unit };
+    pub fn at_least(&mut self, measure: &str, unit: &str, value: f64, least: f64) {
+        let figure = Figure { measure: measure.to_owned(), value, unit: unit.to_owned() };
         self.bounds.push(Bound { figure, target: format!("at least {least}"), met: value >= least });
     }
 
-    pub fn figure(&mut self, measure: impl Into<String>, value: f64, unit: &'static str) {
-        self.figures.push(Figure { measure: measure.into(), value, unit });
+    pub fn figure(&mut self, measure: impl Into<String>, value: f64, unit: &str) {
+        self.figures.push(Figure { measure: measure.into(), value, unit: unit.to_owned() });
+    }
+
+    pub fn count(&mut self, measure: &str, counts: Counts) {
+        self.counts.push(CountsOf { measure: measure.to_owned(), counts });
+    }
+
+    pub fn not_run(&mut self, measure: &str, reason: &str) {
+        self.not_run.push(NotRun { measure: measure.to_owned(), reason: reason.to_owned() });
+    }
+
+    /// Whether each target is met.
+    pub fn verdicts(&self) -> impl Iterator<Item = bool> {
+        self.comparisons.iter().map(|comparison| comparison.met).chain(self.bounds.iter().map(|bound| bound.met))
     }
 
     pub fn met(&self) -> bool {
-        self.comparisons.iter().all(|comparison| comparison.met) && self.bounds.iter().all(|bound| bound.met)
-    }
-
-    pub fn describe(&self) -> String {
-        let verdict = |target: &dyn std::fmt::Display, met| format!("{target} {}", if met { "met" } else { "MISSED" });
-        let comparisons = self.comparisons.iter().map(|row| {
-            let value = |value: f64| format!("{value:.2} {}", row.unit);
-            [
-                row.measure.clone(),
-                value(row.ours.p50),
-                value(row.ours.p99),
-                row.baseline_name.to_owned(),
-                value(row.baseline.p50),
-                value(row.baseline.p99),
-                format!("{:.2}", row.ratio),
-                verdict(&row.target, row.met),
-            ]
-        });
-        let comparisons = table(["MEASURE", "P50", "P99", "AGAINST", "P50", "P99", "RATIO", "TARGET"], comparisons);
-        let comparisons = if self.comparisons.is_empty() { String::new() } else { comparisons + "\n\n" };
-        let row =
-            |figure: &Figure, target| [figure.measure.clone(), format!("{:.2} {}", figure.value, figure.unit), target];
-        let bounds = self.bounds.iter().map(|bound| row(&bound.figure, verdict(&bound.target, bound.met)));
-        let figures = bounds.chain(self.figures.iter().map(|figure| row(figure, String::new())));
-        format!(
-            "{}: {}\n\n{comparisons}{}",
-            self.benchmark,
-            self.setting,
-            table(["FIGURE", "VALUE", "TARGET"], figures)
-        )
+        self.verdicts().all(|met| met)
     }
 }
 
@@ -161,5 +176,14 @@ mod tests {
             report.compare("time", "ms", Spread::of(ours), ("bare", spread), 1.5);
             assert_eq!(report.met(), met);
         }
+    }
+
+    #[test]
+    fn a_report_without_samples_is_read_back() {
+        let mut report = Report::new("test", String::new());
+        report.compare("time", "ms", Spread::of([]), ("bare", Spread::of([])), 1.5);
+        report.at_most("size", "MiB", f64::NAN, 1.0);
+        let json = serde_json::to_string(&report).unwrap();
+        assert_eq!(serde_json::to_string(&serde_json::from_str::<Report>(&json).unwrap()).unwrap(), json);
     }
 }

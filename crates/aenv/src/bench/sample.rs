@@ -37,6 +37,16 @@ pub struct Options {
     synthetic: bool,
 }
 
+/// A kind of I/O on a disk.
+pub struct Pattern {
+    pub name: &'static str,
+    pub length: usize,
+    /// Operations of one job in one round.
+    pub count: usize,
+    pub jobs: usize,
+    pub writes: bool,
+}
+
 pub struct Sample {
     pub directory: TempDir,
     /// Bottom first, what each layer writes and where.

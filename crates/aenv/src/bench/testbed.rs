@@ -1,7 +1,8 @@
 //! A real server for a benchmark, in a home and in namespaces of its own, with no route out.
 
 use std::{
-    os::fd::AsRawFd,
+    cell::OnceCell,
+    os::{fd::AsRawFd, unix::fs::FileTypeExt},
     path::{Path, PathBuf},
     process::Stdio,
     time::Duration,
@@ -11,7 +12,7 @@ use aenv_api::{API_KEY_HEADER, sandbox::Sandbox};
 use aenv_client::{Agent, Client};
 use aenv_vm::Hypervisor;
 use anyhow::{Context, Result, ensure};
-use clap::Args;
+use clap::{Arg, Args};
 use rustix::{
     mount::{MountPropagationFlags, mount_change},
     thread::{UnshareFlags, unshare_unsafe},
@@ -20,7 +21,12 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::process::Command;
 
-use super::{report::Report, timing::Timing};
+use super::{
+    counts::{Meter, server_processes},
+    platform::{Guests, Platform},
+    report::Report,
+    timing::Timing,
+};
 use crate::{
     host,
     process::{own_program, stop_on_signal},
@@ -29,14 +35,32 @@ use crate::{
 
 /// The template of 1 CPU and 512 MiB.
 pub const TEMPLATE: &str = "bench";
+/// The variable for how many starts a template needs before it gets memory of its own.
+pub const WARM_AFTER: &str = "AENV_WARM_AFTER";
+/// The server's settings that reach a benchmark's server.
+const HONOURED: [&str; 6] = ["home", "hypervisor", "firecracker", "kernel", "disk_transport", "pool_size"];
+
+#[derive(Args)]
+#[command(mut_args = hide_unless_honoured)]
+pub struct ServerArgs {
+    #[command(flatten)]
+    pub settings: SettingsArgs,
+    /// An image with bash and coreutils, from `docker save` [default: images/base.tar in the home]
+    #[arg(long, value_name = "FILE")]
+    pub image: Option<PathBuf>,
+}
+
+/// The other settings have no effect, but a released command line that has them must still work.
+fn hide_unless_honoured(argument: Arg) -> Arg {
+    let is_setting = argument.get_env().is_some();
+    let is_honoured = HONOURED.contains(&argument.get_id().as_str());
+    if is_setting { argument.hide(!is_honoured).help_heading("Server settings") } else { argument }
+}
 
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]
-    settings: SettingsArgs,
-    /// An image with bash and coreutils, from `docker save` [default: images/base.tar in the home]
-    #[arg(long, value_name = "FILE")]
-    image: Option<PathBuf>,
+    server: ServerArgs,
     /// How many times to measure each thing
     #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u16).range(1..))]
     samples: u16,
@@ -53,14 +77,17 @@ pub struct Testbed {
     pub url: &'static str,
     pub key: String,
     hypervisor_binary: PathBuf,
+    /// How the first sandbox's disk was served.
+    disk_transport: OnceCell<&'static str>,
 }
 
 /// Runs `benchmark` on a single thread, and removes everything afterwards, also on Ctrl-C.
 pub fn run(options: Options, benchmark: impl AsyncFnOnce(&Testbed) -> Result<Report>) -> Result<Report> {
     host::require_root("this benchmark")?;
-    let mut settings = options.settings.resolve()?;
+    let mut platform = Platform::of_this_host();
+    let mut settings = options.server.settings.resolve()?;
     let choice = host::choose(&settings)?;
-    let image = options.image.unwrap_or_else(|| settings.home.join("images/base.tar"));
+    let image = options.server.image.unwrap_or_else(|| settings.home.join("images/base.tar"));
     fs_err::metadata(&image).context("there is no image; run scripts/quickstart first, or name one with --image")?;
     let guest = fs_err::canonicalize(settings.home.join("guest")).context("run `aenv setup` first")?;
     isolate().context("cannot make namespaces for the benchmark")?;
@@ -80,6 +107,7 @@ pub fn run(options: Options, benchmark: impl AsyncFnOnce(&Testbed) -> Result<Rep
         http: reqwest::Client::builder().no_proxy().build()?,
         key,
         hypervisor_binary: choice.binary,
+        disk_transport: OnceCell::new(),
     };
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let report = stop_on_signal()?.run_until_cancelled(benchmark(&bed)).await;
@@ -87,7 +115,9 @@ pub fn run(options: Options, benchmark: impl AsyncFnOnce(&Testbed) -> Result<Rep
             succeed(bed.aenv("stop").arg("--force").env("AENV_HOME", second)).await?;
         }
         bed.stop().await?;
-        report.context("interrupted")?
+        let report = report.context("interrupted")??;
+        platform.guests = Some(Guests::new(&bed.hypervisor, bed.disk_transport.get().copied()));
+        Ok(Report { host: platform, ..report })
     })
 }
 
@@ -140,7 +170,18 @@ impl Testbed {
             url,
             key: self.key.clone(),
             hypervisor_binary: self.hypervisor_binary.clone(),
+            disk_transport: OnceCell::new(),
         })
+    }
+
+    /// Rounds that come before the samples and are not counted, while both sides fill their caches.
+    pub fn warm_up(&self) -> usize {
+        self.samples.min(2)
+    }
+
+    /// How many times to measure what takes far longer than the rest.
+    pub fn slow_samples(&self) -> usize {
+        self.samples.div_ceil(3)
     }
 
     pub fn report(&self, benchmark: &'static str) -> Report {
@@ -160,9 +201,12 @@ impl Testbed {
 
     /// Starts the server, with further variables.
     pub async fn serve(&self, variables: &[(&str, &str)]) -> Result<()> {
-        let (log, mut serve) = (self.home().join("log"), self.aenv("serve"));
-        let mut server =
-            serve.envs(variables.iter().copied()).stderr(fs_err::File::create(&log)?.into_file()).spawn()?;
+        self.start_server(self.aenv("serve").envs(variables.iter().copied())).await
+    }
+
+    pub async fn start_server(&self, serve: &mut Command) -> Result<()> {
+        let log = self.home().join("log");
+        let mut server = serve.stderr(fs_err::File::create(&log)?.into_file()).spawn()?;
         while self.client.health().await.is_err() {
             ensure!(server.try_wait()?.is_none(), "the server did not start: {}", fs_err::read_to_string(&log)?);
             tokio::time::sleep(Duration::from_millis(2)).await;
@@ -188,25 +232,27 @@ impl Testbed {
         aenv.env("AENV_HYPERVISOR", self.hypervisor.engine().to_string())
             .env("AENV_FIRECRACKER", &self.hypervisor_binary);
         aenv.env("AENV_POOL_SIZE", settings.pool_size.to_string());
+        // The bare hypervisor restores a template's memory, so templates get theirs when they are pulled.
+        aenv.env(WARM_AFTER, "0");
         aenv.env("AENV_DISK_TRANSPORT", format!("{:?}", settings.disk_transport).to_lowercase());
         aenv.envs(settings.kernel.iter().map(|kernel| ("AENV_KERNEL", kernel)));
         aenv
     }
 
+    /// A client of the running server's block server.
+    pub async fn block_server(&self) -> Result<aenv_block::Client> {
+        let paths = aenv_block::Paths { run: self.home().join("run/block"), local: self.home().join("local") };
+        aenv_block::Client::start(paths, Command::new("false")).await
+    }
+
     /// The MiB of anonymous memory in the server and the other roles of `aenv` that it has started.
     pub fn server_heap(&self) -> Result<f64> {
-        let identity = |process: &Path| ["ns/net", "exe"].map(|link| std::fs::read_link(process.join(link)).ok());
-        let (own, mut kib) = (identity(Path::new("/proc/self")), 0.0);
-        for process in fs_err::read_dir("/proc")?.flatten() {
-            let id = process.file_name().to_str().and_then(|name| name.parse::<u32>().ok());
-            if id.is_some_and(|id| id != std::process::id()) && identity(&process.path()) == own {
-                let status = std::fs::read_to_string(process.path().join("status")).unwrap_or_default();
-                let anonymous =
-                    |line: &str| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse::<f64>().ok();
-                kib += status.lines().find_map(anonymous).unwrap_or_default();
-            }
+        let mut kib = 0;
+        for process in server_processes()? {
+            let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
+            kib += aenv_vm::counter(&status, "RssAnon:").unwrap_or_default();
         }
-        Ok(kib / 1024.0)
+        Ok(kib as f64 / 1024.0)
     }
 
     /// The milliseconds that a successful request takes.
@@ -250,17 +296,48 @@ impl Testbed {
         self.post(&format!("/sandboxes/{}/{action}", sandbox.sandbox_id), json!({}), timing).await
     }
 
-    pub async fn connect(&self, sandbox: &Sandbox, timing: &mut Timing) -> Result<Sandbox> {
-        self.post(&format!("/sandboxes/{}/connect", sandbox.sandbox_id), json!({"timeout": 3600}), timing).await
+    pub async fn pause(&self, sandbox: &Sandbox) -> Result<()> {
+        self.act(sandbox, "pause", &mut Timing::start()).await
+    }
+
+    /// Resumes a sandbox and runs its first command.
+    pub async fn resume(&self, sandbox: &Sandbox) -> Result<Timing> {
+        let path = format!("/sandboxes/{}/connect", sandbox.sandbox_id);
+        let mut timing = Timing::start();
+        self.post::<Sandbox>(&path, json!({"timeout": 3600}), &mut timing).await?;
+        self.shell(sandbox, "true").await?;
+        timing.mark("command");
+        Ok(timing)
     }
 
     /// Starts a sandbox and runs its first command.
     pub async fn start(&self, template: &str) -> Result<(Sandbox, Timing)> {
+        self.start_and_run(template, "true").await
+    }
+
+    /// Like [`Self::start`], with counts of what the host did. Nothing else should be under way.
+    pub async fn counted_start(&self, template: &str) -> Result<(Sandbox, Timing)> {
+        let meter = Meter::start(self).await?;
+        let (sandbox, timing) = self.start(template).await?;
+        Ok((sandbox, timing.with(meter.stop().await?)))
+    }
+
+    pub async fn start_and_run(&self, template: &str, command: &str) -> Result<(Sandbox, Timing)> {
         let mut timing = Timing::start();
         let sandbox = self.post("/v2/sandboxes", json!({"templateID": template, "timeout": 3600}), &mut timing).await?;
-        self.shell(&sandbox, "true").await?;
+        self.shell(&sandbox, command).await?;
         timing.mark("command");
+        self.disk_transport.get_or_init(|| self.observe_disk_transport());
         Ok((sandbox, timing))
+    }
+
+    /// The setting may be `auto`, so only a machine's disk tells.
+    fn observe_disk_transport(&self) -> &'static str {
+        let mut machines = std::fs::read_dir(self.home().join("run/machines")).into_iter().flatten().flatten();
+        let has_device = |machine: std::fs::DirEntry| {
+            machine.path().join("disk").metadata().is_ok_and(|disk| disk.file_type().is_block_device())
+        };
+        if machines.any(has_device) { "ublk" } else { "FUSE" }
     }
 
     pub async fn shell(&self, sandbox: &Sandbox, command: &str) -> Result<()> {
