@@ -14,7 +14,7 @@ Every command that talks to a server also takes [`--url` and `--api-key`](cli.md
 
 ## Settings
 
-`serve`, `gateway`, `node`, `migrate`, `stop`, `setup`, `doctor` and most benchmarks take these. Each is a flag, a variable
+`serve`, `gateway`, `node`, `migrate`, `stop`, `setup` and `doctor` take these. Each is a flag, a variable
 and, but for `home`, a key of `config.toml` in the home, in that precedence. A relative path in the file starts at the home.
 
 | Key | Flag | Variable | Meaning |
