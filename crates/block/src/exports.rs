@@ -5,6 +5,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
+    io::{self, Write},
     path::PathBuf,
     sync::Arc,
     time::{SystemTime, UNIX_EPOCH},
@@ -20,7 +21,7 @@ use crate::{
     blobs::{Blobs, Sources, if_found},
     export::Export,
     pool::Pools,
-    records::{Record, Records},
+    records::{FileChange, OwnerChange, Record, Records},
 };
 
 pub struct Exports {
@@ -68,7 +69,7 @@ impl Exports {
     }
 
     fn reopen(&self, id: ExportId, record: &[u8]) -> Result<()> {
-        let mut record: Record = serde_json::from_slice(record)?;
+        let mut record = Record::parse(record)?;
         let sealed = record.sealing.take().filter(|blob| self.blobs.local.path(*blob).exists());
         record.layers.iter_mut().for_each(|layers| layers.extend(sealed));
         let export = self.export(id, &record, None);
@@ -134,7 +135,7 @@ impl Exports {
         let mut records = self.records.lock();
         let shared = records.like(&wanted).filter_map(|id| self.get(id)).find(|export| !export.is_lost());
         if let Some(export) = shared {
-            records.add_owner(export.id, owner);
+            records.change_owner(export.id, owner, OwnerChange::Added);
             export.owners.add(owner);
             return export;
         }
@@ -187,10 +188,11 @@ impl Exports {
         for id in records.of_owner(owner).into_iter().filter(|id| only.is_none_or(|only| only == *id)) {
             let export = self.expect(id)?;
             export.owners.remove(owner);
-            match records.remove_owner(id, owner) {
-                Some(entry) => {
+            records.change_owner(id, owner, OwnerChange::Removed);
+            match records.remove_if_unowned(id) {
+                Some(file_lock) => {
                     self.served.write().remove(&id);
-                    closed.push((export, entry.stored));
+                    closed.push((export, file_lock));
                 }
                 None => still_shared.push(id),
             }
@@ -202,9 +204,9 @@ impl Exports {
                 tracing::warn!("cannot record that {owner} has left export {id}: {error:#}");
             }
         }
-        for (export, stored) in &closed {
+        for (export, file_lock) in &closed {
             // A write that is under way would bring the file back.
-            let _turn = stored.lock();
+            let _turn = file_lock.lock();
             if_found(fs_err::remove_file(self.record_path(export.id)))?;
             for file in export.writable_files() {
                 let _ = std::fs::remove_file(file);
@@ -217,7 +219,7 @@ impl Exports {
         let mut records = self.records.lock();
         let ids = records.of_owner(owner);
         for &id in &ids {
-            records.update(id, |record| record.abandoned.insert(owner.to_owned()));
+            records.change_owner(id, owner, OwnerChange::Abandoned);
             self.expect(id)?.owners.abandon(owner);
         }
         drop(records);
@@ -234,7 +236,7 @@ impl Exports {
         let mut ids = records.of_owner(&owner);
         ids.retain(|id| records.get(*id).is_some_and(is_news));
         for &id in &ids {
-            records.update(id, |record| record.users.insert(owner.clone(), user));
+            records.change_owner(id, &owner, OwnerChange::Identified(user));
             self.expect(id)?.owners.identify(&owner, user);
         }
         drop(records);
@@ -306,17 +308,16 @@ impl Exports {
     /// Returns once a record's file holds all changes so far, or the export is closed. The owners of shared memory that
     /// wait here together are served by one write.
     fn store(&self, id: ExportId) -> Result<()> {
-        let wanted = self.records.lock().entry(id).map(|entry| (entry.changes, entry.stored.clone()));
-        let Some((wanted, stored)) = wanted else { return Ok(()) };
-        let mut stored = stored.lock();
-        if *stored >= wanted {
-            return Ok(());
-        }
-        let latest = self.records.lock().entry(id).map(|entry| (entry.changes, serde_json::to_vec(&entry.record)));
-        let Some((changes, bytes)) = latest else { return Ok(()) };
-        replace_file(&self.record_path(id), bytes?, Outlast::Process)?;
-        *stored = changes;
-        Ok(())
+        let Some(file_lock) = self.records.lock().file_lock(id) else { return Ok(()) };
+        let _turn = file_lock.lock();
+        let change = self.records.lock().take_file_change(id);
+        let path = self.record_path(id);
+        let written = change.map_err(io::Error::from).and_then(|change| match change {
+            Some(FileChange::Append(bytes)) => fs_err::OpenOptions::new().append(true).open(path)?.write_all(&bytes),
+            Some(FileChange::Replace(bytes)) => replace_file(&path, bytes, Outlast::Process),
+            None => Ok(()),
+        });
+        Ok(written.inspect_err(|_| self.records.lock().distrust_file(id))?)
     }
 
     /// Goes on after a failure, and returns the first.

@@ -51,6 +51,28 @@ async fn owners_that_come_and_go_together_are_all_recorded() {
     server.kill_worker().await;
     assert_eq!(Vec::from_iter(client.owners().await.unwrap()), ["a19", "b19", "c19", "d19"]);
     assert_eq!(fs::read_dir(server.path("run/exports")).unwrap().count(), 1);
+    let record = fs::read_dir(server.path("run/exports")).unwrap().next().unwrap().unwrap();
+    assert!(record.metadata().unwrap().len() < 1500, "the file keeps every change");
+    server.stop().await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_change_of_owners_that_was_cut_short_spoils_no_other() {
+    let Some(server) = Server::start(Transport::Fuse).await else { return };
+    let client = &server.client;
+    let layers = vec![server.layer(0, &[1; 4096])];
+    let open = |owner| client.open(owner, Kind::Memory, SIZE as u64, Some(layers.clone()));
+    let shared = open("a").await.unwrap();
+    open("b").await.unwrap();
+    open("torn").await.unwrap();
+    let record = fs::File::options().write(true).open(server.path(&format!("run/exports/{shared}"))).unwrap();
+    record.set_len(record.metadata().unwrap().len() - 3).unwrap();
+
+    server.kill_worker().await;
+    open("c").await.unwrap();
+    client.release("a").await.unwrap();
+    server.kill_worker().await;
+    assert_eq!(Vec::from_iter(client.owners().await.unwrap()), ["b", "c"]);
     server.stop().await;
 }
 
@@ -62,7 +84,8 @@ async fn a_record_that_cannot_be_written_yet_holds_up_no_other_export() {
     let open = |owner| client.open(owner, Kind::Memory, SIZE as u64, Some(layers.clone()));
     let shared = open("first").await.unwrap();
     // Opening a pipe waits for its other end.
-    let pipe = server.path(&format!("run/exports/{shared}.partial"));
+    let pipe = server.path(&format!("run/exports/{shared}"));
+    fs::rename(&pipe, server.path("record")).unwrap();
     rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RWXU).unwrap();
 
     let others = async {
@@ -72,6 +95,7 @@ async fn a_record_that_cannot_be_written_yet_holds_up_no_other_export() {
         fs::read_to_string(&pipe).unwrap()
     };
     let (held, record) = tokio::join!(open("held"), others);
+    fs::rename(server.path("record"), &pipe).unwrap();
     assert_eq!(held.unwrap(), shared);
     assert!(record.contains("held"));
     server.stop().await;
