@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -183,7 +184,8 @@ def test_with_asynchronous_disks_a_guest_answers_while_a_read_waits(new_server, 
             may_answer.wait(PATIENCE)
 
     with s3.S3(server.directory / "s3") as bucket, s3.Proxy(bucket, fault=hold_back) as proxy:
-        server.start("--async-disks", "true", "--pool-size", "0", env=proxy.environment)
+        settings = {"AENV_ASYNC_DISKS": "true", "AENV_POOL_SIZE": "0", **proxy.environment}
+        server.start(env=settings)
         try:
             server.cli("pull", registry.image("static"), "--memory", "256")
             sandbox_id = server.start_sandbox("static")
@@ -194,6 +196,9 @@ def test_with_asynchronous_disks_a_guest_answers_while_a_read_waits(new_server, 
             server.cli("pause", sandbox_id, "--disk-only")
             server.cli("store", "wait", sandbox_id)
             server.settle()
+            server.stop()
+            shutil.rmtree(server.home / "cache")
+            server.start(env=settings)
             sandbox.connect(**LASTING)
             sandbox.files.write("/dev/shm/note", "in memory")
             assert sandbox.files.exists("/noise")

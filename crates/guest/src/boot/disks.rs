@@ -1,5 +1,6 @@
 //! Telling the disks apart, and mounting them.
 
+use std::ffi::CStr;
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
@@ -17,6 +18,8 @@ use crate::error::{Context, checked};
 use crate::paths::make_directories;
 
 const EXT4_IOC_RESIZE_FS: libc::Ioctl = 0x4008_6610;
+/// By default ext4 would soon after fill 4 MiB of each guest's own memory with the state of every block group.
+const WRITABLE_OPTIONS: &CStr = c"noinit_itable,no_prefetch_block_bitmaps";
 
 /// The guest's disks.
 pub struct Disks {
@@ -75,7 +78,7 @@ impl Disks {
 
 /// Mounts an ext4 filesystem, and grows it if its disk is larger.
 pub fn mount_writable(target: &Path, device: &Path) -> io::Result<()> {
-    mount_at(target, device, "ext4", MountFlags::NOATIME, c"noinit_itable")?;
+    mount_at(target, device, "ext4", MountFlags::NOATIME, WRITABLE_OPTIONS)?;
     let mut disk = File::open(device)?;
     let mut superblock = [0; 1024];
     disk.read_exact_at(&mut superblock, 1024)?;
