@@ -71,17 +71,20 @@ def test_a_resume_finds_its_own_machine_and_a_delete_frees_that(server, sandbox)
     secret = start_witness(sandbox)
     sandbox.pause()
     first_trace = memory_of(server, sandbox)["wake_trace"]
-    with_reservation = pooled(server)
+    server.settle()
     resumed = server.api("POST", f"/v2/sandboxes/{sandbox.sandbox_id}/connect", 201, json=LASTING)
     assert not phases(resumed) & {"launch", "attach"}
     assert ask_witness(sandbox) == (secret, 2)
-    assert pooled(server) < with_reservation
 
+    server.settle()
+    before = set(server.hypervisors())
     sandbox.pause()
     assert memory_of(server, sandbox)["wake_trace"] not in (None, first_trace)
-    with_reservation = pooled(server)
+    server.settle()
+    made = set(server.hypervisors()) - before
     sandbox.kill()
-    assert pooled(server) < with_reservation
+    server.settle()
+    assert made - set(server.hypervisors())
 
 
 @pytest.mark.host_only
@@ -111,7 +114,8 @@ def test_a_burst_grows_the_pool_and_a_much_used_template_earns_memory(server, re
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("fault", ["missing", "cut short"])
+@pytest.mark.expects_errors("guest|hypervisor")
+@pytest.mark.parametrize("fault", ["missing", "cut short", "overwritten"])
 def test_a_base_that_is_damaged_is_made_again(server, fault):
     body = {"templateID": "base", "memoryMB": 200, **LASTING}
     server.api("POST", "/v2/sandboxes", 201, json=body)
@@ -119,9 +123,18 @@ def test_a_base_that_is_damaged_is_made_again(server, fault):
     server.stop()
     memory = json.loads((server.home / "bases/1-cpus-200-mib.json").read_text())["manifest"]["memory"]
     layer = server.home / "local/blobs" / memory["layers"][-1]["id"]
-    layer.unlink() if fault == "missing" else layer.write_bytes(layer.read_bytes()[:100_000])
+    contents = layer.read_bytes()
+    layer.unlink()
+    if fault == "cut short":
+        layer.write_bytes(contents[:100_000])
+    elif fault == "overwritten":
+        layer.write_bytes(contents[:4096] + bytes(len(contents) - 4096 - MIB) + contents[-MIB:])
 
-    reply = server.start().api("POST", "/v2/sandboxes", 201, json=body)
+    server.start()
+    if fault == "overwritten":
+        # It loads, so only a start can find out.
+        assert server.api("POST", "/v2/sandboxes", json=body).is_server_error
+    reply = server.api("POST", "/v2/sandboxes", 201, json=body)
     assert "boot" in phases(reply)
     assert run(Sandbox.connect(reply.json()["sandboxID"]), "echo well") == "well"
 

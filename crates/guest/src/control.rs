@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use aenv_api::agent::connect::parse;
 use aenv_api::control::{
@@ -95,6 +96,7 @@ fn set_clock(clock: Clock) -> Result<()> {
 pub struct Machine {
     random: File,
     disks: Disks,
+    has_root: Arc<AtomicBool>,
     /// Whether the root filesystem has been given its room.
     bounded: Cell<bool>,
     /// The indexes of the drives that are mounted.
@@ -140,6 +142,7 @@ impl Machine {
         Ok(Self {
             random: File::open("/dev/urandom")?,
             disks,
+            has_root: Arc::default(),
             bounded: Cell::new(false),
             mounted: RefCell::default(),
             filesystems: Arc::default(),
@@ -166,16 +169,22 @@ impl Machine {
         Ok(())
     }
 
+    pub fn has_root(&self) -> bool {
+        self.has_root.load(Ordering::Acquire)
+    }
+
     /// Does nothing after the first time. The lock stays with the work, which outlives a call whose host has gone.
     async fn mount_root(&self) -> Result<()> {
         let mut filesystems = self.filesystems.clone().lock_owned().await;
-        if !filesystems.is_empty() {
+        if self.has_root() {
             return Ok(());
         }
         let disk = self.disks.root.clone();
+        let has_root = self.has_root.clone();
         blocking(move || {
             let top = root::mount(&disk).or_reply("mount the root disk")?;
             filesystems.push(Filesystem { mount_path: "/".to_owned(), top, frozen: false });
+            has_root.store(true, Ordering::Release);
             Ok(())
         })
         .await

@@ -106,6 +106,10 @@ async fn route(mut call: Call) -> Result<Reply> {
         return Ok(reply::empty(StatusCode::NO_CONTENT));
     }
     access::check(&call)?;
+    // Whatever a call wrote before that would be lost with the initramfs.
+    if call.agent.machine.as_ref().is_some_and(|machine| !machine.has_root()) {
+        return Err(Error::new(Code::Unavailable, "the sandbox's disk is not mounted yet; try again"));
+    }
     match (method, uri.path()) {
         (Method::POST, path) if path.starts_with("/process.") => process::serve(path, call).await,
         (Method::POST, path) if path.starts_with("/filesystem.") => files::serve(path, call).await,

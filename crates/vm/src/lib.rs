@@ -302,10 +302,11 @@ impl Vm {
 
     /// Notes where the memory lies, for [`Vm::loaded_memory`]. It must come between the load and the first resume.
     pub fn note_loaded_memory(&mut self, shape: Shape) {
-        self.loaded = self.memory().locate().ok().filter(|memory| memory.covers(shape.memory_bytes()));
+        let located = self.memory().locate().ok();
+        self.loaded = located.filter(|memory| memory.covers(shape.memory_bytes()) && memory.is_readable());
     }
 
-    /// Absent for a guest that has booted, or that an earlier server loaded.
+    /// Absent for a guest that has booted or that an earlier server loaded, and if the host forbids reading it.
     pub fn loaded_memory(&self) -> Option<LoadedMemory> {
         self.loaded.clone()
     }

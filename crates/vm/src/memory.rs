@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io,
+    io::{self, Read},
     ops::Range,
     os::{fd::AsRawFd, unix::fs::FileExt},
 };
@@ -91,6 +91,8 @@ impl LoadedMemory {
     fn find(self, private_only: bool) -> io::Result<Pages> {
         let Self { process, mappings } = self;
         let pagemap = fs_err::File::open(format!("/proc/{}/pagemap", process.as_raw_nonzero()))?.into_file();
+        // Some kernels crash on a scan of a process that had ended before this file was opened.
+        ensure_running(process)?;
         let mut ranges = Vec::new();
         for Mapping { addresses, offset } in &mappings {
             let found = match scan(&pagemap, addresses.clone(), private_only) {
@@ -102,7 +104,27 @@ impl LoadedMemory {
             let to_offset = |address| address - addresses.start + offset;
             ranges.extend(found?.into_iter().map(|range| to_offset(range.start)..to_offset(range.end)));
         }
+        // The scan of a process that has ended since finds nothing, which would pass for unchanged memory.
+        ensure_running(process)?;
         Ok(Pages { process, mappings, ranges })
+    }
+
+    /// Whether the host lets this process read the other's memory, which a security module may forbid.
+    pub(crate) fn is_readable(&self) -> bool {
+        let mut byte = 0_u8;
+        let local = libc::iovec { iov_base: (&raw mut byte).cast(), iov_len: 1 };
+        // Nothing is mapped at this address, so the read waits for no page.
+        let remote = libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 1 };
+        // SAFETY: the kernel writes only to `byte`. The other address is in another process, and it checks that.
+        let status = unsafe { libc::process_vm_readv(self.process.as_raw_nonzero().get(), &local, 1, &remote, 1, 0) };
+        status < 0 && io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT)
+    }
+}
+
+fn ensure_running(process: Pid) -> io::Result<()> {
+    match fs_err::File::open(format!("/proc/{}/maps", process.as_raw_nonzero()))?.read(&mut [0])? {
+        0 => Err(io::Error::other("the hypervisor has ended")),
+        _ => Ok(()),
     }
 }
 
@@ -238,7 +260,10 @@ fn walk(pagemap: &File, addresses: Range<u64>, private_only: bool) -> io::Result
 
 #[cfg(test)]
 mod tests {
-    use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
+    use rustix::{
+        mm::{MapFlags, ProtFlags, mmap, mmap_anonymous},
+        process::{WaitId, WaitIdOptions, waitid},
+    };
 
     use super::*;
 
@@ -278,6 +303,7 @@ mod tests {
         // SAFETY: a new mapping at an address of the kernel's choice, which nothing else refers to and which stays.
         let start = unsafe { mmap(std::ptr::null_mut(), 8 * PAGE, protection, MapFlags::PRIVATE, &file, 0) }.unwrap();
         let memory = MappedMemory::of(rustix::process::getpid()).locate().unwrap();
+        assert!(memory.is_readable());
         assert!(memory.covers(8 * PAGE_SIZE) && !memory.covers(9 * PAGE_SIZE));
 
         // SAFETY: every address is within that mapping, to which there is no reference.
@@ -297,5 +323,15 @@ mod tests {
             .unwrap();
         assert_eq!(written.ranges, [PAGE_SIZE..2 * PAGE_SIZE, 7 * PAGE_SIZE..8 * PAGE_SIZE]);
         assert_eq!(firsts, [1, 2]);
+    }
+
+    #[test]
+    fn a_process_that_has_ended_is_not_taken_for_one_that_wrote_nothing() {
+        let mut child = std::process::Command::new("true").spawn().unwrap();
+        let process = Pid::from_child(&child);
+        waitid(WaitId::Pid(process), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT).unwrap();
+        let mappings = vec![Mapping { addresses: 1 << 30..2 << 30, offset: 0 }];
+        assert!(LoadedMemory { process, mappings }.written().is_err());
+        child.wait().unwrap();
     }
 }

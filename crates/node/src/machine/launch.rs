@@ -156,8 +156,22 @@ impl Machines {
         if std::mem::take(&mut machine.awaits_load) { self.load(machine, snapshot).await } else { Ok(()) }
     }
 
-    /// Makes a blank machine load a snapshot that has memory.
-    pub async fn attach(&self, machine: &mut Machine, snapshot: &Arc<Pinned>, phases: &Phases) -> Result<()> {
+    /// Makes a blank machine load a snapshot that has memory. It is a job for the same reason as [`Self::launch`].
+    pub async fn attach(
+        self: &Arc<Self>,
+        mut machine: Machine,
+        snapshot: &Arc<Pinned>,
+        phases: &Phases,
+    ) -> Result<Machine> {
+        let (machines, attached) = (self.clone(), snapshot.clone());
+        let job = async move { machines.give_layers(&mut machine, &attached).await.map(|()| machine) };
+        let mut machine = self.background.spawn(job).await??;
+        phases.mark("attach");
+        self.load(&mut machine, snapshot).await?;
+        Ok(machine)
+    }
+
+    async fn give_layers(&self, machine: &mut Machine, snapshot: &Arc<Pinned>) -> Result<()> {
         let memory = snapshot.manifest.memory.as_ref().ok_or_else(|| Error::internal("the snapshot has no memory"))?;
         self.fetch(snapshot).await?;
         let mut layers = vec![(machine.exports.modules, vec![memory.modules.id])];
@@ -173,8 +187,7 @@ impl Machines {
             self.block.attach(layers).await?;
         }
         machine.snapshot = Some(snapshot.clone());
-        phases.mark("attach");
-        self.load(machine, snapshot).await
+        Ok(())
     }
 
     /// Gives a blank machine the memory file that all machines of a snapshot map.

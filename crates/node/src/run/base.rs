@@ -4,7 +4,12 @@
 //! and keeps it pinned, so a start never waits for the store on its account. A file in the home describes each. Nothing
 //! depends on those files, since the snapshots of sandboxes list the layers that they share with a base.
 
-use std::{collections::VecDeque, path::PathBuf, sync::Arc};
+use std::{
+    collections::VecDeque,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use aenv_catalog::Snapshot;
 use aenv_store::{
@@ -28,6 +33,8 @@ use crate::{
 
 /// How many sizes keep their base. Each takes some tens of MiB of disk.
 const MOST_BASES: usize = 16;
+/// A guest that fails to wake may as well have a bad disk, so bases are given up for that at most once in this time.
+const SUSPECT_EVERY: Duration = Duration::from_secs(300);
 
 pub struct Bases {
     factory: Arc<RunFactory>,
@@ -38,6 +45,7 @@ pub struct Bases {
     /// The least recently used first.
     known: Mutex<VecDeque<Arc<Pinned>>>,
     making: KeyedLocks,
+    last_suspected: Mutex<Option<Instant>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -69,7 +77,15 @@ impl Bases {
                 None => drop(std::fs::remove_file(file.path())),
             }
         }
-        Self { factory, background, directory, inputs, known: Mutex::new(known), making: KeyedLocks::default() }
+        Self {
+            factory,
+            background,
+            directory,
+            inputs,
+            known: Mutex::new(known),
+            making: KeyedLocks::default(),
+            last_suspected: Mutex::default(),
+        }
     }
 
     pub fn find(&self, shape: Shape) -> Option<Arc<Pinned>> {
@@ -97,6 +113,18 @@ impl Bases {
             known.remove(position);
             let _ = std::fs::remove_file(self.path(base.shape()));
         }
+    }
+
+    /// Gives up, and returns, the base that a guest was started on, if it was and none has been suspected lately.
+    pub fn suspect(&self, origin: &Manifest) -> Option<Arc<Pinned>> {
+        let base = self.known.lock().iter().find(|base| base.manifest.memory == origin.memory)?.clone();
+        let mut last = self.last_suspected.lock();
+        if last.is_some_and(|time| time.elapsed() < SUSPECT_EVERY) {
+            return None;
+        }
+        *last = Some(Instant::now());
+        self.forget(&base);
+        Some(base)
     }
 
     async fn make_once(self: Arc<Self>, shape: Shape) -> Result<Arc<Pinned>> {

@@ -7,6 +7,7 @@ use std::{sync::Arc, time::Duration};
 use aenv_api::control;
 use aenv_net::Policy;
 use aenv_vm::Shape;
+use uuid::Uuid;
 
 use super::{
     base::{Bases, fits_base, on_base},
@@ -102,6 +103,22 @@ impl Runner {
         if let Some(saved) = saved {
             self.pool.stock(Stock::Loaded(saved));
         }
+    }
+
+    /// Must follow a first greeting that has failed. A base that loads may still be unable to run, which would fail every
+    /// start of its size.
+    pub fn note_failed_greeting(&self, run: &Run, error: &Error) {
+        if (error.blames_saved_memory() || error.is_damage())
+            && let Some(base) = self.bases.suspect(&run.origin.manifest)
+        {
+            tracing::warn!("a guest did not wake, so the base snapshot of its size is made again: {error}");
+            self.pool.discard(base.id);
+        }
+    }
+
+    /// Gives up any machine that waits for a paused sandbox which has gone on in some other way.
+    pub fn cancel_reservation(&self, snapshot: Uuid) {
+        self.pool.discard(snapshot);
     }
 
     /// Replaces the machines that starts have taken. It is left until a guest has woken, which it would slow down.
@@ -274,7 +291,7 @@ impl Runner {
         let machines = &self.factory.machines;
         let was_blank = machine.is_blank();
         if was_blank {
-            machines.attach(&mut machine, saved, phases).await?;
+            machine = machines.attach(machine, saved, phases).await?;
         }
         machines.finish(&mut machine, saved).await?;
         phases.mark("load");

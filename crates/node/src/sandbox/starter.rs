@@ -264,21 +264,22 @@ impl Starter {
             record.started_at = Timestamp::now();
             record.end_at = record.started_at + timeout;
         }
-        match reason {
-            Reason::New(_) => self.greet_while_storing(sandbox, &mut run, &record, &snapshot).await?,
-            Reason::Restore | Reason::Rollback => {
-                run.greet_after_rollback(&record).await?;
-                self.records.store(&record, Some(&snapshot)).await?;
-            }
-            Reason::Resume | Reason::Arrival => {
-                run.greet(Some(&record)).await?;
-                self.records.store(&record, Some(&snapshot)).await?;
-            }
+        let greeted = match reason {
+            Reason::New(_) => self.greet_while_storing(sandbox, &mut run, &record, &snapshot).await,
+            Reason::Restore | Reason::Rollback => run.greet_after_rollback(&record).await,
+            Reason::Resume | Reason::Arrival => run.greet(Some(&record)).await,
+        };
+        greeted.inspect_err(|error| self.runner.note_failed_greeting(&run, error))?;
+        if !matches!(reason, Reason::New(_)) {
+            self.records.store(&record, Some(&snapshot)).await?;
         }
         phases.mark("agent");
 
         if reason == Reason::Resume {
             run.start_merges();
+        }
+        if let State::Paused { snapshot } = sandbox.record().state {
+            self.runner.cancel_reservation(snapshot);
         }
         self.runner.restock();
         tracing::info!(snapshot = %snapshot.id, "running");

@@ -38,6 +38,8 @@ const LARGEST_DISK_MIB: u64 = 1 << 20;
 const LONGEST_BOOT_ARGUMENTS: usize = 1024;
 /// A little less than the minute that the SDKs give a request.
 const SDK_PATIENCE: Duration = Duration::from_secs(55);
+/// How long a start that could do without saved memory waits for it, as it may when another node has yet to store it.
+const WARM_WITHIN: Duration = Duration::from_secs(1);
 const FAILURE_KEPT_FOR: Duration = Duration::from_secs(300);
 
 /// What a client names to start from.
@@ -252,7 +254,10 @@ impl Origins {
         if self.workshop.saves_memory(&disk.manifest) {
             return self.background.detach(Box::pin(self.clone().warm_once(key, disk))).await;
         }
-        match self.templates.find_cached(&key).await? {
+        let Ok(Ok(cached)) = tokio::time::timeout(WARM_WITHIN, self.templates.find_cached(&key)).await else {
+            return Ok(disk);
+        };
+        match cached {
             Some(warm) if self.workshop.can_restore_memory(&warm) => return Ok(warm),
             // It serves another kind of node. Were it replaced, the two would take it from each other for ever.
             Some(_) => {}

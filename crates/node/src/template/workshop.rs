@@ -60,7 +60,8 @@ impl Workshop {
     pub(super) async fn start(&self, snapshot: Arc<Pinned>, defaults: ProcessDefaults) -> Result<Guest> {
         let mut run = self.runner.start_for_build(snapshot, Supply::Shared).await?;
         run.set_defaults(defaults);
-        run.greet(None).await?;
+        let greeted = run.greet(None).await;
+        greeted.inspect_err(|error| self.runner.note_failed_greeting(&run, error))?;
         self.runner.restock();
         Ok(Guest::new(run, self.scratch.clone()))
     }
