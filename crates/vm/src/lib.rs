@@ -119,7 +119,6 @@ pub struct Hypervisor {
     binary: PathBuf,
     host: Host,
     cpu_template: CpuTemplate,
-    has_async_disks: bool,
 }
 
 impl Hypervisor {
@@ -129,7 +128,7 @@ impl Hypervisor {
         // PVM shows its guests a CPU of its own making.
         let has_template = engine == Engine::Firecracker && !host.is_pvm;
         let cpu_template = if has_template { CpuTemplate::portable() } else { CpuTemplate::default() };
-        Ok(Self { engine, host, binary, cpu_template, has_async_disks: false })
+        Ok(Self { engine, host, binary, cpu_template })
     }
 
     /// Replaces [`CpuTemplate::portable`], for the guests that boot from now on.
@@ -137,16 +136,6 @@ impl Hypervisor {
         let engine = self.engine;
         ensure!(engine == Engine::Firecracker, "the {engine} engine has no CPU templates; unset cpu_template");
         Ok(Self { cpu_template, ..self })
-    }
-
-    /// Has the guests that boot from now on reach their disks through io_uring, so that a slow read does not hold up
-    /// their network. QEMU's never does.
-    pub fn with_async_disks(self) -> Self {
-        Self { has_async_disks: true, ..self }
-    }
-
-    pub fn has_async_disks(&self) -> bool {
-        self.has_async_disks
     }
 
     pub fn version(&self) -> &str {
@@ -194,7 +183,7 @@ impl Hypervisor {
         let mut vm = self.connect(launch.directory.clone(), Arc::new(process), console).await?;
         root::close(&launch.directory)?;
         if let Driver::Firecracker(firecracker) = &mut vm.driver {
-            supervise(&vm.process, &vm.console, firecracker.configure(&launch, self)).await?;
+            supervise(&vm.process, &vm.console, firecracker.configure(&launch, &self.cpu_template)).await?;
         }
         Ok(vm)
     }

@@ -54,7 +54,6 @@ impl Platform {
         let inputs = serde_json::json!([
             self.hypervisor.host(),
             self.hypervisor.cpu_template(),
-            self.hypervisor.has_async_disks(),
             self.guest.kernel_release,
             stamp(&self.guest.kernel),
             self.modules.id(),
