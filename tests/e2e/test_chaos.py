@@ -263,7 +263,7 @@ def test_nothing_acknowledged_is_lost_and_nothing_leaks(server):
         churn(server, ["hypervisor"], {})
         with contextlib.suppress(AssertionError):
             wait_for(
-                lambda: holdings(server) == before and heap(server) < first + KEPT, "everything to go", 30 * SLOWNESS
+                lambda: holdings(server) == before and heap(server) < first + KEPT, "everything to go", 60 * SLOWNESS
             )
         assert holdings(server) == before
         print(f"heap: {first // MIB} MiB before, {heap(server) // MIB} after")

@@ -153,6 +153,7 @@ def test_churn_loses_no_data_and_leaves_the_kernel_as_it_was(lab, new_server, tm
 
     with contextlib.closing(kernel.Log()) as log:
         churn(server, log, "warming up", 2 * THREADS)
+        wait_for(lambda: not os.listdir(server.home / "run/block/exports"), "the template's memory to be closed", 180)
         before = at_rest(server)
         held = leftovers(server)
         print(f"at rest before: {before}", flush=True)

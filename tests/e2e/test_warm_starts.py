@@ -1,6 +1,8 @@
 """No image is booted, and the pool has machines ready for starts, resumes and forks."""
 
 import json
+import random
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,7 +10,7 @@ from pathlib import Path
 import pytest
 from e2b import Sandbox
 
-from harness import MIB, PATIENCE, catalog, needs_firecracker, wait_for
+from harness import MIB, PATIENCE, catalog, needs_firecracker, s3, wait_for
 from harness.guest import ask_witness, run, start_witness
 
 LASTING = {"timeout": 10 * PATIENCE}
@@ -43,6 +45,8 @@ def test_images_cold_starts_and_disks_all_start_from_one_base(server, registry):
     assert "disk" in seen
     assert not seen & {"boot", "launch"}
     assert server.cli("exec", first.sandbox_id, "greet").stdout == "hello from the image\n"
+    # Mounting wrote to the disk. Loading the state of all block groups for that would take 2 MiB here alone.
+    assert int(run(first, "grep Buffers /proc/meminfo").split()[1]) < 1536
 
     cold = server.api("POST", "/sandboxes-cold", 201, json={"image": registry.image("debian"), "memoryMB": 512})
     assert "boot" not in phases(cold)
@@ -63,6 +67,13 @@ def test_images_cold_starts_and_disks_all_start_from_one_base(server, registry):
         shared.append(memory["layers"][: memory["template_layers"]])
     assert shared[0] == shared[1] != []
     server.cli("template", "delete", "unbooted")
+
+
+@needs_firecracker
+def test_a_new_guest_reads_its_programs_in_large_pieces(server, sandbox):
+    counts = run(sandbox, "cat /sys/block/vda/stat").split()
+    requests, sectors = int(counts[0]), int(counts[2])
+    assert sectors * 512 / requests > 12 << 10
 
 
 def test_a_resume_finds_its_own_machine_and_a_delete_frees_that(server, sandbox):
@@ -181,3 +192,49 @@ def test_a_pause_dumps_nothing_and_keeps_what_was_written_where_memory_had_been_
 
     assert "dump" not in phases(server.api("POST", f"/sandboxes/{sandbox.sandbox_id}/pause", 204))
     assert run(sandbox.connect(), "md5sum /dev/shm/kept") == digest
+
+
+@needs_firecracker
+@pytest.mark.timeout(10 * PATIENCE)
+def test_with_asynchronous_disks_a_guest_answers_while_a_read_waits(new_server, registry):
+    server, is_waiting, may_answer = new_server, threading.Event(), threading.Event()
+    may_answer.set()
+
+    def hold_back(method, path):
+        if method == "GET" and "/blobs/" in path and not may_answer.is_set():
+            is_waiting.set()
+            may_answer.wait(PATIENCE)
+
+    with s3.S3(server.directory / "s3") as bucket, s3.Proxy(bucket, fault=hold_back) as proxy:
+        settings = {"AENV_ASYNC_DISKS": "true", "AENV_POOL_SIZE": "0", **proxy.environment}
+        server.start(env=settings)
+        try:
+            server.cli("pull", registry.image("static"), "--memory", "256")
+            sandbox_id = server.start_sandbox("static")
+            options = {"api_url": server.url, "sandbox_url": server.url, "api_key": server.key}
+            sandbox = Sandbox.connect(sandbox_id, request_timeout=PATIENCE, **LASTING, **options)
+            noise = random.Random(1).randbytes(4 * MIB)
+            sandbox.files.write("/noise", noise)
+            server.cli("pause", sandbox_id, "--disk-only")
+            server.cli("store", "wait", sandbox_id)
+            server.settle()
+            server.stop()
+            shutil.rmtree(server.home / "cache")
+            server.start(env=settings)
+            sandbox.connect(**LASTING)
+            sandbox.files.write("/dev/shm/note", "in memory")
+            assert sandbox.files.exists("/noise")
+
+            may_answer.clear()
+            with ThreadPoolExecutor() as threads:
+                read = threads.submit(sandbox.files.read, "/noise", format="bytes", request_timeout=2 * PATIENCE)
+                assert is_waiting.wait(PATIENCE)
+                assert sandbox.files.read("/dev/shm/note") == "in memory"
+                assert not read.done()
+                may_answer.set()
+                assert read.result() == noise
+            sandbox.pause()
+            assert sandbox.connect().files.read("/dev/shm/note") == "in memory"
+        finally:
+            may_answer.set()
+            server.stop()

@@ -14,9 +14,9 @@ use std::{
 };
 
 use fuser::{
-    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, KernelConfig,
-    LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite, Request, TimeOrNow,
-    WriteFlags,
+    BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, InitFlags,
+    KernelConfig, LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite, Request,
+    TimeOrNow, WriteFlags,
 };
 
 use crate::{Kind, counters::count_fuse_request, export::Export, exports::Exports, owners::Requester};
@@ -101,6 +101,8 @@ impl Filesystem for Files {
         let _ = config.set_max_write(1 << 20);
         // Page faults count as background requests, and must not wait for a place behind reads of a stalled store.
         let _ = config.set_max_background(u16::MAX);
+        // Lets a hypervisor that uses io_uring go on while its request waits.
+        let _ = config.add_capabilities(InitFlags::FUSE_ASYNC_DIO);
         Ok(())
     }
 

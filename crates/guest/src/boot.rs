@@ -5,6 +5,7 @@
 mod bpf;
 pub mod disks;
 mod etc;
+mod free_pages;
 pub mod localhost;
 pub mod modules;
 mod netlink;
@@ -61,7 +62,9 @@ pub fn boot() -> io::Result<(Machine, Cgroups)> {
 
     let (uplink, interface) = connect(device).context("configure the network")?;
     let localhost = Localhost::expose(interface.index).context("expose loopback listeners").map_err(crate::report).ok();
-    Ok((Machine::open(uplink, interface, localhost, disks)?, Cgroups::create().context("set up cgroups")?))
+    let cgroups = Cgroups::create().context("set up cgroups")?;
+    free_pages::gather().context("gather the free pages").unwrap_or_else(crate::report);
+    Ok((Machine::open(uplink, interface, localhost, disks)?, cgroups))
 }
 
 /// Returns the agent's own link, if the kernel can give it one, and the guest's interface.

@@ -18,6 +18,9 @@ pub struct HostTuning {
     pub cpu_template: Option<CpuTemplate>,
     #[serde(skip)]
     pub disk_reserve: Option<DiskReserve>,
+    /// Whether Firecracker reaches disks through io_uring.
+    #[serde(skip)]
+    pub async_disks: bool,
 }
 
 impl Default for HostTuning {
@@ -27,6 +30,7 @@ impl Default for HostTuning {
             network: aenv_net::Options::default(),
             cpu_template: None,
             disk_reserve: None,
+            async_disks: false,
         }
     }
 }

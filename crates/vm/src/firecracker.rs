@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use crate::{
-    Boot, CpuTemplate, Launch, Shape,
+    Boot, Hypervisor, Launch, Shape,
     console::Console,
     guest::kernel_arguments,
     root::{self, SocketPath},
@@ -65,19 +65,26 @@ impl Firecracker {
         }
     }
 
-    pub async fn configure(&mut self, launch: &Launch, cpu: &CpuTemplate) -> Result<()> {
+    pub async fn configure(&mut self, launch: &Launch, hypervisor: &Hypervisor) -> Result<()> {
         let limiter = launch.disk_rate.map(|rate| json!({"bandwidth": {"size": rate, "refill_time": 1000}}));
         match &launch.boot {
-            Some(boot) => return self.boot(launch, boot, cpu, limiter).await,
+            Some(boot) => return self.boot(launch, boot, hypervisor, limiter).await,
             None => self.rates.extend(launch.disks().filter_map(|(name, _)| Some((name, limiter.clone()?)))),
         }
         Ok(())
     }
 
-    async fn boot(&mut self, launch: &Launch, boot: &Boot, cpu: &CpuTemplate, limiter: Option<Value>) -> Result<()> {
+    async fn boot(
+        &mut self,
+        launch: &Launch,
+        boot: &Boot,
+        hypervisor: &Hypervisor,
+        limiter: Option<Value>,
+    ) -> Result<()> {
         let (cpus, memory) = (launch.shape.cpus, launch.shape.memory_mib);
         let machine = json!({"vcpu_count": cpus, "mem_size_mib": memory, "track_dirty_pages": true});
         self.request("PUT", "/machine-config", machine).await?;
+        let cpu = hypervisor.cpu_template();
         if !cpu.changes_nothing() {
             self.request("PUT", "/cpu-config", json!(cpu)).await.context("cpu_template does not suit this host")?;
         }
@@ -87,6 +94,9 @@ impl Firecracker {
         for (name, read_only) in launch.disks() {
             let mut disk = json!({"drive_id": name, "path_on_host": name, "is_root_device": false});
             (disk["is_read_only"], disk["rate_limiter"]) = (json!(read_only), json!(limiter));
+            if hypervisor.has_async_disks() {
+                disk["io_engine"] = json!("Async");
+            }
             self.request("PUT", &format!("/drives/{name}"), disk).await?;
         }
         let mac = link::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");

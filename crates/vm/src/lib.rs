@@ -7,6 +7,7 @@ mod affinity;
 mod cgroup;
 mod console;
 mod cpu;
+mod direct_io;
 mod engine;
 mod exit;
 mod firecracker;
@@ -119,6 +120,7 @@ pub struct Hypervisor {
     binary: PathBuf,
     host: Host,
     cpu_template: CpuTemplate,
+    has_async_disks: bool,
 }
 
 impl Hypervisor {
@@ -128,7 +130,7 @@ impl Hypervisor {
         // PVM shows its guests a CPU of its own making.
         let has_template = engine == Engine::Firecracker && !host.is_pvm;
         let cpu_template = if has_template { CpuTemplate::portable() } else { CpuTemplate::default() };
-        Ok(Self { engine, host, binary, cpu_template })
+        Ok(Self { engine, host, binary, cpu_template, has_async_disks: false })
     }
 
     /// Replaces [`CpuTemplate::portable`], for the guests that boot from now on.
@@ -136,6 +138,16 @@ impl Hypervisor {
         let engine = self.engine;
         ensure!(engine == Engine::Firecracker, "the {engine} engine has no CPU templates; unset cpu_template");
         Ok(Self { cpu_template, ..self })
+    }
+
+    /// Has the guests that boot from now on reach their disks through io_uring, so that a slow read does not hold up
+    /// their network. QEMU's never does.
+    pub fn with_async_disks(self) -> Self {
+        Self { has_async_disks: true, ..self }
+    }
+
+    pub fn has_async_disks(&self) -> bool {
+        self.has_async_disks
     }
 
     pub fn version(&self) -> &str {
@@ -183,7 +195,14 @@ impl Hypervisor {
         let mut vm = self.connect(launch.directory.clone(), Arc::new(process), console).await?;
         root::close(&launch.directory)?;
         if let Driver::Firecracker(firecracker) = &mut vm.driver {
-            supervise(&vm.process, &vm.console, firecracker.configure(&launch, &self.cpu_template)).await?;
+            supervise(&vm.process, &vm.console, firecracker.configure(&launch, self)).await?;
+            // An unconfined hypervisor may have ordinary files, which gain by the host's cache.
+            if self.has_async_disks && launch.bounds.is_some() {
+                vm.async_disks = launch.disks().map(|(name, _)| name).collect();
+            }
+            if launch.boot.is_some() {
+                vm.make_disks_direct()?;
+            }
         }
         Ok(vm)
     }
@@ -218,12 +237,12 @@ impl Hypervisor {
             driver = resume => driver?,
             exit = Exit::wait(&process, &console) => return Err(exit.into()),
         };
-        Ok(Vm { driver, directory, process, console, loaded: None })
+        Ok(Vm { driver, directory, process, console, loaded: None, async_disks: Vec::new() })
     }
 
     async fn connect(&self, directory: PathBuf, process: Arc<Process>, console: Console) -> Result<Vm> {
         let driver = supervise(&process, &console, self.driver(&directory, &console)).await?;
-        Ok(Vm { driver, directory, process, console, loaded: None })
+        Ok(Vm { driver, directory, process, console, loaded: None, async_disks: Vec::new() })
     }
 
     async fn driver(&self, directory: &Path, console: &Console) -> Result<Driver> {
@@ -265,6 +284,8 @@ pub struct Vm {
     process: Arc<Process>,
     console: Console,
     loaded: Option<LoadedMemory>,
+    /// The names of the disks that it reaches through io_uring.
+    async_disks: Vec<String>,
 }
 
 macro_rules! drive {
@@ -286,7 +307,17 @@ impl Vm {
 
     /// Loads device state from [`Vm::save`], and leaves the guest paused.
     pub async fn load(&mut self, devices: &[u8]) -> Result<()> {
-        drive!(self.load(&self.directory, devices)).await.context(Unloadable)
+        drive!(self.load(&self.directory, devices)).await.context(Unloadable)?;
+        self.make_disks_direct()
+    }
+
+    /// It must follow their opening, which is at the boot or the load.
+    fn make_disks_direct(&self) -> Result<()> {
+        if self.async_disks.is_empty() {
+            return Ok(());
+        }
+        direct_io::enable(&self.process, &self.async_disks)
+            .context("cannot reach the hypervisor's files, which needs leave to trace it; turn async_disks off")
     }
 
     /// Notes where the memory lies, for [`Vm::loaded_memory`]. It must come between the load and the first resume.

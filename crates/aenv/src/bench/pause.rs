@@ -1,6 +1,6 @@
 //! Pause and snapshot: from the request until the data is safe on disk.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use aenv_api::template::Snapshot;
 use anyhow::Result;
@@ -20,6 +20,8 @@ const LARGE: &str = "bench-large";
 const ROOMY: &str = "bench-roomy";
 /// The memory that every guest changes, unless it changes more.
 const FEW_MIB: u32 = 32;
+/// The time that `aenv bench idle` allows a guest for handing freed memory back.
+const HANDING_BACK: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
 #[group(skip)]
@@ -35,17 +37,19 @@ pub struct Options {
     written: u32,
 }
 
-/// One kind of sample: what the guest does, and the request that follows at once.
+/// One kind of sample: what the guest does, and the request that follows.
 #[derive(Clone, Copy)]
 struct Case<'a> {
     template: &'a str,
     changed_mib: u32,
     /// A command that runs after the memory has been changed.
     then: Option<&'a str>,
+    wait: Duration,
     action: &'a str,
 }
 
-const USUAL: Case = Case { template: TEMPLATE, changed_mib: FEW_MIB, then: None, action: "pause" };
+const USUAL: Case =
+    Case { template: TEMPLATE, changed_mib: FEW_MIB, then: None, wait: Duration::ZERO, action: "pause" };
 
 pub async fn pause(bed: &Testbed, options: Options) -> Result<Report> {
     // The changed memory is a file in /dev/shm, which may take half of the guest's.
@@ -94,9 +98,11 @@ async fn against_bare(bed: &Testbed, case: Case<'_>, samples: usize, report: &mu
 async fn after_freeing(bed: &Testbed, mib: u32, report: &mut Report) -> Result<()> {
     // dd fills one buffer of that size. Zeros would not do, since a pause might leave them out.
     let command = format!("yes used | dd of=/dev/null bs={mib}M count=1 iflag=fullblock status=none");
-    let without = Case { template: ROOMY, ..USUAL };
-    let turns = in_turns(bed, Case { then: Some(&command), ..without }, without, bed.slow_samples()).await?;
-    turns.report(&format!("pause after using and freeing {mib} MiB"), report);
+    for (when, wait) in [("at once", Duration::ZERO), ("10 s", HANDING_BACK)] {
+        let without = Case { template: ROOMY, wait, ..USUAL };
+        let turns = in_turns(bed, Case { then: Some(&command), ..without }, without, bed.slow_samples()).await?;
+        turns.report(&format!("pause {when} after using and freeing {mib} MiB"), report);
+    }
     Ok(())
 }
 
@@ -147,6 +153,7 @@ async fn measure(bed: &Testbed, case: Case<'_>) -> Result<(Timing, f64)> {
         bed.shell(&sandbox, command).await?;
     }
     let seconds = started.elapsed().as_secs_f64();
+    tokio::time::sleep(case.wait).await;
 
     meter.reset().await?;
     let mut timing = Timing::start();

@@ -31,6 +31,9 @@ pub struct HostArgs {
     /// The CPU that Firecracker shows guests: portable, host, x86-64-v3, or a file in its JSON format [default: portable]
     #[arg(long, env = "AENV_CPU_TEMPLATE", value_name = "NAME|FILE")]
     cpu_template: Option<String>,
+    /// Whether Firecracker reaches disks through io_uring, so that a slow read does not hold up a guest's network [default: false]
+    #[arg(long, env = "AENV_ASYNC_DISKS", value_name = "true|false", hide_possible_values = true)]
+    async_disks: Option<bool>,
 }
 
 impl HostArgs {
@@ -44,6 +47,7 @@ impl HostArgs {
         network.link_range = self.sandbox_range.or(file.sandbox_range);
         network.connection_limit = self.connection_limit.or(file.connection_limit).unwrap_or(network.connection_limit);
 
+        tuning.async_disks = self.async_disks.or(file.async_disks).unwrap_or(false);
         let reserve = self.disk_reserve.or(file.disk_reserve);
         tuning.disk_reserve =
             reserve.as_deref().map(disk_reserve).transpose().context("disk_reserve needs correcting")?;

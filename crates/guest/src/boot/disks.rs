@@ -79,6 +79,9 @@ impl Disks {
 /// Mounts an ext4 filesystem, and grows it if its disk is larger.
 pub fn mount_writable(target: &Path, device: &Path) -> io::Result<()> {
     mount_at(target, device, "ext4", MountFlags::NOATIME, WRITABLE_OPTIONS)?;
+    // The first write would load as many block groups as share their tables, which in our images is all of them. A
+    // kernel that lacks the setting loads none ahead.
+    let _ = fs::write(setting_path(device, "mb_prefetch"), "1");
     let mut disk = File::open(device)?;
     let mut superblock = [0; 1024];
     disk.read_exact_at(&mut superblock, 1024)?;
@@ -93,10 +96,14 @@ pub fn mount_writable(target: &Path, device: &Path) -> io::Result<()> {
 
 /// Sets aside all of a filesystem's free space but `room` bytes, so that writing more fails as on a full disk.
 pub fn leave_room(target: &Path, device: &Path, room: u64) -> io::Result<()> {
-    let setting = Path::new("/sys/fs/ext4").join(device.file_name().unwrap_or_default()).join("reserved_clusters");
+    let setting = setting_path(device, "reserved_clusters");
     let space = rustix::fs::statvfs(target)?;
     let reserved: u64 = fs::read_to_string(&setting)?.trim().parse().map_err(io::Error::other)?;
     fs::write(setting, (reserved + space.f_bavail.saturating_sub(room / space.f_frsize)).to_string())
+}
+
+fn setting_path(device: &Path, name: &str) -> PathBuf {
+    Path::new("/sys/fs/ext4").join(device.file_name().unwrap_or_default()).join(name)
 }
 
 fn grow(target: &Path, blocks: u64) -> io::Result<()> {

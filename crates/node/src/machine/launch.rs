@@ -54,6 +54,7 @@ impl Platform {
         let inputs = serde_json::json!([
             self.hypervisor.host(),
             self.hypervisor.cpu_template(),
+            self.hypervisor.has_async_disks(),
             self.guest.kernel_release,
             stamp(&self.guest.kernel),
             self.modules.id(),
@@ -195,6 +196,16 @@ impl Machines {
         let shared = self.block.open(machine.resources.name(), Kind::Memory, size, Some(ids(&memory.layers))).await?;
         machine.vm.replace_memory(self.block.path(shared)).await?;
         Ok(shared)
+    }
+
+    /// An owner of the file that all machines of a snapshot map, which has no hypervisor.
+    pub(super) async fn own_memory(&self, snapshot: &Pinned) -> Result<Resources> {
+        let owner = self.allocator.allocate();
+        let layers = snapshot.manifest.memory.as_ref().map(|memory| ids(&memory.layers));
+        self.block.open(owner.name(), Kind::Memory, snapshot.shape().memory_bytes(), layers).await?;
+        // No failed request can be its own, so none should wait for its end.
+        self.block.abandon(owner.name()).await?;
+        Ok(owner)
     }
 
     /// Gives a machine that has loaded a base the root disk of `snapshot`, which must have that base's memory.

@@ -7,6 +7,7 @@ pub mod agent;
 mod demand;
 mod launch;
 mod link;
+mod open_memory;
 mod pool;
 mod process;
 mod resources;

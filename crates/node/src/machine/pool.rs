@@ -9,12 +9,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+use aenv_block::ExportId;
 use aenv_vm::Shape;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use uuid::Uuid;
 
-use super::{demand::Demand, launch::Machines, process::Machine};
+use super::{demand::Demand, launch::Machines, open_memory::OpenMemory, process::Machine};
 use crate::{background::Background, blobs::Pinned, capacity::Admission};
 
 /// How many of the most recently wanted kinds of machine are kept in stock, beside those of paused sandboxes.
@@ -24,9 +25,9 @@ const REMEMBERED: usize = 256;
 /// How long a shelf that is half full waits before it is filled, which leaves the CPUs to the guest that just woke.
 const COURTESY: Duration = Duration::from_secs(1);
 const IDLE_LIMIT: Duration = Duration::from_secs(600);
-/// How long a machine waits for one paused sandbox.
+/// How long a machine is sure to wait for one paused sandbox. After that, a later pause may take its place.
 const RESERVED_FOR: Duration = Duration::from_secs(60);
-const SHRINK_EVERY: Duration = Duration::from_secs(10);
+const SHRINK_EVERY: Duration = Duration::from_secs(5);
 
 /// A kind of machine.
 #[derive(Clone)]
@@ -74,6 +75,7 @@ pub struct Pool {
     state: Mutex<State>,
     /// Bounds how many machines are made at a time, which leaves most CPUs to guests.
     making: Semaphore,
+    open_memory: OpenMemory,
 }
 
 struct State {
@@ -152,6 +154,17 @@ impl State {
         shelf.take()
     }
 
+    /// Says whether there is room for one more reservation. The oldest makes way if it has had its time.
+    fn make_room_to_reserve(&mut self) -> bool {
+        let reserved = self.shelves.iter().filter(|shelf| shelf.is_reservation()).count();
+        if reserved < self.size.for_demand(&self.resumes) {
+            return true;
+        }
+        let is_overdue = |shelf: &Shelf| shelf.is_reservation() && shelf.wanted_at.elapsed() >= RESERVED_FOR;
+        let oldest = self.shelves.iter().position(is_overdue);
+        oldest.and_then(|oldest| self.shelves.remove(oldest)).is_some()
+    }
+
     fn prune(&mut self) {
         for shelf in &mut self.shelves {
             shelf.machines.retain(|machine| !machine.has_exited());
@@ -169,7 +182,8 @@ impl Pool {
             last_shelf_id: 0,
         };
         let cpus = std::thread::available_parallelism().map_or(1, usize::from);
-        Self { machines, admission, background, state: Mutex::new(state), making: Semaphore::new(cpus.div_ceil(4)) }
+        let making = Semaphore::new(cpus.div_ceil(4));
+        Self { machines, admission, background, state: Mutex::new(state), making, open_memory: OpenMemory::default() }
     }
 
     pub fn len(&self) -> usize {
@@ -211,14 +225,22 @@ impl Pool {
     /// sandboxes get one as are usually resumed at once, so pausing many for good costs next to nothing.
     pub fn reserve(self: &Arc<Self>, snapshot: Arc<Pinned>) {
         let mut state = self.state.lock();
-        let reserved = state.shelves.iter().filter(|shelf| shelf.is_reservation()).count();
         let blank = Stock::Blank(snapshot.shape());
-        if reserved < state.size.for_demand(&state.resumes) {
+        if state.make_room_to_reserve() {
             let shelf = state.new_shelf(Stock::Loaded(snapshot));
             state.shelves.push_back(shelf);
         }
         drop(state);
         self.stock(blank);
+    }
+
+    /// Keeps `file`, the memory that a guest of `snapshot` has just started on, cached for the next one.
+    pub fn keep_memory(self: &Arc<Self>, snapshot: &Arc<Pinned>, file: ExportId) {
+        if self.open_memory.note_start(file) {
+            let pool = self.clone();
+            let snapshot = snapshot.clone();
+            self.background.spawn(async move { pool.open_memory.open(&pool.machines, snapshot, file).await });
+        }
     }
 
     /// Opens a shelf ahead of any demand, and fills it.
@@ -250,6 +272,7 @@ impl Pool {
     /// Gives up all machines, until some are wanted again.
     pub fn empty(&self) {
         self.state.lock().shelves.clear();
+        self.open_memory.close_all();
     }
 
     pub fn close(&self) {
@@ -289,12 +312,13 @@ impl Pool {
     pub async fn expire(self: Arc<Self>) {
         loop {
             tokio::time::sleep(SHRINK_EVERY).await;
+            self.open_memory.close_unused();
             let mut state = self.state.lock();
             let size = state.size;
             state.prune();
             state.shelves.retain_mut(|shelf| {
                 shelf.machines.truncate(shelf.target(size));
-                shelf.wanted_at.elapsed() < if shelf.is_reservation() { RESERVED_FOR } else { IDLE_LIMIT }
+                shelf.wanted_at.elapsed() < IDLE_LIMIT
             });
         }
     }

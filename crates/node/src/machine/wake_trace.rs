@@ -26,6 +26,8 @@ const SMALL_LAYER: u64 = 4 << 20;
 
 /// The most that is read ahead of a sandbox.
 const LARGEST_WORKING_SET: u64 = 32 << 20;
+/// Copying this much costs the block server about as much as one more request would.
+const BRIDGED_GAP: u64 = 32 << 10;
 
 pub struct Recorded {
     pub trace: Pin,
@@ -53,11 +55,18 @@ pub fn record(pins: &Pins, ranges: &[Range<u64>], path: &Path) -> io::Result<Rec
     Ok(Recorded { trace, pages })
 }
 
-/// The trace of a guest that has touched `ranges`.
+/// The trace of a guest that has touched `ranges`, which must be in order.
 ///
 /// If those are too much, the shortest are chosen. The kernel's and the agent's pages are scattered, and are needed first,
 /// while the bulk of programs' data lies in long runs that the kernel's own read-ahead serves well.
 pub fn of_working_set(mut ranges: Vec<Range<u64>>) -> Vec<u8> {
+    ranges.dedup_by(|next, run| {
+        let is_near = next.start <= run.end + BRIDGED_GAP;
+        if is_near {
+            run.end = next.end;
+        }
+        is_near
+    });
     ranges.sort_by_key(|range| range.end - range.start);
     let mut total = 0;
     ranges.retain(|range| {
@@ -102,6 +111,13 @@ fn pieces(range: Range<u64>) -> impl Iterator<Item = (u64, u64)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn runs_that_lie_close_together_are_read_as_one() {
+        const KIB: u64 = 1 << 10;
+        let touched = vec![0..4 * KIB, 36 * KIB..40 * KIB, 44 * KIB..48 * KIB, 84 * KIB..88 * KIB];
+        assert_eq!(of_working_set(touched), encode(&[0..48 * KIB, 84 * KIB..88 * KIB]));
+    }
 
     #[test]
     fn a_large_working_set_keeps_its_short_runs_in_order() {

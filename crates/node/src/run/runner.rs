@@ -218,6 +218,9 @@ impl Runner {
         let restore = Restore { saved: &origin, root: None, network, phases };
         let paging = if supply == Supply::Traced { Paging::Exact } else { Paging::Shared };
         let machine = self.restore(&restore, self.take_pooled(&origin, supply), paging).await?;
+        if supply == Supply::Repeated {
+            self.pool.keep_memory(&origin, machine.exports().memory);
+        }
         Ok((machine, origin))
     }
 
@@ -250,7 +253,10 @@ impl Runner {
             let pooled = self.pool.take(Stock::Loaded(base.clone())).or_else(|| self.borrow_blank(&base));
             let restore = Restore { saved: &base, root: Some(&origin), network, phases };
             let error = match self.restore(&restore, pooled, Paging::Shared).await {
-                Ok(machine) => return Ok((machine, origin)),
+                Ok(machine) => {
+                    self.pool.keep_memory(&base, machine.exports().memory);
+                    return Ok((machine, origin));
+                }
                 Err(error) => error,
             };
             // A bad base would fail every start of its size. Loading it alone tells that from a bad disk.
