@@ -18,7 +18,7 @@ def pause_into_store(server, sandbox):
     """Pauses it, and waits until its own blobs are only in the store. Returns its manifest."""
     sandbox.pause()
     server.cli("store", "wait", sandbox.sandbox_id)
-    # The pool would keep a machine for it, and so its local files, for a minute.
+    # The pool would keep a machine for it, and so its local files, for some minutes.
     server.restart()
     manifest = catalog.manifest(server, server.snapshot_of(sandbox.sandbox_id))
     own = [manifest[part]["layers"][-1]["id"] for part in ("disk", "memory")]

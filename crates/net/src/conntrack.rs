@@ -1,7 +1,10 @@
 //! Clears the host's connection tracking, so that replies meant for one sandbox never reach the next at its address.
 
+use std::collections::HashSet;
 use std::io;
 use std::net::Ipv4Addr;
+
+use parking_lot::Mutex;
 
 use crate::netlink::{Body, Message, Netlink, attribute, field};
 
@@ -18,8 +21,39 @@ const CTA_IP_V4_DST: u16 = 2;
 const CTA_FILTER_ORIG_FLAGS: u16 = 1;
 const FILTER_BY_SOURCE: u32 = 1;
 
-/// Forgets the connections that began at one address.
-pub fn forget(source: Ipv4Addr) -> io::Result<()> {
+/// Up to this many addresses, a filtered walk for each is likely to cost less than reading the whole table once.
+const FEW: usize = 4;
+
+/// Forgets addresses in groups. The kernel walks its whole table for each request, one request at a time, and a walk takes
+/// some 10 ms however empty the table is.
+#[derive(Debug, Default)]
+pub struct Sweeper {
+    waiting: Mutex<HashSet<Ipv4Addr>>,
+    turn: Mutex<()>,
+}
+
+impl Sweeper {
+    /// Returns once the connections that began at `source` are forgotten.
+    pub fn forget(&self, source: Ipv4Addr) -> io::Result<()> {
+        self.in_a_group(source, |group| match group.len() {
+            ..=FEW => group.iter().copied().try_for_each(forget),
+            _ => forget_where(|source| group.contains(&source)),
+        })
+    }
+
+    fn in_a_group(&self, source: Ipv4Addr, sweep: impl Fn(&HashSet<Ipv4Addr>) -> io::Result<()>) -> io::Result<()> {
+        self.waiting.lock().insert(source);
+        let _turn = self.turn.lock();
+        if !self.waiting.lock().contains(&source) {
+            return Ok(());
+        }
+        let group = std::mem::take(&mut *self.waiting.lock());
+        // After a failure, each of the others tries again in its own turn.
+        sweep(&group).inspect_err(|_| self.waiting.lock().extend(group.iter().filter(|other| **other != source)))
+    }
+}
+
+fn forget(source: Ipv4Addr) -> io::Result<()> {
     let tuple = Body::default().nested(CTA_TUPLE_IP, Body::default().bytes(CTA_IP_V4_SRC, &source.octets()));
     let filter = Body::default().native(CTA_FILTER_ORIG_FLAGS, FILTER_BY_SOURCE);
     delete(Body::new(&HEADER).nested(CTA_TUPLE_ORIG, tuple).nested(CTA_FILTER, filter), |address, _| address == source)
@@ -54,4 +88,34 @@ fn delete(query: Body, stale: impl Fn(Ipv4Addr, Option<Ipv4Addr>) -> bool) -> io
 
 fn address(tuple: &[u8], end: u16) -> Option<Ipv4Addr> {
     field(attribute(attribute(tuple, CTA_TUPLE_IP)?, end)?, 0).map(Ipv4Addr::from_octets)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn those_who_wait_share_a_sweep_and_none_takes_a_failed_one_for_its_own() {
+        let sweeper = Sweeper::default();
+        let sizes = Mutex::new(Vec::new());
+        let fail_once = |group: &HashSet<Ipv4Addr>| {
+            let mut sizes = sizes.lock();
+            sizes.push(group.len());
+            if sizes.len() == 1 { Err(io::Error::other("failed")) } else { Ok(()) }
+        };
+        let turn = sweeper.turn.lock();
+        let failures = thread::scope(|scope| {
+            let sweeper = &sweeper;
+            let start = |number| scope.spawn(move || sweeper.in_a_group(Ipv4Addr::from_bits(number), fail_once));
+            let threads: Vec<_> = (0..10).map(start).collect();
+            while sweeper.waiting.lock().len() < 10 {
+                thread::yield_now();
+            }
+            drop(turn);
+            threads.into_iter().filter_map(|thread| thread.join().unwrap().err()).count()
+        });
+        assert_eq!((failures, sizes.into_inner()), (1, vec![10, 9]));
+    }
 }

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::conntrack::Sweeper;
 use crate::dns::{self, Forwarder};
 use crate::endpoints::{Endpoint, Endpoints};
 use crate::firewall::{self, Firewall};
@@ -30,6 +31,7 @@ use crate::{blocking, conntrack, diagnose, explain_privileges, host_rules};
 pub struct Network {
     pub(crate) home: Home,
     pub(crate) pool: Pool,
+    pub(crate) sweeper: Arc<Sweeper>,
     pub(crate) forwarder: Forwarder,
     pub(crate) endpoints: Arc<Endpoints>,
     pub(crate) bounds: Bounds,
@@ -239,6 +241,7 @@ impl Host {
         Ok(Network {
             home,
             pool: Pool::new(&linked),
+            sweeper: Arc::default(),
             forwarder: Forwarder::new(),
             endpoints,
             bounds: Bounds { rate: None, connections },

@@ -11,6 +11,7 @@ use rustix::net::netdevice::name_to_index;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::conntrack::Sweeper;
 use crate::dns::{Forwarder, Resolver};
 use crate::egress::Egress;
 use crate::home::{Home, SLOTS};
@@ -20,7 +21,7 @@ use crate::network::Network;
 use crate::policy::Policy;
 use crate::pool::Lease;
 use crate::route::{self, End};
-use crate::{blocking, conntrack, slot_rules};
+use crate::{blocking, slot_rules};
 
 /// The veth's end inside the namespace.
 const VETH_NAME: &str = "host0";
@@ -41,6 +42,7 @@ pub struct Slot {
     /// The lookups of the policy's domains that are still under way.
     lookups: JoinSet<()>,
     lease: Lease,
+    sweeper: Arc<Sweeper>,
 }
 
 impl Slot {
@@ -113,7 +115,7 @@ impl Slot {
         let index = self.index();
         let result = blocking(move || {
             Netlink::route()?.request_ignoring(libc::ENODEV, route::delete_link(&self.home.link(index)))?;
-            conntrack::forget(self.home.slot_address(index))?;
+            self.sweeper.forget(self.home.slot_address(index))?;
             self.lease.clean = true;
             // Moves the whole slot in here, where otherwise the closure would take copies of three fields.
             drop(self);
@@ -167,7 +169,8 @@ impl Slot {
         let (forwarder, egress) = (network.forwarder.clone(), Arc::new(egress));
         let resolver = Resolver { forwarder: forwarder.clone(), egress: egress.clone() };
         let resolver = resolver.start(&namespace).context("cannot start a sandbox's resolver")?;
-        Ok(Self { home: network.home, namespace, resolver, egress, forwarder, lookups: JoinSet::new(), lease })
+        let sweeper = network.sweeper.clone();
+        Ok(Self { home: network.home, namespace, resolver, egress, forwarder, lookups: JoinSet::new(), lease, sweeper })
     }
 }
 
@@ -183,7 +186,10 @@ fn add_veth(network: &Network, host: &mut Netlink, namespace: &Namespace) -> Res
             result => result.with_context(|| format!("cannot create {name}; check that `modprobe veth` works"))?,
         };
         if !was_clean {
-            conntrack::forget(network.home.slot_address(lease.index)).context("cannot clear connection tracking")?;
+            network
+                .sweeper
+                .forget(network.home.slot_address(lease.index))
+                .context("cannot clear connection tracking")?;
         }
         return Ok(lease);
     }

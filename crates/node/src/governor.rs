@@ -68,7 +68,8 @@ impl Governor {
                     Err(Err(_cancelled)) => return,
                 };
             self.admission.update(reading);
-            if reading.level() > Level::Ample {
+            // Pooled machines also keep their snapshots' files on the disk.
+            if reading.level() > Level::Ample || reading.disk_free < reading.disk_reserve {
                 self.pool.empty();
             }
             for (entrance, action) in self.plan(&policy, &reading, &usages) {

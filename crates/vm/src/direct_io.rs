@@ -20,8 +20,10 @@ pub fn enable(process: &Process, names: &[String]) -> io::Result<()> {
     for entry in fs_err::read_dir(format!("/proc/{}/fd", process.id().as_raw_nonzero()))? {
         let entry = entry?;
         let Ok(number) = entry.file_name().to_string_lossy().parse::<RawFd>() else { continue };
-        if !std::fs::read_link(entry.path()).is_ok_and(|path| is_wanted(&path)) {
-            continue;
+        match fs_err::read_link(entry.path()) {
+            Ok(path) if is_wanted(&path) => {}
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+            _ => continue,
         }
         let file = pidfd_getfd(&handle, number, PidfdGetfdFlags::empty())?;
         if FileType::from_raw_mode(fstat(&file)?.st_mode) == FileType::RegularFile {

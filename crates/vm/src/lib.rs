@@ -54,6 +54,8 @@ use crate::{
 /// Bounds every request to a hypervisor. Saving a large guest onto a slow disk is the longest.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(600);
 
+const IO_URING_DISABLED: &str = "/proc/sys/kernel/io_uring_disabled";
+
 /// Many times the device state of the largest guest.
 const LARGEST_STATE: u64 = 16 << 20;
 
@@ -142,8 +144,14 @@ impl Hypervisor {
 
     /// Has the guests that boot from now on reach their disks through io_uring, so that a slow read does not hold up
     /// their network. QEMU's never does.
-    pub fn with_async_disks(self) -> Self {
-        Self { has_async_disks: true, ..self }
+    pub fn with_async_disks(self) -> Result<Self> {
+        // Kernels before 6.6 lack the setting, and allow it.
+        let is_forbidden = std::fs::read_to_string(IO_URING_DISABLED).is_ok_and(|level| level.trim() != "0");
+        ensure!(
+            !is_forbidden || self.engine != Engine::Firecracker,
+            "this host forbids hypervisors to use io_uring; run `sysctl kernel.io_uring_disabled=0`, or turn async_disks off"
+        );
+        Ok(Self { has_async_disks: true, ..self })
     }
 
     pub fn has_async_disks(&self) -> bool {

@@ -11,6 +11,7 @@ use std::{
 
 use aenv_block::ExportId;
 use parking_lot::Mutex;
+use uuid::Uuid;
 
 use super::{launch::Machines, resources::Resources};
 use crate::blobs::Pinned;
@@ -24,16 +25,19 @@ pub struct OpenMemory(Mutex<HashMap<ExportId, Kept>>);
 struct Kept {
     /// Absent while the file is being opened.
     owner: Option<Resources>,
+    /// A block server that takes over needs its layers to open the file again.
+    snapshot: Arc<Pinned>,
     started_at: Instant,
 }
 
 impl OpenMemory {
     /// Notes a start on `file`. If that is news, [`Self::open`] should follow.
-    pub fn note_start(&self, file: ExportId) -> bool {
+    pub fn note_start(&self, snapshot: &Arc<Pinned>, file: ExportId) -> bool {
         let mut files = self.0.lock();
         let earlier = files.remove(&file);
         let is_new = earlier.is_none();
-        files.insert(file, Kept { owner: earlier.and_then(|kept| kept.owner), started_at: Instant::now() });
+        let owner = earlier.and_then(|kept| kept.owner);
+        files.insert(file, Kept { owner, snapshot: snapshot.clone(), started_at: Instant::now() });
         is_new
     }
 
@@ -43,6 +47,10 @@ impl OpenMemory {
         if let Some(kept) = self.0.lock().get_mut(&file) {
             kept.owner = owner;
         }
+    }
+
+    pub fn close(&self, snapshot: Uuid) {
+        self.0.lock().retain(|_, kept| kept.snapshot.id != snapshot);
     }
 
     pub fn close_unused(&self) {

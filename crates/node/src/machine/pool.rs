@@ -154,15 +154,16 @@ impl State {
         shelf.take()
     }
 
-    /// Says whether there is room for one more reservation. The oldest makes way if it has had its time.
-    fn make_room_to_reserve(&mut self) -> bool {
+    /// Says whether the reservations are few enough to leave room for `more`. The oldest make way if they have had their time.
+    fn limit_reservations(&mut self, more: usize) -> bool {
         let reserved = self.shelves.iter().filter(|shelf| shelf.is_reservation()).count();
-        if reserved < self.size.for_demand(&self.resumes) {
-            return true;
-        }
-        let is_overdue = |shelf: &Shelf| shelf.is_reservation() && shelf.wanted_at.elapsed() >= RESERVED_FOR;
-        let oldest = self.shelves.iter().position(is_overdue);
-        oldest.and_then(|oldest| self.shelves.remove(oldest)).is_some()
+        let mut excess = (reserved + more).saturating_sub(self.size.for_demand(&self.resumes));
+        self.shelves.retain(|shelf| {
+            let makes_way = excess > 0 && shelf.is_reservation() && shelf.wanted_at.elapsed() >= RESERVED_FOR;
+            excess -= usize::from(makes_way);
+            !makes_way
+        });
+        excess == 0
     }
 
     fn prune(&mut self) {
@@ -226,7 +227,7 @@ impl Pool {
     pub fn reserve(self: &Arc<Self>, snapshot: Arc<Pinned>) {
         let mut state = self.state.lock();
         let blank = Stock::Blank(snapshot.shape());
-        if state.make_room_to_reserve() {
+        if state.limit_reservations(1) {
             let shelf = state.new_shelf(Stock::Loaded(snapshot));
             state.shelves.push_back(shelf);
         }
@@ -236,7 +237,7 @@ impl Pool {
 
     /// Keeps `file`, the memory that a guest of `snapshot` has just started on, cached for the next one.
     pub fn keep_memory(self: &Arc<Self>, snapshot: &Arc<Pinned>, file: ExportId) {
-        if self.open_memory.note_start(file) {
+        if self.open_memory.note_start(snapshot, file) {
             let pool = self.clone();
             let snapshot = snapshot.clone();
             self.background.spawn(async move { pool.open_memory.open(&pool.machines, snapshot, file).await });
@@ -267,6 +268,7 @@ impl Pool {
     /// Gives up the machines of a snapshot that nobody can start from any more.
     pub fn discard(&self, snapshot: Uuid) {
         self.state.lock().shelves.retain(|shelf| !shelf.stock.is_of(snapshot));
+        self.open_memory.close(snapshot);
     }
 
     /// Gives up all machines, until some are wanted again.
@@ -316,6 +318,7 @@ impl Pool {
             let mut state = self.state.lock();
             let size = state.size;
             state.prune();
+            state.limit_reservations(0);
             state.shelves.retain_mut(|shelf| {
                 shelf.machines.truncate(shelf.target(size));
                 shelf.wanted_at.elapsed() < IDLE_LIMIT

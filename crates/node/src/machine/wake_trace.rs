@@ -55,25 +55,24 @@ pub fn record(pins: &Pins, ranges: &[Range<u64>], path: &Path) -> io::Result<Rec
     Ok(Recorded { trace, pages })
 }
 
-/// The trace of a guest that has touched `ranges`, which must be in order.
+/// The trace of a guest that has touched `ranges`, which must not overlap.
 ///
 /// If those are too much, the shortest are chosen. The kernel's and the agent's pages are scattered, and are needed first,
 /// while the bulk of programs' data lies in long runs that the kernel's own read-ahead serves well.
 pub fn of_working_set(mut ranges: Vec<Range<u64>>) -> Vec<u8> {
+    ranges.sort_by_key(|range| range.end - range.start);
+    let mut spare = LARGEST_WORKING_SET;
+    let mut take = |bytes| spare.checked_sub(bytes).map(|left| spare = left).is_some();
+    ranges.retain(|range| take(range.end - range.start));
+    ranges.sort_by_key(|range| range.start);
     ranges.dedup_by(|next, run| {
-        let is_near = next.start <= run.end + BRIDGED_GAP;
-        if is_near {
+        let gap = next.start - run.end;
+        let is_bridged = gap <= BRIDGED_GAP && take(gap);
+        if is_bridged {
             run.end = next.end;
         }
-        is_near
+        is_bridged
     });
-    ranges.sort_by_key(|range| range.end - range.start);
-    let mut total = 0;
-    ranges.retain(|range| {
-        total += range.end - range.start;
-        total <= LARGEST_WORKING_SET
-    });
-    ranges.sort_by_key(|range| range.start);
     encode(&ranges)
 }
 

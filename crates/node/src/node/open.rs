@@ -133,7 +133,7 @@ async fn open_base(home: Home, config: &Config, tuning: &Tuning) -> Result<(Base
         hypervisor = hypervisor.with_cpu_template(template.clone())?;
     }
     if tuning.host.async_disks {
-        hypervisor = hypervisor.with_async_disks();
+        hypervisor = hypervisor.with_async_disks()?;
     }
     // The initramfs goes to the home's tmpfs, so that a full disk cannot keep the server from starting.
     let guest = GuestFiles::find(&home.guest(), config.kernel.as_deref(), home.run().join("initramfs"))?;
