@@ -5,7 +5,6 @@
 mod bpf;
 pub mod disks;
 mod etc;
-mod free_pages;
 pub mod localhost;
 pub mod modules;
 mod netlink;
@@ -35,12 +34,16 @@ use crate::process::Cgroups;
 /// The same in every sandbox, so that a restore has nothing to rewrite.
 pub const HOSTNAME: &str = "sandbox";
 
-const SETTINGS: [(&str, &str); 4] = [
+const SETTINGS: [(&str, &str); 5] = [
     ("kernel/modprobe", "/proc/1/exe"),
     ("fs/inotify/max_user_instances", "1024"),
     // Images made for Docker expect any user to be able to ping and to listen on port 80.
     ("net/ipv4/ping_group_range", "0 2147483647"),
     ("net/ipv4/ip_unprivileged_port_start", "0"),
+    // Keeps each CPU's list of freed pages as short as the kernel allows. Those pages never go back to the host, and are
+    // reused last first. Firecracker's disks take one stretch of memory for each request, so files would be read into
+    // them 4 KiB at a time.
+    ("vm/percpu_pagelist_high_fraction", "2147483647"),
 ];
 
 /// Brings the guest up to the point where it can serve.
@@ -62,9 +65,7 @@ pub fn boot() -> io::Result<(Machine, Cgroups)> {
 
     let (uplink, interface) = connect(device).context("configure the network")?;
     let localhost = Localhost::expose(interface.index).context("expose loopback listeners").map_err(crate::report).ok();
-    let cgroups = Cgroups::create().context("set up cgroups")?;
-    free_pages::gather().context("gather the free pages").unwrap_or_else(crate::report);
-    Ok((Machine::open(uplink, interface, localhost, disks)?, cgroups))
+    Ok((Machine::open(uplink, interface, localhost, disks)?, Cgroups::create().context("set up cgroups")?))
 }
 
 /// Returns the agent's own link, if the kernel can give it one, and the guest's interface.
