@@ -122,7 +122,9 @@ class Trials:
 
     def eviction(self):
         self.post("pause").raise_for_status()
-        return lambda: self.server.cli("exec", self.id, "sh", "-c", "cat /usr/bin/git* | wc -c")
+        # More than the cache holds, and none of it from the guest's own.
+        read = "echo 3 >/proc/sys/vm/drop_caches; cat /usr/bin/git /usr/bin/perl /usr/bin/python3 | wc -c"
+        return lambda: self.server.cli("exec", "-u", "root", self.id, "sh", "-c", read)
 
 
 @contextlib.contextmanager

@@ -202,10 +202,15 @@ def test_a_deep_image_is_neither_rewritten_nor_merged_by_pauses(server, registry
     server.cli("template", "rm", "deep")
 
 
-def test_a_guest_above_3_gib_keeps_both_of_its_memory_regions(server):
+def create_with_two_memory_regions(server):
     # Both engines put what exceeds 3 GiB above the address 4 GiB, and the guest's kernel hands that out first.
-    body = {"templateID": "base", "memoryMB": 4096 if LONG else 3072 + 192, "timeout": 10 * PATIENCE}
-    sandbox = Sandbox.connect(server.api("POST", "/v2/sandboxes", 201, json=body).json()["sandboxID"])
+    size = {"memoryMB": 4096, "cpuCount": 2} if LONG else {"memoryMB": 3072 + 192}
+    body = {"templateID": "base", "timeout": 10 * PATIENCE, **size}
+    return Sandbox.connect(server.api("POST", "/v2/sandboxes", 201, json=body).json()["sandboxID"])
+
+
+def test_a_guest_above_3_gib_keeps_both_of_its_memory_regions(server):
+    sandbox = create_with_two_memory_regions(server)
     # It takes memory, with a mark on every page, until it has at least 8 MiB in each region.
     holder = """
 import ctypes, mmap, os, struct
@@ -232,6 +237,55 @@ while True:
         sandbox.pause()
         sandbox.connect(timeout=10 * PATIENCE)
     assert run(sandbox, "echo >/tmp/question; cat /tmp/answer", user="root") == "True True"
+
+
+def test_a_capture_leaves_out_what_the_guest_has_freed_and_nothing_else(server):
+    sandbox = create_with_two_memory_regions(server)
+    # Without its balloon the guest hands nothing back, however long the steps below take.
+    run(sandbox, "cd /sys/bus/virtio/drivers/virtio_balloon; echo virtio* >unbind", user="root")
+    # It checks, frees and replaces blocks without a rest, so each capture finds the kernel somewhere in that.
+    churner = """
+import mmap, os, random
+def take():
+    block, word = mmap.mmap(-1, random.randrange(1, 100) * 4096, mmap.MAP_PRIVATE), os.urandom(8)
+    block[:] = word * (len(block) // 8)
+    return block, word
+def is_whole(block, word):
+    return block[:] == word * (len(block) // 8)
+blocks = [take() for _ in range(50)]
+print("ready", flush=True)
+while not os.path.exists("/tmp/stop"):
+    assert is_whole(*blocks.pop(random.randrange(len(blocks))))
+    blocks.append(take())
+print(all(is_whole(*each) for each in blocks))
+"""
+    command = background(sandbox, 'python3 -c "$CHURNER"', envs={"CHURNER": churner})
+    assert next(iter(command))[0].strip() == "ready"
+    use_and_free = "yes | dd of=/dev/null bs=192M count=1 iflag=fullblock status=none"
+
+    def saved_mib(snapshot_id):
+        return server.blob_size(catalog.manifest(server, snapshot_id)["memory"]["layers"][-1]["id"]) / MIB
+
+    run(sandbox, use_and_free)
+    sandbox.pause()
+    assert saved_mib(server.snapshot_of(sandbox.sandbox_id)) < 80
+    sandbox.connect(timeout=10 * PATIENCE)
+
+    # Firecracker saves a guest that goes on in another way.
+    run(sandbox, use_and_free)
+    clone = create(snapshot(server, sandbox))
+    assert saved_mib(server.snapshot_of(clone.sandbox_id)) < 80
+
+    for cycle in range(30 if LONG else 2):
+        if cycle % 2 == 0:
+            Sandbox.delete_snapshot(snapshot(server, sandbox))
+        sandbox.pause()
+        sandbox.connect(timeout=10 * PATIENCE)
+    for each in (sandbox, clone):
+        followed = each.commands.connect(command.pid, timeout=0)
+        run(each, "touch /tmp/stop")
+        assert followed.wait().stdout.split()[-1] == "True"
+        assert not succeeds(each, "dmesg | grep -E 'BUG|Bad page|corrupt'", user="root")
 
 
 def test_memory_that_was_freed_or_never_touched_restores_correctly(server, sandbox):

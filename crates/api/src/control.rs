@@ -12,7 +12,7 @@ pub const VERSION: u32 = 1;
 pub const HEADER: &str = "aenv-control";
 
 /// Takes [`InitRequest`]. Sent after every boot and restore, before any client's request. A guest reads its root
-/// disk only from the first one on.
+/// disk only from the first one on. The reply is [`InitReply`], or has no body if there is nothing to say.
 pub const INIT_PATH: &str = "/aenv/init";
 /// Takes [`Clock`]. Corrects the time when [`Init`] was slow to arrive.
 pub const CLOCK_PATH: &str = "/aenv/clock";
@@ -66,6 +66,47 @@ impl InitRequest {
     pub fn new(init: Init) -> Self {
         Self { init, rolled_back: false }
     }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct InitReply {
+    pub page_records: Option<PageRecords>,
+}
+
+impl InitReply {
+    pub fn new(page_records: Option<PageRecords>) -> Self {
+        Self { page_records }
+    }
+}
+
+/// The physical address at which a guest's memory goes on after the gap for its devices.
+pub const HIGH_MEMORY: u64 = 4 << 30;
+
+/// Where a guest's kernel keeps its record of each page, `struct page`. It holds for as long as that kernel runs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PageRecords {
+    /// The memory from physical address 0 on.
+    pub low_bytes: u64,
+    /// The memory from [`HIGH_MEMORY`] on.
+    pub high_bytes: u64,
+    /// The physical address of the kernel's top page table.
+    pub top_table: u64,
+    pub has_five_levels: bool,
+    /// The virtual address of the array of records, `vmemmap`.
+    pub address: u64,
+    pub record_size: u16,
+    /// Of 32 bits that are `free_type` in the first record of a free block.
+    pub type_offset: u16,
+    /// Of 64 bits in that record, which give the block's length in pages as a power of two.
+    pub order_offset: u16,
+    /// Of the 32 bits that count the page's users.
+    pub references_offset: u16,
+    /// Of the pointer from a later page of a compound page to its first.
+    pub head_offset: u16,
+    pub free_type: u32,
 }
 
 fn yes() -> bool {

@@ -9,6 +9,7 @@ pub mod localhost;
 pub mod modules;
 mod netlink;
 pub mod network;
+pub mod page_records;
 pub mod root;
 pub mod uplink;
 

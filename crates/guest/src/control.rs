@@ -10,7 +10,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use aenv_api::agent::connect::parse;
 use aenv_api::control::{
-    CLOCK_PATH, Clock, Drive, FREEZE_PATH, INIT_PATH, Init, InitRequest, SYNC_PATH, THAW_PATH, TRIM_PATH,
+    CLOCK_PATH, Clock, Drive, FREEZE_PATH, INIT_PATH, Init, InitReply, InitRequest, PageRecords, SYNC_PATH, THAW_PATH,
+    TRIM_PATH,
 };
 use rustix::time::{ClockId, Timespec, clock_settime};
 use tokio::sync::Mutex;
@@ -19,8 +20,8 @@ use crate::agent::{Agent, Identity};
 use crate::boot::disks::{Disks, leave_room};
 use crate::boot::localhost::Localhost;
 use crate::boot::network::Interface;
-use crate::boot::root;
 use crate::boot::uplink::Uplink;
+use crate::boot::{page_records, root};
 use crate::error::{Code, Context, Error, Result, blocking, checked};
 use crate::paths::make_directories;
 use crate::process::{Cgroups, History};
@@ -46,6 +47,12 @@ pub async fn call(agent: &Agent, connection: &Connection, path: &str, body: &[u8
         (CLOCK_PATH | SYNC_PATH | FREEZE_PATH | THAW_PATH | TRIM_PATH, None) => Ok(()),
         _ => Err(Error::new(Code::Unimplemented, format!("this agent has no {path}; rebuild the template"))),
     }
+}
+
+/// What to say after a call at `path` has succeeded.
+pub fn reply(agent: &Agent, path: &str) -> Option<InitReply> {
+    let machine = agent.machine.as_ref().filter(|_| path == INIT_PATH)?;
+    Some(InitReply::new(machine.page_records))
 }
 
 async fn init(agent: &Agent, connection: &Connection, request: InitRequest) -> Result<()> {
@@ -109,6 +116,7 @@ pub struct Machine {
     /// Absent if the kernel cannot run its program.
     localhost: Option<RefCell<Localhost>>,
     mtu: Cell<Option<u32>>,
+    page_records: Option<PageRecords>,
 }
 
 struct Filesystem {
@@ -150,6 +158,7 @@ impl Machine {
             interface,
             localhost: localhost.map(RefCell::new),
             mtu: Cell::new(None),
+            page_records: page_records::find(),
         })
     }
 

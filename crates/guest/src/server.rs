@@ -100,7 +100,8 @@ async fn route(mut call: Call) -> Result<Reply> {
     if method == Method::POST && call.connection.from_host && call.header(aenv_api::control::HEADER).is_some() {
         let body = call.bytes().await?;
         control::call(&call.agent, &call.connection, uri.path(), &body).await?;
-        return Ok(reply::empty(StatusCode::NO_CONTENT));
+        let answer = control::reply(&call.agent, uri.path());
+        return Ok(answer.as_ref().map_or_else(|| reply::empty(StatusCode::NO_CONTENT), reply::json));
     }
     if uri.path() == HEALTH_PATH {
         return Ok(reply::empty(StatusCode::NO_CONTENT));

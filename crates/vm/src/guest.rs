@@ -10,13 +10,16 @@ use anyhow::{Context, Result};
 
 use crate::{PAGE_SIZE, Shape};
 
-/// Arguments for every engine. Zeroing pages on allocation would only make snapshots larger.
+/// Arguments for every engine.
+///
+/// Zeroing pages on allocation would only make snapshots larger. A kernel that zeroes them as they are freed counts on
+/// their staying so, and snapshots leave free pages out.
 pub fn kernel_arguments(shape: Shape) -> String {
     // The smallest free blocks that go back to the host. Firecracker maps each anew, and a process has 65,530 mappings.
     let order = (shape.memory_bytes() / PAGE_SIZE / 16_384).next_power_of_two().ilog2().clamp(5, 9);
     format!(
-        "console=ttyS0 loglevel=1 panic=-1 cryptomgr.notests init_on_alloc=0 audit=0 i8042.noaux i8042.nomux \
-         i8042.nopnp i8042.dumbkbd page_reporting.page_reporting_order={order}"
+        "console=ttyS0 loglevel=1 panic=-1 cryptomgr.notests init_on_alloc=0 init_on_free=0 audit=0 i8042.noaux \
+         i8042.nomux i8042.nopnp i8042.dumbkbd page_reporting.page_reporting_order={order}"
     )
 }
 

@@ -11,6 +11,7 @@ mod direct_io;
 mod engine;
 mod exit;
 mod firecracker;
+mod free_pages;
 mod guest;
 mod host;
 mod late_memory;

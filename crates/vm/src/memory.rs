@@ -7,9 +7,10 @@ use std::{
     os::{fd::AsRawFd, unix::fs::FileExt},
 };
 
+use aenv_api::control::PageRecords;
 use rustix::process::Pid;
 
-use crate::root;
+use crate::{free_pages, root};
 
 pub const PAGE_SIZE: u64 = 4096;
 
@@ -80,6 +81,27 @@ impl LoadedMemory {
         self.find(false)
     }
 
+    /// Returns `ranges`, which are ascending offsets of whole pages, without what the guest's kernel holds free. The guest
+    /// must be frozen, and have `size` bytes of memory.
+    pub fn in_use(&self, ranges: Vec<Range<u64>>, records: &PageRecords, size: u64) -> Vec<Range<u64>> {
+        let Ok(pagemap) = open_pagemap(self.process) else { return ranges };
+        free_pages::leave_out(ranges, records, size, |offset, buffer| self.read_in_place(&pagemap, offset, buffer))
+    }
+
+    /// Gives zeros for pages that the hypervisor has not mapped, since a read of those might have to wait for the store.
+    fn read_in_place(&self, pagemap: &File, offset: u64, buffer: &mut [u8]) -> Option<()> {
+        let mapping = self.mappings.iter().rfind(|mapping| mapping.offset <= offset)?;
+        let start = mapping.addresses.start + offset - mapping.offset;
+        let end = Some(start + buffer.len() as u64).filter(|end| *end <= mapping.addresses.end)?;
+        buffer.fill(0);
+        for present in walk(pagemap, start - start % PAGE_SIZE..end.next_multiple_of(PAGE_SIZE), false).ok()? {
+            let addresses = present.start.max(start)..present.end.min(end);
+            let piece = &mut buffer[(addresses.start - start) as usize..(addresses.end - start) as usize];
+            copy_from(self.process, [addresses], piece).ok()?;
+        }
+        Some(())
+    }
+
     /// Whether its mappings show each of the first `size` bytes of the file exactly once.
     pub(crate) fn covers(&self, size: u64) -> bool {
         let next = |end: u64, mapping: &Mapping| {
@@ -90,7 +112,7 @@ impl LoadedMemory {
 
     fn find(self, private_only: bool) -> io::Result<Pages> {
         let Self { process, mappings } = self;
-        let pagemap = fs_err::File::open(format!("/proc/{}/pagemap", process.as_raw_nonzero()))?.into_file();
+        let pagemap = open_pagemap(process)?;
         // Some kernels crash on a scan of a process that had ended before this file was opened.
         ensure_running(process)?;
         let mut ranges = Vec::new();
@@ -121,6 +143,10 @@ impl LoadedMemory {
     }
 }
 
+fn open_pagemap(process: Pid) -> io::Result<File> {
+    Ok(fs_err::File::open(format!("/proc/{}/pagemap", process.as_raw_nonzero()))?.into_file())
+}
+
 fn ensure_running(process: Pid) -> io::Result<()> {
     match fs_err::File::open(format!("/proc/{}/maps", process.as_raw_nonzero()))?.read(&mut [0])? {
         0 => Err(io::Error::other("the hypervisor has ended")),
@@ -137,27 +163,43 @@ fn mapping(line: &str) -> Option<Mapping> {
 }
 
 impl Pages {
+    /// Keeps those that are [in use](LoadedMemory::in_use).
+    pub fn in_use(self, records: &PageRecords, size: u64) -> Self {
+        let memory = LoadedMemory { process: self.process, mappings: self.mappings };
+        let ranges = memory.in_use(self.ranges, records, size);
+        Self { process: memory.process, mappings: memory.mappings, ranges }
+    }
+
     /// Passes the pages to `consume` in ascending order, a few MiB at a time: some ranges, and their bytes end to end.
     pub fn read(&self, consume: impl FnMut(&[Range<u64>], &[u8]) -> io::Result<()>) -> io::Result<()> {
         in_batches(&self.ranges, |ranges, buffer| self.copy(ranges, buffer), consume)
     }
 
     fn copy(&self, ranges: &[Range<u64>], buffer: &mut [u8]) -> io::Result<()> {
-        let vector = |range: &Range<u64>| {
+        let addresses = |range: &Range<u64>| {
             let mapping = &self.mappings[self.mappings.partition_point(|mapping| mapping.offset <= range.start) - 1];
-            let address = mapping.addresses.start + range.start - mapping.offset;
-            libc::iovec { iov_base: address as *mut _, iov_len: (range.end - range.start) as usize }
+            let start = mapping.addresses.start + range.start - mapping.offset;
+            start..start + (range.end - range.start)
         };
-        let remote: Vec<_> = ranges.iter().map(vector).collect();
-        let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
-        let process = self.process.as_raw_nonzero().get();
-        // SAFETY: the kernel writes only to `buffer`, which is borrowed exclusively. The other addresses are in another
-        // process, and it checks them.
-        match unsafe { libc::process_vm_readv(process, &local, 1, remote.as_ptr(), remote.len() as _, 0) } {
-            ..0 => Err(io::Error::last_os_error()),
-            length if length as usize == buffer.len() => Ok(()),
-            _ => Err(io::Error::other("part of the guest's memory cannot be read")),
-        }
+        copy_from(self.process, ranges.iter().map(addresses), buffer)
+    }
+}
+
+/// Fills `buffer` with ranges of another process's addresses, end to end.
+fn copy_from(process: Pid, addresses: impl IntoIterator<Item = Range<u64>>, buffer: &mut [u8]) -> io::Result<()> {
+    let vector = |range: Range<u64>| libc::iovec {
+        iov_base: range.start as *mut _,
+        iov_len: (range.end - range.start) as usize,
+    };
+    let remote: Vec<_> = addresses.into_iter().map(vector).collect();
+    let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    let process = process.as_raw_nonzero().get();
+    // SAFETY: the kernel writes only to `buffer`, which is borrowed exclusively. The other addresses are in another
+    // process, and it checks them.
+    match unsafe { libc::process_vm_readv(process, &local, 1, remote.as_ptr(), remote.len() as _, 0) } {
+        ..0 => Err(io::Error::last_os_error()),
+        length if length as usize == buffer.len() => Ok(()),
+        _ => Err(io::Error::other("part of the guest's memory cannot be read")),
     }
 }
 
@@ -323,6 +365,30 @@ mod tests {
             .unwrap();
         assert_eq!(written.ranges, [PAGE_SIZE..2 * PAGE_SIZE, 7 * PAGE_SIZE..8 * PAGE_SIZE]);
         assert_eq!(firsts, [1, 2]);
+    }
+
+    #[test]
+    fn a_read_in_place_brings_in_no_page() {
+        const PAGE: usize = PAGE_SIZE as usize;
+        let file = tempfile::tempfile().unwrap();
+        file.write_all_at(&[9; 4 * PAGE], 0).unwrap();
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choice, which nothing else refers to and which stays. The
+        // write is within it.
+        let start = unsafe {
+            let start = mmap(std::ptr::null_mut(), 4 * PAGE, protection, MapFlags::PRIVATE, &file, 0).unwrap();
+            start.cast::<u8>().add(2 * PAGE).write_volatile(1);
+            start as u64
+        };
+        let mappings = vec![Mapping { addresses: start..start + 4 * PAGE_SIZE, offset: 1 << 30 }];
+        let memory = LoadedMemory { process: rustix::process::getpid(), mappings };
+        let pagemap = open_pagemap(memory.process).unwrap();
+
+        let mut bytes = [7; 4];
+        assert_eq!(memory.read_in_place(&pagemap, (1 << 30) + 2 * PAGE_SIZE - 2, &mut bytes), Some(()));
+        assert_eq!(bytes, [0, 0, 1, 9]);
+        assert_eq!(memory.read_in_place(&pagemap, (1 << 30) + 4 * PAGE_SIZE - 2, &mut bytes), None);
+        assert_eq!(memory.read_in_place(&pagemap, 0, &mut bytes), None);
     }
 
     #[test]

@@ -36,7 +36,8 @@ impl Staged {
         Ok(self.0.metadata()?.len() == 0)
     }
 
-    fn written(&self, size: u64) -> io::Result<Vec<Range<u64>>> {
+    /// The written pages among the first `size` bytes.
+    pub fn written(&self, size: u64) -> io::Result<Vec<Range<u64>>> {
         let mut ranges: Vec<Range<u64>> = Vec::new();
         loop {
             match seek(&self.0, SeekFrom::Data(ranges.last().map_or(0, |range| range.end))) {
@@ -49,13 +50,22 @@ impl Staged {
 
     /// Passes the first `size` bytes' written pages to `consume`, as [`crate::Pages::read`] does.
     pub fn read(&self, size: u64, consume: impl FnMut(&[Range<u64>], &[u8]) -> io::Result<()>) -> io::Result<()> {
+        self.read_ranges(&self.written(size)?, consume)
+    }
+
+    /// Like [`Self::read`], for some of the [written](Self::written) pages.
+    pub fn read_ranges(
+        &self,
+        ranges: &[Range<u64>],
+        consume: impl FnMut(&[Range<u64>], &[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
         let copy = |ranges: &[Range<u64>], mut buffer: &mut [u8]| {
             ranges.iter().try_for_each(|range| {
                 let piece = buffer.split_off_mut(..(range.end - range.start) as usize).unwrap_or_default();
                 self.0.read_exact_at(piece, range.start)
             })
         };
-        in_batches(&self.written(size)?, copy, consume)
+        in_batches(ranges, copy, consume)
     }
 
     /// Forgets the pages, once they are kept elsewhere.

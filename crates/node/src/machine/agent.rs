@@ -7,10 +7,10 @@ use std::{
 
 use aenv_api::{
     agent::{connect, process},
-    control::{self, Clock, InitRequest},
+    control::{self, Clock, InitReply, InitRequest},
     link::AGENT_PORT,
 };
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use http::{Request, header::CONTENT_TYPE, request::Builder};
 use http_body_util::{BodyExt, Limited};
 use serde::Serialize;
@@ -29,18 +29,23 @@ pub fn clock() -> Clock {
     Clock { unix_nanos: now.as_nanos() as u64 }
 }
 
-pub async fn init(link: &Link, request: &InitRequest) -> Result<()> {
+pub async fn init(link: &Link, request: &InitRequest) -> Result<InitReply> {
     let started = Instant::now();
-    call(link, control::INIT_PATH, request).await?;
+    let reply = control_call(link, control::INIT_PATH, request).await?;
     if started.elapsed() > CLOCK_TOLERANCE {
         call(link, control::CLOCK_PATH, &clock()).await?;
     }
-    Ok(())
+    // The first release's agent says nothing, and no guest needs what a later one says.
+    Ok(serde_json::from_slice(&reply).unwrap_or_default())
 }
 
 pub async fn call(link: &Link, path: &str, body: &(impl Serialize + Sync)) -> Result<()> {
+    control_call(link, path, body).await.map(drop)
+}
+
+async fn control_call(link: &Link, path: &str, body: &(impl Serialize + Sync)) -> Result<Bytes> {
     let request = Request::post(path).header(control::HEADER, control::VERSION);
-    send(link, request, serde_json::to_vec(body).map_err(failure)?).await.map(drop)
+    send(link, request, serde_json::to_vec(body).map_err(failure)?).await
 }
 
 /// Makes a control call that has no arguments.
@@ -66,7 +71,7 @@ pub async fn rehearse(link: &Link) -> Result<()> {
     Ok(())
 }
 
-async fn send(link: &Link, request: Builder, body: Vec<u8>) -> Result<axum::body::Bytes> {
+async fn send(link: &Link, request: Builder, body: Vec<u8>) -> Result<Bytes> {
     let exchange = async {
         let request = request.body(Body::from(body)).map_err(failure)?;
         let response = link.send(AGENT_PORT, request).await.map_err(|error| match error.kind() {

@@ -195,14 +195,20 @@ impl Run {
     /// Gives the guest the time, fresh randomness and the identity of `sandbox`, or none while a template is made.
     pub async fn greet(&mut self, sandbox: Option<&Record>) -> Result<()> {
         let request = InitRequest::new(self.init_for(sandbox));
-        self.while_alive(agent::init(&self.link, &request)).await
+        self.send_greeting(&request).await
     }
 
     /// Like [`Self::greet`], for a guest that takes the place of a later state of `sandbox`.
     pub async fn greet_after_rollback(&mut self, sandbox: &Record) -> Result<()> {
         let mut request = InitRequest::new(self.init_for(Some(sandbox)));
         request.rolled_back = true;
-        self.while_alive(agent::init(&self.link, &request)).await
+        self.send_greeting(&request).await
+    }
+
+    async fn send_greeting(&mut self, request: &InitRequest) -> Result<()> {
+        let reply = self.while_alive(agent::init(&self.link, request)).await?;
+        self.layers.set_page_records(reply.page_records);
+        Ok(())
     }
 
     fn init_for(&mut self, sandbox: Option<&Record>) -> Init {
@@ -237,7 +243,7 @@ impl Run {
     }
 
     /// Waits for a call to the agent, but not once it is clear why no answer will come.
-    pub async fn while_alive(&self, call: impl Future<Output = Result<()>>) -> Result<()> {
+    pub async fn while_alive<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
         let answered = async {
             tokio::select! {
                 biased;

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use aenv_api::control::PageRecords;
 use aenv_block::{Client, ExportId};
 use aenv_store::{Manifest, Pin, manifest::BlobRef};
 use futures::future::{BoxFuture, join_all};
@@ -221,6 +222,10 @@ impl Layers {
             }
         }
         result
+    }
+
+    pub fn set_page_records(&mut self, records: Option<PageRecords>) {
+        self.memory.saver.set_page_records(records);
     }
 
     pub fn add_to_memory(&mut self, layer: Pin) {

@@ -6,11 +6,13 @@
 //! - a file in memory, which is quick, and is copied into a layer after the guest has gone on;
 //! - the block server's sink, which costs a round trip for each run of pages, but needs no spare memory.
 //!
-//! The log also has every page that the guest has freed since. So a guest that stops at its first save, as in most
-//! pauses, is read from outside instead, as on QEMU. That leaves the log as it is, so a later save repeats those pages.
+//! Either way it writes the pages that the guest has freed since, which only the copy from the file can leave out. So a
+//! guest that stops at its first save, as in most pauses, is read from outside instead, as on QEMU. That leaves the log
+//! as it is, so a later save repeats those pages.
 
-use std::{io, os::fd::AsRawFd, sync::Arc};
+use std::{io, ops::Range, os::fd::AsRawFd, sync::Arc};
 
+use aenv_api::control::PageRecords;
 use aenv_block::{Client, ExportId};
 use aenv_overlaybd::LayerWriter;
 use aenv_store::{LocalBlobs, Pin};
@@ -20,7 +22,7 @@ use tokio::task::spawn_blocking;
 use uuid::Uuid;
 
 use super::{
-    page_scan::save_all,
+    page_scan::{save_all, without_free},
     saver::{MemoryLayers, MemorySaver, Saved, Then, start_writing_back},
 };
 use crate::{
@@ -40,11 +42,14 @@ pub struct DirtyLog {
     size: u64,
     /// Whether this hypervisor has been asked for its dirty pages.
     has_dumped: bool,
+    records: Option<PageRecords>,
 }
 
 /// The file of dirty pages, with any promise of memory for it.
 struct DirtyPageFile {
     pages: Staged,
+    /// Those that the guest still has a use for.
+    wanted: Vec<Range<u64>>,
     _ticket: Option<Ticket>,
 }
 
@@ -56,7 +61,7 @@ impl DirtyLog {
         sink: ExportId,
         size: u64,
     ) -> Self {
-        Self { block, local, staging, sink, size, has_dumped: false }
+        Self { block, local, staging, sink, size, has_dumped: false, records: None }
     }
 
     /// Has the hypervisor write out the pages. Returns the devices' state, and the file if the pages went there.
@@ -70,13 +75,28 @@ impl DirtyLog {
         if ticket.is_none() && pages.is_empty()? {
             return Ok((machine.save(DirtyPages::Sink).await?, None));
         }
-        Ok((machine.save(DirtyPages::File).await?, Some(DirtyPageFile { pages, _ticket: ticket })))
+        let devices = machine.save(DirtyPages::File).await?;
+        let guest = machine.vm().loaded_memory().zip(self.records);
+        let size = self.size;
+        let choose = move || {
+            let written = pages.written(size)?;
+            let wanted = match guest {
+                Some((memory, records)) => memory.in_use(written, &records, size),
+                None => written,
+            };
+            io::Result::Ok(DirtyPageFile { pages, wanted, _ticket: ticket })
+        };
+        Ok((devices, Some(spawn_blocking(choose).await??)))
     }
 
     async fn copy_now(&self, memory: LoadedMemory, layer: Pin) -> Result<Option<Pin>> {
         let local = self.local.clone();
         let size = self.size;
-        let copy = move || save_all(&memory.written()?, &local, layer.id(), size).map(|()| Some(layer));
+        let records = self.records;
+        let copy = move || {
+            let pages = without_free(memory.written()?, records, size);
+            save_all(&pages, &local, layer.id(), size).map(|()| Some(layer))
+        };
         spawn_blocking(copy).await?.context("cannot save the guest's memory")
     }
 
@@ -84,12 +104,11 @@ impl DirtyLog {
         let local = self.local.clone();
         let size = self.size;
         let copy = move || {
-            let DirtyPageFile { pages, _ticket } = file;
-            copy_into_layer(&pages, &local, layer.id(), size)?;
+            copy_into_layer(&file, &local, layer.id(), size)?;
             // Freeing the pages takes a while, and those of a guest that ends go with it. Any that stay are only saved
             // again, so a failure here costs nothing but space.
             if then == Then::Continue {
-                let _ = pages.clear();
+                let _ = file.pages.clear();
             }
             Ok(layer)
         };
@@ -130,6 +149,10 @@ impl MemorySaver for DirtyLog {
         })
     }
 
+    fn set_page_records(&mut self, records: Option<PageRecords>) {
+        self.records = records;
+    }
+
     /// The new hypervisor has a log and a file of its own.
     fn restart(&mut self) {
         self.has_dumped = false;
@@ -141,11 +164,11 @@ impl MemorySaver for DirtyLog {
     }
 }
 
-fn copy_into_layer(pages: &Staged, local: &LocalBlobs, layer: Uuid, size: u64) -> io::Result<()> {
+fn copy_into_layer(dirty: &DirtyPageFile, local: &LocalBlobs, layer: Uuid, size: u64) -> io::Result<()> {
     local.create(layer, |file| {
         let descriptor = file.as_raw_fd();
         let mut writer = LayerWriter::create(file, layer, size)?;
-        pages.read(size, |ranges, mut bytes| {
+        dirty.pages.read_ranges(&dirty.wanted, |ranges, mut bytes| {
             for range in ranges {
                 let run = bytes.split_off(..(range.end - range.start) as usize).unwrap_or_default();
                 writer.write_sparse(range.start, run)?;

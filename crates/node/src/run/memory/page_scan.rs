@@ -5,6 +5,7 @@
 
 use std::{collections::HashMap, io, os::fd::AsRawFd};
 
+use aenv_api::control::PageRecords;
 use aenv_overlaybd::LayerWriter;
 use aenv_store::LocalBlobs;
 use aenv_vm::{DirtyPages, PAGE_SIZE, Pages};
@@ -23,11 +24,12 @@ pub struct PageScan {
     local: LocalBlobs,
     size: u64,
     saved: SavedPages,
+    records: Option<PageRecords>,
 }
 
 impl PageScan {
     pub fn new(local: LocalBlobs, size: u64) -> Self {
-        Self { local, size, saved: SavedPages::default() }
+        Self { local, size, saved: SavedPages::default(), records: None }
     }
 }
 
@@ -46,9 +48,11 @@ impl MemorySaver for PageScan {
             let mapped = machine.vm().memory();
             let local = self.local.clone();
             let size = self.size;
+            let records = self.records;
             let layer = layers.frozen.id();
             let copy = tokio::task::spawn_blocking(move || {
-                saved.save(&mapped.written()?, &local, layer, size, then).map(|()| saved)
+                let pages = without_free(mapped.written()?, records, size);
+                saved.save(&pages, &local, layer, size, then).map(|()| saved)
             });
             // QEMU finished its disks' requests when it was paused, and it writes no pages itself.
             let (devices, (), copied) = tokio::join!(machine.save(DirtyPages::Sink), seal_disks, copy);
@@ -61,12 +65,23 @@ impl MemorySaver for PageScan {
         })
     }
 
+    fn set_page_records(&mut self, records: Option<PageRecords>) {
+        self.records = records;
+    }
+
     fn restart(&mut self) {
         self.saved = SavedPages::default();
     }
 
     fn close_layers(&self) -> BoxFuture<'_, Result<()>> {
         Box::pin(async { Ok(()) })
+    }
+}
+
+pub fn without_free(pages: Pages, records: Option<PageRecords>, size: u64) -> Pages {
+    match records {
+        Some(records) => pages.in_use(&records, size),
+        None => pages,
     }
 }
 

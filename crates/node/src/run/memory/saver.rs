@@ -1,10 +1,12 @@
 //! The contract between a capture and an engine's way of saving memory.
 //!
 //! Whatever fails, no change to the memory may be lost: each changed page is in a layer that the saver has returned, or
-//! is saved again by the next capture.
+//! is saved again by the next capture. Only a page that the guest holds free may be left out, since the guest changes it
+//! again before it has any use for its content.
 
 use std::os::fd::RawFd;
 
+use aenv_api::control::PageRecords;
 use aenv_store::Pin;
 use futures::future::BoxFuture;
 
@@ -45,6 +47,9 @@ pub trait MemorySaver: Send + Sync {
         seal_disks: BoxFuture<'a, ()>,
         phases: &'a Phases,
     ) -> BoxFuture<'a, Saved>;
+
+    /// Says how to tell which pages the guest holds free. Without this, all count as in use.
+    fn set_page_records(&mut self, records: Option<PageRecords>);
 
     /// Says that a new hypervisor has taken over, to which all of the memory is unchanged.
     fn restart(&mut self);
