@@ -261,10 +261,12 @@ print(all(is_whole(*each) for each in blocks))
 """
     command = background(sandbox, 'python3 -c "$CHURNER"', envs={"CHURNER": churner})
     assert next(iter(command))[0].strip() == "ready"
-    use_and_free = "yes | dd of=/dev/null bs=192M count=1 iflag=fullblock status=none"
+    # Random bytes, since the store compresses layers.
+    use_and_free = "python3 -c 'import os; os.urandom(1 << 20) * 192'"
 
     def saved_mib(snapshot_id):
-        return server.blob_size(catalog.manifest(server, snapshot_id)["memory"]["layers"][-1]["id"]) / MIB
+        top = catalog.manifest(server, snapshot_id)["memory"]["layers"][-1]
+        return server.blob_size(top["id"]) / MIB
 
     run(sandbox, use_and_free)
     sandbox.pause()

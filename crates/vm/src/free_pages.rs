@@ -20,9 +20,12 @@ const GROUP_BYTES: u64 = GROUP_PAGES * PAGE_SIZE;
 const WORTH_A_LOOK: u64 = 256 << 10;
 const LARGEST_RECORD: u16 = 256;
 
+/// A record that consists of this byte is of a page in use, and such a page table leads beyond any memory.
+pub(crate) const UNREAD: u8 = 0xff;
+
 /// Returns `ranges` without the free pages. They are ascending offsets of whole pages in a memory file of `size` bytes.
 ///
-/// `read` fills a buffer from an offset in that file, and may give zeros for what it cannot read cheaply.
+/// `read` fills a buffer from an offset in that file, and may give [`UNREAD`] for what it cannot read cheaply.
 pub(crate) fn leave_out(
     ranges: Vec<Range<u64>>,
     records: &PageRecords,

@@ -88,12 +88,12 @@ impl LoadedMemory {
         free_pages::leave_out(ranges, records, size, |offset, buffer| self.read_in_place(&pagemap, offset, buffer))
     }
 
-    /// Gives zeros for pages that the hypervisor has not mapped, since a read of those might have to wait for the store.
+    /// Does not read pages that the hypervisor has not mapped, since that might have to wait for the store.
     fn read_in_place(&self, pagemap: &File, offset: u64, buffer: &mut [u8]) -> Option<()> {
         let mapping = self.mappings.iter().rfind(|mapping| mapping.offset <= offset)?;
         let start = mapping.addresses.start + offset - mapping.offset;
         let end = Some(start + buffer.len() as u64).filter(|end| *end <= mapping.addresses.end)?;
-        buffer.fill(0);
+        buffer.fill(free_pages::UNREAD);
         for present in walk(pagemap, start - start % PAGE_SIZE..end.next_multiple_of(PAGE_SIZE), false).ok()? {
             let addresses = present.start.max(start)..present.end.min(end);
             let piece = &mut buffer[(addresses.start - start) as usize..(addresses.end - start) as usize];
@@ -386,7 +386,7 @@ mod tests {
 
         let mut bytes = [7; 4];
         assert_eq!(memory.read_in_place(&pagemap, (1 << 30) + 2 * PAGE_SIZE - 2, &mut bytes), Some(()));
-        assert_eq!(bytes, [0, 0, 1, 9]);
+        assert_eq!(bytes, [free_pages::UNREAD, free_pages::UNREAD, 1, 9]);
         assert_eq!(memory.read_in_place(&pagemap, (1 << 30) + 4 * PAGE_SIZE - 2, &mut bytes), None);
         assert_eq!(memory.read_in_place(&pagemap, 0, &mut bytes), None);
     }

@@ -12,11 +12,21 @@ const NOTES: u64 = 32 << 10;
 /// The virtual address of the kernel's image, from which `phys_base` counts.
 const KERNEL_MAP: u64 = 0xffff_ffff_8000_0000;
 
-/// Gives none for a kernel that does not say all of it, such as one before 6.9.
+/// Gives none for a kernel that does not say all of it, such as one before 6.9, and for one that needs its free pages.
 pub fn find() -> Option<PageRecords> {
+    if !ignores_free_pages(&fs::read_to_string("/proc/cmdline").ok()?) {
+        return None;
+    }
     let mut notes = Vec::new();
     File::open("/proc/kcore").ok()?.take(NOTES).read_to_end(&mut notes).ok()?;
     parse(&String::from_utf8_lossy(&notes), &fs::read_to_string("/proc/iomem").ok()?)
+}
+
+/// A client may add arguments that have the kernel fill a page as it is freed, and count on finding it so later.
+fn ignores_free_pages(arguments: &str) -> bool {
+    let fills = |word: &str| ["init_on_free", "page_poison", "debug_pagealloc"].iter().any(|name| word.contains(name));
+    // The kernel takes a hyphen for an underscore.
+    arguments.replace('-', "_").split_whitespace().all(|word| word == "init_on_free=0" || !fills(word))
 }
 
 fn parse(notes: &str, iomem: &str) -> Option<PageRecords> {
@@ -78,6 +88,17 @@ mod tests {
             free_type: 0xf000_0000,
         };
         assert_eq!(parse(NOTES, IOMEM), Some(expected));
+    }
+
+    #[test]
+    fn any_argument_that_fills_freed_pages_is_noticed() {
+        let usual = "console=ttyS0 init_on_alloc=0 init_on_free=0";
+        assert!(ignores_free_pages(usual));
+        for added in
+            ["init_on_free=1", "init-on-free=y --", "\"init_on_free=on\"", "page_poison=1", "debug_pagealloc=on"]
+        {
+            assert!(!ignores_free_pages(&format!("{usual} {added} init_on_free=0\n")), "{added}");
+        }
     }
 
     #[test]

@@ -92,7 +92,9 @@ fn pages(ranges: &[Range<u64>]) -> Vec<u64> {
 
 #[test]
 fn a_block_that_is_in_any_doubt_is_kept() {
-    let doubts: [fn(&mut Guest); 7] = [
+    let doubts: [fn(&mut Guest); 9] = [
+        |guest| guest.set(1024 + 7, 0, &[UNREAD; 64]),
+        |guest| guest.write(RECORDS.top_table, &[UNREAD; PAGE_SIZE as usize]),
         |guest| guest.set(1024 + 7, RECORDS.references_offset, &[1]),
         |guest| guest.set(1024 + 7, RECORDS.head_offset, &[0x41]),
         |guest| guest.free(1024, 11),
