@@ -241,28 +241,38 @@ while True:
 
 def test_a_capture_leaves_out_what_the_guest_has_freed_and_nothing_else(server):
     sandbox = create_with_two_memory_regions(server)
-    # Without its balloon the guest hands nothing back, however long the steps below take.
-    run(sandbox, "cd /sys/bus/virtio/drivers/virtio_balloon; echo virtio* >unbind", user="root")
-    # It checks, frees and replaces blocks without a rest, so each capture finds the kernel somewhere in that.
+    # It checks, frees and replaces blocks without a rest, so each capture finds the kernel somewhere in that. On request
+    # it fills 160 MiB and frees all but each 16th page, which leaves blocks too small for the balloon to hand back.
     churner = """
 import mmap, os, random
-def take():
-    block, word = mmap.mmap(-1, random.randrange(1, 100) * 4096, mmap.MAP_PRIVATE), os.urandom(8)
-    block[:] = word * (len(block) // 8)
-    return block, word
-def is_whole(block, word):
-    return block[:] == word * (len(block) // 8)
-blocks = [take() for _ in range(50)]
-print("ready", flush=True)
+PAGE, STRIDE = 4096, 16 * 4096
+# Layers are stored compressed, so pages that lie near each other must differ.
+noise = os.urandom(4 << 20)
+def page(place):
+    start = place % (len(noise) - PAGE)
+    return noise[start : start + PAGE]
+def take(size):
+    block, salt = mmap.mmap(-1, size, mmap.MAP_PRIVATE), random.randrange(1 << 20)
+    block.madvise(mmap.MADV_NOHUGEPAGE)
+    for start in range(0, size, PAGE):
+        block[start : start + PAGE] = page(start + salt)
+    return block, salt
+def is_whole(block, salt, stride=PAGE):
+    return all(block[start : start + PAGE] == page(start + salt) for start in range(0, len(block), stride))
+blocks, sieves = [take(PAGE) for _ in range(50)], []
 while not os.path.exists("/tmp/stop"):
     assert is_whole(*blocks.pop(random.randrange(len(blocks))))
-    blocks.append(take())
-print(all(is_whole(*each) for each in blocks))
+    blocks.append(take(random.randrange(1, 100) * PAGE))
+    if os.path.exists("/tmp/sift"):
+        sieves.append(take(160 << 20))
+        for start in range(0, 160 << 20, STRIDE):
+            sieves[-1][0].madvise(mmap.MADV_DONTNEED, start + PAGE, STRIDE - PAGE)
+        os.remove("/tmp/sift")
+print(all(is_whole(*each) for each in blocks), [is_whole(*each, STRIDE) for each in sieves])
 """
     command = background(sandbox, 'python3 -c "$CHURNER"', envs={"CHURNER": churner})
-    assert next(iter(command))[0].strip() == "ready"
-    # Random bytes, since the store compresses layers.
-    use_and_free = "python3 -c 'import os; os.urandom(1 << 20) * 192'"
+    command.disconnect()
+    use_and_free = "touch /tmp/sift; while [ -e /tmp/sift ]; do sleep 0.5; done"
 
     def saved_mib(snapshot_id):
         top = catalog.manifest(server, snapshot_id)["memory"]["layers"][-1]
@@ -270,24 +280,26 @@ print(all(is_whole(*each) for each in blocks))
 
     run(sandbox, use_and_free)
     sandbox.pause()
-    assert saved_mib(server.snapshot_of(sandbox.sandbox_id)) < 80
+    assert 10 < saved_mib(server.snapshot_of(sandbox.sandbox_id)) < 80
     sandbox.connect(timeout=10 * PATIENCE)
 
     # Firecracker saves a guest that goes on in another way.
     run(sandbox, use_and_free)
     clone = create(snapshot(server, sandbox))
-    assert saved_mib(server.snapshot_of(clone.sandbox_id)) < 80
+    assert 10 < saved_mib(server.snapshot_of(clone.sandbox_id)) < 80
 
-    for cycle in range(30 if LONG else 2):
-        if cycle % 2 == 0:
-            Sandbox.delete_snapshot(snapshot(server, sandbox))
+    def assert_whole(guest):
+        followed = guest.commands.connect(command.pid, timeout=0)
+        run(guest, "touch /tmp/stop")
+        assert followed.wait().stdout == "True [True, True]\n"
+        assert not succeeds(guest, "dmesg | grep -E 'BUG|Bad page|corrupt'", user="root")
+
+    assert_whole(clone)
+    for _ in range(20 if LONG else 1):
+        Sandbox.delete_snapshot(snapshot(server, sandbox))
         sandbox.pause()
         sandbox.connect(timeout=10 * PATIENCE)
-    for each in (sandbox, clone):
-        followed = each.commands.connect(command.pid, timeout=0)
-        run(each, "touch /tmp/stop")
-        assert followed.wait().stdout.split()[-1] == "True"
-        assert not succeeds(each, "dmesg | grep -E 'BUG|Bad page|corrupt'", user="root")
+    assert_whole(sandbox)
 
 
 def test_memory_that_was_freed_or_never_touched_restores_correctly(server, sandbox):
