@@ -12,10 +12,10 @@ from harness.server import binary
 
 pytestmark = [pytest.mark.host_only, pytest.mark.timeout(10 * PATIENCE)]
 
-# This one makes most of the kinds of request that the others do, so it stands for them in every run.
-QUICK = "resume --generations=2 --at-once=2"
+# The quickest that has a server, guests and a baseline, so it stands for the others in every run.
+QUICK = "start"
 SLOW = [
-    "start",
+    "resume --generations=2 --at-once=2",
     "pause --changed=33 --freed=16 --written=16",
     "fork",
     "images --images=2",

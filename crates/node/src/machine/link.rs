@@ -18,6 +18,7 @@ use hyper_util::{
     client::legacy::Client,
     rt::{TokioIo, TokioTimer},
 };
+use parking_lot::Mutex;
 use tokio::{net::TcpStream, sync::Semaphore};
 use tokio_util::sync::CancellationToken;
 
@@ -31,6 +32,8 @@ const AGENT_PATIENCE: Duration = Duration::from_secs(5);
 const MOST_STREAMS: usize = 1024;
 const LONGEST_ANSWER: usize = 4096;
 
+type Preparation = Box<dyn FnOnce() + Send>;
+
 /// Its connections belong to the run's own namespace, so they can never reach another sandbox.
 #[derive(Clone)]
 pub struct Link {
@@ -40,6 +43,8 @@ pub struct Link {
     /// Has a weak reference for each reply of the agent that is still being passed on.
     replies: Arc<()>,
     streams: Arc<Semaphore>,
+    /// See [`Self::at_next_stream`].
+    preparation: Arc<Mutex<Option<Preparation>>>,
     withheld: Arc<Withheld>,
     /// How long the agent may be silent before it counts as unresponsive.
     agent_timeout: Duration,
@@ -63,6 +68,7 @@ impl Link {
             cut,
             replies: Arc::default(),
             streams: Arc::new(Semaphore::new(MOST_STREAMS)),
+            preparation: Arc::default(),
             withheld,
             agent_timeout,
         }
@@ -139,8 +145,17 @@ impl Link {
 
     /// To be held for as long as a client's request or connection into the guest lasts.
     pub fn open_stream(&self) -> Result<impl Send + Sync + use<>> {
+        let preparation = self.preparation.lock().take();
+        if let Some(prepare) = preparation {
+            prepare();
+        }
         let message = || format!("the sandbox has {MOST_STREAMS} requests and connections open; close some");
         self.streams.clone().try_acquire_owned().map_err(|_| Error::new(ErrorKind::TooMany, message()))
+    }
+
+    /// Has the next [`Self::open_stream`] call `prepare`, which must not block. The node's own calls open no stream.
+    pub(crate) fn at_next_stream(&self, prepare: impl FnOnce() + Send + 'static) {
+        *self.preparation.lock() = Some(Box::new(prepare));
     }
 
     /// To be held while a reply of the agent is passed on.

@@ -53,7 +53,21 @@ impl Run {
         self.factory.machines.reload(&mut self.machine, &snapshot).await?;
         self.layers.restart();
         self.write_record(Activity::None)?;
+        self.prefetch_at_next_request();
         self.thaw().await
+    }
+
+    /// Until a client comes back, the guest's working set would only take up the memory that the shrink has freed.
+    fn prefetch_at_next_request(&self) {
+        let machines = self.factory.machines.clone();
+        let memory = self.machine.exports().memory;
+        // The link may outlast the run, and must not keep its blobs.
+        let origin = Arc::downgrade(&self.origin);
+        self.link.at_next_stream(move || {
+            if let Some(snapshot) = origin.upgrade() {
+                machines.prefetch(&snapshot, memory);
+            }
+        });
     }
 
     /// Leaves the memory file's pages as the only cached copy of what a shrink saved.
