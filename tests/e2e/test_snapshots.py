@@ -241,8 +241,8 @@ while True:
 
 def test_a_capture_leaves_out_what_the_guest_has_freed_and_nothing_else(server):
     sandbox = create_with_two_memory_regions(server)
-    # It checks, frees and replaces blocks without a rest, so each capture finds the kernel somewhere in that. On request
-    # it fills 160 MiB and frees all but each 16th page, which leaves blocks too small for the balloon to hand back.
+    # It checks, frees and replaces blocks without a rest, so each capture finds the kernel somewhere in that.
+    # On request it fills 160 MiB and frees all but each 16th page, which leaves blocks too small to be handed back.
     churner = """
 import mmap, os, random
 PAGE, STRIDE = 4096, 16 * 4096
