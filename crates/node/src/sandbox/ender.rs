@@ -76,17 +76,19 @@ impl Ender {
         let thawed = run.thaw().await;
         let outcome = match thawed {
             // The interrupt may itself have killed the hypervisor, and the delete or the deadline is the true cause.
-            _ if is_ending => "is ending",
+            _ if is_ending => "is ending".to_owned(),
+            // The error may only be a symptom, such as memory that can no longer be read.
             _ if run.machine().has_exited() => {
                 let death = run.death().await;
+                let outcome = format!("has ended ({})", death.cause);
                 self.fail(sandbox, death).await;
-                "has ended"
+                outcome
             }
-            Ok(()) => "is still running",
-            Err(cause) => {
-                let cause = format!("it could not go on after a failed {operation}: {cause}");
+            Ok(()) => "is still running".to_owned(),
+            Err(obstacle) => {
+                let cause = format!("it could not go on after a failed {operation}: {obstacle}");
                 self.fail(sandbox, Death { ending: Ending::Failed, cause }).await;
-                "has ended"
+                format!("has ended ({obstacle})")
             }
         };
         sandbox.open_entrance();
