@@ -165,6 +165,8 @@ def test_a_crash_at_any_step_loses_nothing_that_was_acknowledged(server):
 @pytest.mark.long
 def test_a_crash_while_the_cache_evicts_gives_no_wrong_byte(server):
     counter, settings = steps.Steps(binary(), steps.PWRITE, "/cache/"), {"AENV_CACHE_SIZE": "8MiB"}
+    # Layers that are not stored yet would be read from their local files, past the cache.
+    server.settle()
     server.stop()
     shutil.rmtree(server.home / "cache", ignore_errors=True)
     (server.home / "cache").mkdir()
