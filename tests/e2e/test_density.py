@@ -1,6 +1,7 @@
 """Memory comes back by itself, a full node refuses clearly, and nothing in a sandbox is lost to either."""
 
 import json
+import math
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -64,6 +65,23 @@ def test_an_idle_sandbox_shrinks_and_keeps_its_memory_timers_and_connections(ser
         sandbox.pause()
         for each in (child, sandbox.connect(timeout=10 * PATIENCE)):
             assert (ask_witness(each), check(each, 10)) == ((secret, 3), digest)
+
+
+@pytest.mark.long
+def test_a_shrunk_guest_has_its_working_set_read_ahead_only_once_a_client_is_back(server):
+    read_ahead = steps.Steps(binary(), steps.FADVISE, "/files/")
+    with server.configured(within=read_ahead, AENV_POOL_SIZE="0", **EAGER):
+        sandbox = create()
+        # The loop keeps it from being shrunk too soon.
+        busy = background(sandbox, "while :; do :; done")
+        digest = fill(sandbox, 10)
+        read_ahead.crash_at(math.inf)
+        busy.kill()
+        shrunk(server, sandbox)
+        server.settle()
+        assert read_ahead.passed == 0
+        assert check(sandbox, 10) == digest
+        wait_for(lambda: read_ahead.passed > 0, "the working set to be read ahead")
 
 
 @pytest.mark.long
