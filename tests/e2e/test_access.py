@@ -9,6 +9,7 @@ import pytest
 
 from harness import PATIENCE
 from harness.guest import create, run
+from harness.leaks import unless_gone
 from harness.server import assert_refused
 
 CRATES = Path(__file__).parents[2] / "crates"
@@ -72,7 +73,14 @@ def test_keys_rotate_without_a_restart_and_are_kept_only_as_digests(new_server):
 
     files = [Path(top, name) for top, _, names in os.walk(server.directory) for name in names]
     files = [path for path in files if path.is_file() and path.parent.name != "cache"]
-    holders = {key: [path.name for path in files if key.encode() in path.read_bytes()] for key in (first, made["key"])}
+    holders = {first: [], made["key"]: []}
+    for path in files:
+        # The server is still filling its pools and clearing away what its last run left.
+        with unless_gone():
+            content = path.read_bytes()
+            for key, names in holders.items():
+                if key.encode() in content:
+                    names.append(path.name)
     assert holders == {first: ["api-key"], made["key"]: []}
     (server.home / "secrets/api-key").unlink()
     server.restart()
@@ -114,7 +122,13 @@ def test_each_hypervisor_is_alone_and_has_no_privileges(server, sandbox):
     has_filter = (
         os.environ["AENV_HYPERVISOR"] != "firecracker" or b"GLIBC_" not in Path(f"/proc/{pid}/exe").read_bytes()
     )
-    for thread in (status(pid, thread) for thread in os.listdir(f"/proc/{pid}/task")):
+    threads = []
+    for number in os.listdir(f"/proc/{pid}/task"):
+        # QEMU ends the threads that read its disks once they are idle.
+        with unless_gone():
+            threads.append(status(pid, number))
+    assert len(threads) > 1
+    for thread in threads:
         assert {thread[f"Cap{kind}"][0] for kind in ("Inh", "Prm", "Eff", "Bnd", "Amb")} == {"0" * 16}
         assert (thread["NoNewPrivs"], thread["Groups"], thread["NStgid"][-1]) == (["1"], [], "1")
         assert thread["Seccomp"] == ["2"] or not has_filter

@@ -10,12 +10,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import httpx
 import pytest
 
-from harness import LONG, MIB, PATIENCE, SLOWNESS, catalog, isolation, marks, seeded, wait_for
+from harness import LONG, MIB, PATIENCE, SLOWNESS, catalog, leaks, marks, seeded, wait_for
 
 # The lab has one CPU for all of the guests.
 IS_FULL_SIZE = LONG and SLOWNESS == 1
@@ -230,27 +229,6 @@ def churn(server, victims, settings):
     assert server.machines_in_use() == 0
 
 
-def holdings(server):
-    server.settle()
-    processes = [Path(f"/proc/{pid}") for pid in server.processes()]
-    links = [os.readlink(each) for process in processes for each in (process / "fd").iterdir()]
-    return {
-        "processes": len(processes),
-        "host": isolation.footprint(),
-        "files": [os.listdir(server.home / each) for each in ("run/machines", "run/block/exports", "local/writable")],
-        # Connections to the catalog and the block server are kept for reuse, up to a few.
-        "descriptors": sorted(
-            link for link in links if "socket:" not in link and "catalog" not in link and "pipe:" not in link
-        ),
-        "few sockets": sum("socket:" in link for link in links) < 40,
-    }
-
-
-def heap(server):
-    statuses = (Path(f"/proc/{pid}/status").read_text() for pid in server.processes())
-    return sum(int(status.split("RssAnon:")[1].split()[0]) for status in statuses) << 10
-
-
 @pytest.mark.expects_errors("hypervisor", "agent", "the worker ended with signal: 9")
 @pytest.mark.timeout((200 if IS_FULL_SIZE else 8) * PATIENCE)
 def test_nothing_acknowledged_is_lost_and_nothing_leaks(server):
@@ -259,12 +237,7 @@ def test_nothing_acknowledged_is_lost_and_nothing_leaks(server):
         churn(server, ["hypervisor", "server", *["worker"] * can_replace_worker], {"AENV_IDLE_AFTER": "2"})
     # A killed server would take its leaks with it, so this half spares it.
     with server.configured(AENV_POOL_SIZE="0"):
-        before, first = holdings(server), heap(server)
+        before, first = leaks.holdings(server), leaks.heap(server.processes())
         churn(server, ["hypervisor"], {})
-        with contextlib.suppress(AssertionError):
-            wait_for(
-                lambda: holdings(server) == before and heap(server) < first + KEPT, "everything to go", 60 * SLOWNESS
-            )
-        assert holdings(server) == before
-        print(f"heap: {first // MIB} MiB before, {heap(server) // MIB} after")
-        assert heap(server) < first + KEPT
+        leaks.assert_released(server, before, 60 * SLOWNESS)
+        wait_for(lambda: leaks.heap(server.processes()) < first + KEPT, "the heap to shrink", 60 * SLOWNESS)

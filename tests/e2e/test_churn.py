@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import PATIENCE, host, images, isolation, kernel, seeded, wait_for
+from harness import PATIENCE, host, images, kernel, leaks, seeded, wait_for
 
 CYCLES = int(os.environ.get("AENV_TEST_CYCLES", "2000"))
 THREADS = 3
@@ -127,11 +127,6 @@ def growth(before, after):
     return grown
 
 
-def leftovers(server):
-    directories = ("run/machines", "run/block/exports", "local/writable")
-    return len(server.processes()), isolation.footprint(), [os.listdir(server.home / each) for each in directories]
-
-
 @pytest.fixture
 def lab():
     # Only the lab's init makes this.
@@ -155,14 +150,14 @@ def test_churn_loses_no_data_and_leaves_the_kernel_as_it_was(lab, new_server, tm
         churn(server, log, "warming up", 2 * THREADS)
         wait_for(lambda: not os.listdir(server.home / "run/block/exports"), "the template's memory to be closed", 180)
         before = at_rest(server)
-        held = leftovers(server)
+        held = leaks.holdings(server)
         print(f"at rest before: {before}", flush=True)
         churn(server, log, "churning", CYCLES)
+        leaks.assert_released(server, held, 180)
         # The kernel frees namespaces and page tables a while after their last user has gone.
         with contextlib.suppress(AssertionError):
-            wait_for(lambda: not growth(before, at_rest(server)) and leftovers(server) == held, "all to go", 180)
+            wait_for(lambda: not growth(before, at_rest(server)), "all to go", 180)
         after = at_rest(server)
         print(f"at rest after: {after}", flush=True)
         assert growth(before, after) == {}
-        assert leftovers(server) == held
         assert log.complaints() == []

@@ -2,15 +2,13 @@
 
 import json
 import math
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from e2b import Sandbox
 
-from harness import MIB, PATIENCE, SLOWNESS, isolation, outside, steps, wait_for
+from harness import MIB, PATIENCE, SLOWNESS, isolation, leaks, outside, steps, wait_for
 from harness.guest import ask_witness, background, create, run, start_witness
 from harness.server import binary
 from harness.terminal import Terminal
@@ -214,20 +212,17 @@ def test_a_sandbox_is_bounded_in_cpu_threads_disk_and_network(server):
 
 @pytest.mark.host_only
 def test_a_paused_sandbox_holds_no_process_thread_descriptor_or_link(server):
-    def held():
-        server.settle()
-        processes = [Path(f"/proc/{pid}") for pid in server.processes()]
-        targets = [os.path.realpath(each) for process in processes for each in (process / "fd").iterdir()]
-        own = sorted(name for name in targets if any(kind in name for kind in ("pidfd", "net:", "console", "writable")))
-        return len(processes), own, isolation.footprint(), os.listdir(server.home / "run/block/exports")
-
     with server.configured(AENV_POOL_SIZE="0"):
-        before = held()
+        before = leaks.holdings(server)
         started = time.monotonic()
-        create().pause()
+        sandbox = create()
+        _, hypervisor = server.machine_of(sandbox.sandbox_id)
+        assert any(each.startswith(f"process {hypervisor} ") for each in leaks.holdings(server) - before)
+        sandbox.pause()
         # The template's memory stays open for a while, for the next start.
-        assert len(held()[-1]) == len(before[-1]) + 1 or time.monotonic() > started + 15
-        wait_for(lambda: held() == before, "everything to be released")
+        exports = [each for each in leaks.holdings(server) - before if each.startswith("file run/block/exports/")]
+        assert len(exports) == 1 or time.monotonic() > started + 15
+        leaks.assert_released(server, before)
 
 
 @pytest.mark.host_only

@@ -7,12 +7,11 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from e2b import CommandExitException
 
-from harness import LONG, MIB, PATIENCE, wait_for
+from harness import LONG, MIB, PATIENCE, leaks, wait_for
 from harness.guest import background, create, run
 from harness.server import assert_refused
 
@@ -58,8 +57,7 @@ def test_a_huge_file_and_endless_output_pass_in_flat_memory(server, sandbox):
     routing = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": token}
 
     def heap():
-        statuses = (Path(f"/proc/{pid}/status").read_text() for pid in [server.process.pid, *server.block_server()])
-        return sum(int(status.split("RssAnon:")[1].split()[0]) for status in statuses)
+        return leaks.heap([server.process.pid, *server.block_server()]) >> 10
 
     def transfer():
         sent, received = hashlib.sha256(), hashlib.sha256()

@@ -53,9 +53,9 @@ def test_sandboxes_cannot_reach_each_other(server):
     listener, caller = create(), create()
     background(listener, "python3 -m http.server 8080")
     wait_for(lambda: succeeds(listener, "curl -fs 127.0.0.1:8080"), "the listener")
-    server.settle()
     # Guests all have the same address, so only those of their namespaces could lead from one to another.
-    targets = set().union(*(addresses("nsenter", f"--net=/proc/{pid}/ns/net") for pid in server.hypervisors()))
+    hypervisors = [server.machine_of(each.sandbox_id)[1] for each in (listener, caller)]
+    targets = set().union(*(addresses("nsenter", f"--net=/proc/{pid}/ns/net") for pid in hypervisors))
     assert len(targets) >= 2
     public = f"http://{outside.PUBLIC_ADDRESS}/"
     denied = [f"http://{address}:{port}/" for address in sorted(targets) for port in (8080, 49983)]

@@ -10,7 +10,7 @@ import time
 import pytest
 from e2b import Sandbox, SandboxException, SandboxQuery, SandboxState
 
-from harness import MIB, host, wait_for
+from harness import MIB, wait_for
 from harness.guest import background, create
 from test_api import assert_error
 
@@ -40,13 +40,8 @@ def ending(server, sandbox):
     return error["error_code"], error["message"]
 
 
-def hypervisor_of_the_only_sandbox(server):
-    """Those that wait in pools have never been given a policy."""
-    server.settle()
-    for pid in server.hypervisors():
-        if "egress" in host("nsenter", f"--net=/proc/{pid}/ns/net", "nft", "list", "tables"):
-            return pid
-    raise AssertionError("no machine has a policy")
+def hypervisor_of(server, sandbox):
+    return server.machine_of(sandbox.sandbox_id)[1]
 
 
 def test_lists_are_filtered_and_paged(server):
@@ -119,11 +114,11 @@ def test_an_end_has_a_stated_cause(server):
     assert log(server, panicked, search="Kernel panic")
     assert server.api("GET", "/sandboxes/absent", 404).json()["error_code"] == "sandbox_not_found"
 
-    killed = create(allow_internet_access=False)
-    os.kill(hypervisor_of_the_only_sandbox(server), signal.SIGKILL)
+    killed = create()
+    os.kill(hypervisor_of(server, killed), signal.SIGKILL)
     assert ending(server, killed)[0] == "sandbox_hypervisor_ended"
-    lost = create(allow_internet_access=False)
-    hypervisor = hypervisor_of_the_only_sandbox(server)
+    lost = create()
+    hypervisor = hypervisor_of(server, lost)
     server.terminate()
     os.kill(hypervisor, signal.SIGKILL)
     wait_for(lambda: hypervisor not in server.processes(), "the hypervisor to end")
@@ -185,14 +180,14 @@ def test_a_paused_sandbox_expires(server):
 
 
 def test_refreshes_and_the_health_check_before_a_pause(server):
-    sandbox = create(timeout=100, allow_internet_access=False)
+    sandbox = create(timeout=100)
     path, deadline = f"/sandboxes/{sandbox.sandbox_id}", sandbox.get_info().end_at
     server.api("POST", f"{path}/refreshes", 204)
     assert sandbox.get_info().end_at == deadline
     server.api("POST", f"{path}/refreshes", 204, json={"duration": 900})
     assert (sandbox.get_info().end_at - deadline).total_seconds() >= 800
 
-    pause, hypervisor = {"requireHealthyGuest": True, "memory": False}, hypervisor_of_the_only_sandbox(server)
+    pause, hypervisor = {"requireHealthyGuest": True, "memory": False}, hypervisor_of(server, sandbox)
     os.kill(hypervisor, signal.SIGSTOP)
     try:
         assert_error(server.api("POST", f"{path}/pause", json=pause), 503, "does not answer")
