@@ -13,7 +13,7 @@ from e2b_code_interpreter import Sandbox
 from harness import PATIENCE, guest
 from harness.server import binary
 
-pytestmark = pytest.mark.host_only
+pytestmark = [pytest.mark.host_only, pytest.mark.long]
 
 
 def make_template(server, name, *options):
@@ -91,7 +91,6 @@ def test_code_is_interrupted_when_its_client_leaves(interpreter):
     assert interpreter.run_code("kept", timeout=PATIENCE).text == "1"
 
 
-@pytest.mark.long
 def test_a_context_has_its_own_kernel(interpreter):
     interpreter.run_code("only_here = 1")
     context = interpreter.create_code_context(cwd="/tmp/a b")
@@ -120,7 +119,6 @@ def test_sandboxes_draw_different_random_numbers(template):
     assert len({*first, *second}) == 4
 
 
-@pytest.mark.long
 def test_a_restart_ends_code_that_ignores_interrupts(interpreter):
     restart = threading.Thread(target=interpreter.restart_code_context, args=["default"])
     code = "import signal, time; signal.signal(2, signal.SIG_IGN); print(end='.', flush=True); time.sleep(1e6)"
@@ -129,7 +127,6 @@ def test_a_restart_ends_code_that_ignores_interrupts(interpreter):
     assert interpreter.run_code("signal").error.name == "NameError"
 
 
-@pytest.mark.long
 @pytest.mark.timeout(15 * PATIENCE)
 def test_base_has_what_the_sdks_expect(new_server):
     make_template(new_server.start(), "base")
@@ -142,7 +139,6 @@ def test_base_has_what_the_sdks_expect(new_server):
     assert output.split() == ["7", "42", "root", "user", "5"]
 
 
-@pytest.mark.long
 @pytest.mark.timeout(15 * PATIENCE)
 def test_docker_runs_containers_on_a_bridge(shared_server):
     make_template(shared_server, "docker", "--cpu", "1")
