@@ -98,7 +98,7 @@ def test_a_store_that_is_away_invites_a_retry_and_only_missing_data_is_damage(se
         assert_invites_a_retry(resume(server, sandbox), "the store")
         assert_invites_a_retry(server.api("POST", "/v2/sandboxes", json={"templateID": snapshot}), "the store")
     finally:
-        host("umount", server.home / "store")
+        host("umount", "--lazy", server.home / "store")
         empty.rmdir()
 
     aside = memory.rename(server.directory / "aside")
@@ -124,7 +124,7 @@ def test_a_home_of_the_first_release_does_not_take_a_bare_mount_point_for_its_st
         server.start()
         assert "mount it" in server.cli("store", "gc", check=False).stderr
     finally:
-        host("umount", server.home / "store")
+        host("umount", "--lazy", server.home / "store")
     empty.rmdir()
     server.cli("store", "gc")
 

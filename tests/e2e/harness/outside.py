@@ -116,6 +116,6 @@ def connected(directory):
         try:
             yield
         finally:
-            host("umount", "/etc/resolv.conf")
+            host("umount", "--lazy", "/etc/resolv.conf")
             process.stdin.close()
             process.wait(PATIENCE)

@@ -88,7 +88,8 @@ impl Disk {
             unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNS) }.unwrap();
             shell(self.0.path(), "mount --make-rslave /; mkdir -p mount; mount -o loop,ro disk mount");
             let tree = describe(&self.0.path().join("mount"));
-            shell(self.0.path(), "umount mount");
+            // A child that another test started meanwhile holds copies of our descriptors until it runs its program.
+            shell(self.0.path(), "umount --lazy mount");
             tree
         };
         std::thread::scope(|scope| scope.spawn(read).join().unwrap())

@@ -139,7 +139,7 @@ fn removal_and_failure_leave_nothing() {
 
         shell("mount --bind -o ro /proc/sys/net /proc/sys/net");
         assert!(Network::open(&state, &[]).await.unwrap_err().to_string().contains("must be writable"));
-        shell("umount /proc/sys/net");
+        shell("umount --lazy /proc/sys/net");
         assert_eq!(host_state(), before);
 
         let network = Network::open(&state, &[]).await.unwrap();
