@@ -79,7 +79,8 @@ impl Stage {
         command.envs(settings.iter().copied());
         self.serve(command, address);
         let health = format!("curl -sk --noproxy '*' -o /dev/null -w '%{{http_code}}' {url}/minio/health/cluster");
-        wait_until(|| shell(&health) == "200");
+        // While MinIO starts, its port may take one connection and refuse the next.
+        wait_until(|| shell(&format!("{health} || true")) == "200");
     }
 
     pub fn serve(&mut self, mut command: Command, address: &str) {
