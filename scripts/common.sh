@@ -22,7 +22,7 @@ as_root() {
     command -v sudo >/dev/null || die "this step needs root; install sudo, or run as root"
     # Listed by name, so that a key never shows in a command line.
     local names
-    names=$(compgen -e | grep -iE '^(AENV_.*|CARGO_MANIFEST_DIR|CI|RUST_BACKTRACE|(https?|no)_proxy)$' | paste -sd,) || true
+    names=$(compgen -e | grep -iE '^(AENV_.*|CARGO_MANIFEST_DIR|CI|RUST_BACKTRACE|RUST_TEST_THREADS|(https?|no)_proxy)$' | paste -sd,) || true
     sudo ${names:+"--preserve-env=$names"} env "PATH=$PATH" "$@"
 }
 
