@@ -162,6 +162,8 @@ fn a_connection_to_the_host_that_was_made_while_the_table_was_gone_is_cut() {
         let (_state, network) = open().await;
         let (_slot, guest) = sandbox(&network).await;
         let outward = guest.connect(server.address, PATIENCE).unwrap();
+        // Without the table the handshake's last packet would leave untranslated, and the server would answer with a reset.
+        server.callers.recv_timeout(PATIENCE).unwrap();
 
         shell("nft 'flush ruleset; table ip wall { chain in { type filter hook input priority 0; ct state new; }; }'");
         let inward = guest.connect(on_host.address, PATIENCE).unwrap();
