@@ -2,6 +2,7 @@
 
 mod cgroup;
 mod command;
+mod filters;
 mod output;
 mod running;
 mod service;

@@ -11,6 +11,7 @@ use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::cgroup::Cgroup;
+use super::filters;
 use super::output::{CAPACITY, ListenerId, Output, Stream};
 use super::stdio::{self, End, Sources};
 use crate::error::{Code, Context, Error, Result, invalid};
@@ -216,7 +217,7 @@ impl Process {
                 biased;
                 () = self.resume.notified() => {}
                 () = sleep_until(next), if has_room => {
-                    if !processes().into_iter().any(|pid| stdio::is_at_end_of_input(pid, own_input)) {
+                    if !processes().into_iter().any(|pid| filters::may_be_one(pid, own_input)) {
                         return;
                     }
                     (checks, next) = (checks + 1, Instant::now() + FILTER_CHECK);

@@ -9,8 +9,6 @@ use std::rc::Rc;
 use std::task::Poll;
 
 use aenv_api::agent::process::PtySize;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::pipe::{PipeFlags, fcntl_getpipe_size, pipe_with};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
@@ -98,20 +96,6 @@ pub async fn write(end: &End, mut bytes: &[u8], mut written: impl FnMut(usize)) 
         }
     }
     Ok(())
-}
-
-/// Whether a process reads a pipe that nobody can write to any more, other than the one with the inode `except`.
-pub fn is_at_end_of_input(pid: u32, except: Option<u64>) -> bool {
-    let path = format!("/proc/{pid}/fd/0");
-    // The link is read first, since opening anything else could block or have effects.
-    let link = std::fs::read_link(&path).unwrap_or_default();
-    let inode = link.to_str().and_then(|link| link.strip_prefix("pipe:[")?.strip_suffix(']')?.parse().ok());
-    if inode.is_none() || inode == except {
-        return false;
-    }
-    let Ok(pipe) = rustix::fs::open(path, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()) else { return false };
-    let mut polled = [PollFd::new(&pipe, PollFlags::IN)];
-    poll(&mut polled, Some(&Timespec::default())).is_ok() && polled[0].revents().contains(PollFlags::HUP)
 }
 
 /// Opening `/dev/stdout` and its like checks the owner.
