@@ -23,6 +23,8 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 const LONGEST_REPLY: usize = 64 << 10;
 /// The most by which a guest's clock may start out late.
 pub const CLOCK_TOLERANCE: Duration = Duration::from_millis(500);
+/// On a host where every call takes longer than that, a late clock is better than no start.
+const MOST_CLOCK_CALLS: u32 = 3;
 
 pub fn clock() -> Clock {
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
@@ -30,9 +32,14 @@ pub fn clock() -> Clock {
 }
 
 pub async fn init(link: &Link, request: &InitRequest) -> Result<InitReply> {
-    let started = Instant::now();
+    let mut started = Instant::now();
     let reply = control_call(link, control::INIT_PATH, request).await?;
-    if started.elapsed() > CLOCK_TOLERANCE {
+    // The guest's clock is late by as much as the call that set it was held up.
+    for _ in 0..MOST_CLOCK_CALLS {
+        if started.elapsed() <= CLOCK_TOLERANCE {
+            break;
+        }
+        started = Instant::now();
         call(link, control::CLOCK_PATH, &clock()).await?;
     }
     // The first release's agent says nothing, and no guest needs what a later one says.
