@@ -93,6 +93,8 @@ struct Shared {
     bound: u64,
     slots: u64,
     table: Mutex<Table>,
+    /// Held from reading a slot's record until it is in the index, so that an older record never replaces a newer one.
+    saving: Mutex<()>,
     failed_at: Mutex<Option<Instant>>,
     counters: Counters,
 }
@@ -130,7 +132,7 @@ impl Cache {
             table.restore(record);
         }
         let (device, table) = (data.metadata()?.dev(), Mutex::new(table));
-        let (failed_at, counters) = Default::default();
+        let (saving, failed_at, counters) = Default::default();
         let headroom = Headroom::of(directory);
         Ok(Self(Arc::new(Shared {
             data,
@@ -141,6 +143,7 @@ impl Cache {
             bound,
             slots,
             table,
+            saving,
             failed_at,
             counters,
         })))
@@ -260,16 +263,16 @@ impl Shared {
         let mut table = self.table.lock();
         let slot = &mut table.slots[number];
         slot.holders -= 1;
-        let (present, news) = (slot.present, slot.turns_hot().then(|| slot.record()));
+        let (present, has_turned_hot) = (slot.present, slot.turns_hot());
         if good {
             slot.verified |= wanted & present;
         } else if !is_put_off {
             table.set_present(number, present & !wanted);
         }
         drop(table);
-        if let Some(record) = news {
+        if has_turned_hot {
             // Without it the slot only starts on probation after a restart.
-            let _ = self.index.write_all_at(&record, (number * RECORD) as u64);
+            let _ = self.save_record(number);
         }
         good
     }
@@ -302,8 +305,13 @@ impl Shared {
         written?;
         let present = table.slots[number].present | mask(offset, bytes.len() as u64);
         table.set_present(number, present);
-        let record = table.slots[number].record();
         drop(table);
+        self.save_record(number)
+    }
+
+    fn save_record(&self, number: usize) -> io::Result<()> {
+        let _saving = self.saving.lock();
+        let record = self.table.lock().slots[number].record();
         self.index.write_all_at(&record, (number * RECORD) as u64)
     }
 

@@ -123,16 +123,20 @@ impl Store {
                 needed.update(self, options.grace).await?;
                 self.remove_unneeded(&candidates, &sweeps, &needed, &mut report, &mut failures).await
             };
-            let swept = tokio::select! {
-                swept = sweeping => swept,
-                never = self.keep_renewing(&sweeps) => match never {},
-            };
-            for sweep in &sweeps {
-                if let Some(sweep) = sweep.get() {
-                    self.finish_sweep(sweep).await;
+            // Renewals go on until the end, since one that was dropped on its way could put a finished sweep back.
+            let finishing = async {
+                let swept = sweeping.await;
+                for sweep in &sweeps {
+                    if let Some(sweep) = sweep.get() {
+                        self.finish_sweep(sweep).await;
+                    }
                 }
+                swept
+            };
+            tokio::select! {
+                swept = finishing => swept?,
+                never = self.keep_renewing(&sweeps) => match never {},
             }
-            swept?;
         }
         failures.first.map_or(Ok(report), Err)
     }
