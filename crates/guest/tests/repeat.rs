@@ -6,6 +6,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::Mutex;
 
 use aenv_api::agent::connect::{Code, Decoder, Frame, STREAM_CONTENT_TYPE, encode_message};
 use aenv_api::agent::process::{Event, EventResponse, ProcessConfig, START, StartRequest};
@@ -21,6 +22,9 @@ struct Agent {
 
 impl Agent {
     fn spawn() -> Self {
+        // One at a time, or the other test could be given the same port, or its child could hold this one's listener.
+        static TURN: Mutex<()> = Mutex::new(());
+        let _turn = TURN.lock();
         let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
         let mut command = Command::new(env!("CARGO_BIN_EXE_aenv-guest"));
         let mut process = command.arg(address.to_string()).stdout(Stdio::piped()).spawn().unwrap();

@@ -119,6 +119,8 @@ async fn a_read_by_root_fails_at_once_and_is_explained() {
     assert_eq!(server.client.failure("b").await.unwrap(), None);
     assert_eq!(Vec::from_iter(server.client.owners().await.unwrap()), ["a", "b"]);
     fs::rename(server.path("away"), server.path("store/blobs")).unwrap();
+    // A read may yet join a fetch that began before the blobs were back, and share its failure.
+    wait_until("the layer is back", || disk.file.read_exact_at(&mut [0; 512], 0).is_ok());
     disk.assert_holds(&noise(6));
     server.stop().await;
 }

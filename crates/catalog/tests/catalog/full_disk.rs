@@ -89,7 +89,8 @@ async fn a_catalog_that_is_full_says_so_still_deletes_and_refills_its_reserve() 
     disk.fill();
     assert_eq!(catalog.delete_builds(Reference::Build(snapshot.id)).await.unwrap().builds, [snapshot.id]);
 
-    std::fs::remove_file(disk.path("filler")).unwrap();
+    // Removing it would free nothing while another test's child, between its fork and its exec, has it open.
+    std::fs::write(disk.path("filler"), []).unwrap();
     put_key(&catalog, "last", String::new(), added).await.unwrap();
     assert_eq!(disk.reserved_pieces(), 32);
 }

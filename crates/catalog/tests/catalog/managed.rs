@@ -1,6 +1,6 @@
 //! What a managed database brings along: a pooler, a private certificate authority, and few connections.
 
-use std::{num::NonZeroU16, process::Command};
+use std::{num::NonZeroU16, process::Command, time::Duration};
 
 use aenv_api::observation::Ending;
 use aenv_catalog::{Catalog, OpenOptions, Snapshot};
@@ -11,7 +11,7 @@ use crate::{
     cluster::running,
     databases::{Empty, report},
     fixture,
-    servers::{Postgres, ask, isolate, join, shell},
+    servers::{Postgres, ask, eventually, isolate, join, shell},
 };
 
 /// Makes a child process open this URL, since the system's roots are chosen by variables.
@@ -51,7 +51,8 @@ async fn pgbouncer_works_with_its_defaults_and_in_transaction_mode() {
         (&["pool_mode = transaction"], "?statement-cache-capacity=0"),
     ] {
         let (_pooler, url) = database.behind_pgbouncer(settings).await;
-        let (url, options) = (url + query, with_connections(4));
+        // With those for leases, three nodes then stay within PgBouncer's default of 20 sessions.
+        let (url, options) = (url + query, with_connections(3));
         let nodes = [join(&url, "a", &options).await.unwrap(), join(&url, "b", &options).await.unwrap()];
         work(&nodes).await;
         // By now the pooler has several sessions to choose from.
@@ -65,8 +66,12 @@ async fn a_process_keeps_to_the_connections_that_it_is_given() {
     let url = database.url() + "&application_name=counted";
     let nodes = [join(&url, "node", &with_connections(1)).await.unwrap()];
     work(&nodes).await;
-    let count = ask(&database.url(), "SELECT COUNT(*) FROM pg_stat_activity WHERE application_name = 'counted'").await;
-    assert!((2..=4).contains(&count.unwrap().parse().unwrap()));
+    let sessions = "SELECT COUNT(*) FROM pg_stat_activity WHERE application_name = 'counted'";
+    let count = async || ask(&database.url(), sessions).await.unwrap().parse::<u32>().unwrap();
+    // The server lists a closed connection until its process has ended. The pool keeps idle ones for far longer than this.
+    let settling = eventually("only the pool's connections are left", async || count().await <= 4);
+    tokio::time::timeout(Duration::from_secs(10), settling).await.unwrap();
+    assert!(count().await >= 2);
 }
 
 #[tokio::test]

@@ -92,19 +92,20 @@ async fn a_body_that_stops_is_refused() {
 
 #[tokio::test]
 async fn an_upload_may_be_slow_and_a_stream_into_a_sandbox_may_be_silent() {
-    let bench = start(Timeouts { head: SHORT, body: SHORT, idle: SHORT, ..LENIENT }).await;
+    // Long enough that a busy machine does not hold up the sender for all of it.
+    let limit = 4 * SHORT;
+    let bench = start(Timeouts { head: limit, body: limit, idle: limit, ..LENIENT }).await;
     let id = add_sandbox(&bench).await;
     let chunked = "transfer-encoding: chunked";
     let mut input = bench.open(&head("POST /input", &format!("e2b-sandbox-id: {id}\r\n{chunked}"))).await;
     let mut upload = bench.open(&head("PUT /uploads/a", chunked)).await;
-    // The test and the server share one thread, so a busy machine cannot hold up only the sender.
-    for _ in 0..30 {
+    for _ in 0..50 {
         upload.write_all(b"1\r\na\r\n").await.unwrap();
         sleep(SHORT / 10).await;
     }
     upload.write_all(b"0\r\n\r\n").await.unwrap();
     input.write_all(b"2\r\nab\r\n0\r\n\r\n").await.unwrap();
-    assert_has(&until_closed(upload).await, &["got 30 bytes"]);
+    assert_has(&until_closed(upload).await, &["got 50 bytes"]);
     assert_has(&until_closed(input).await, &["got 2 bytes"]);
 }
 

@@ -1,11 +1,10 @@
 //! Other programs' firewalls on the host.
 
 use std::io::{Read, Write};
-use std::time::{Duration, Instant};
 
 use aenv_net::Network;
 
-use crate::stage::{HOST, Machine, PATIENCE, PUBLIC, assert_echoes, isolated, shell};
+use crate::stage::{HOST, Machine, PATIENCE, PUBLIC, assert_echoes, isolated, shell, wait_until};
 use crate::{open, open_with, sandbox};
 
 /// An address that each firewall's operator has refused by name.
@@ -26,14 +25,6 @@ fn docker(iptables: &str) -> String {
 
 fn rules() -> String {
     shell("nft --stateless list ruleset 2>/dev/null; iptables -S; iptables-legacy -S")
-}
-
-async fn wait_until(what: &str, condition: impl Fn() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(120);
-    while !condition() {
-        assert!(Instant::now() < deadline, "waited for {what}");
-        tokio::time::sleep(Duration::from_millis(50)).await;
-    }
 }
 
 #[test]

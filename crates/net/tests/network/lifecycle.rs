@@ -6,7 +6,7 @@ use aenv_net::Network;
 
 use crate::dns::{assert_resolves, start_resolver};
 use crate::stage::{Machine, PATIENCE, PUBLIC, SILENCE, assert_echoes, isolated, shell};
-use crate::{open, sandbox, veth_addresses};
+use crate::{abandon, open, sandbox, veth_addresses};
 
 fn host_state() -> String {
     shell("ip -brief link; ip -4 route show table all; nft list ruleset; grep . /proc/sys/net/ipv4/conf/*/forwarding")
@@ -46,7 +46,8 @@ fn a_restart_keeps_connections_and_adopts_slots() {
         let (index, hypervisor) = (slot.index(), Machine::of(slot.namespace()));
         let stream = guest.connect(server.address, PATIENCE).unwrap();
         let before = host_state();
-        drop((slot, network));
+        abandon(slot).await;
+        drop(network);
         assert_echoes(&stream, 5);
 
         let network = Network::open(state.path(), &[]).await.unwrap();
@@ -55,10 +56,14 @@ fn a_restart_keeps_connections_and_adopts_slots() {
         let fresh = network.create_slot().await.unwrap();
         assert_ne!(fresh.index(), index);
         for wrong in [Machine::of(fresh.namespace()), Machine::host()] {
-            assert!(network.adopt_slot(index, wrong.0).await.unwrap_err().to_string().contains("not connected"));
+            assert!(
+                network.adopt_slot(index, wrong.namespace).await.unwrap_err().to_string().contains("not connected")
+            );
         }
-        let slot = network.adopt_slot(index, hypervisor.0.try_clone().unwrap()).await.unwrap();
-        assert!(network.adopt_slot(index, hypervisor.0).await.unwrap_err().to_string().contains("already held"));
+        let slot = network.adopt_slot(index, hypervisor.namespace.try_clone().unwrap()).await.unwrap();
+        assert!(
+            network.adopt_slot(index, hypervisor.namespace).await.unwrap_err().to_string().contains("already held")
+        );
         assert_resolves(&guest);
 
         slot.release().await;

@@ -10,7 +10,7 @@ mod stage;
 mod traffic;
 
 use aenv_net::{Network, Options, Slot};
-use stage::Machine;
+use stage::{Machine, wait_until};
 use tempfile::TempDir;
 
 async fn open() -> (TempDir, Network) {
@@ -30,6 +30,13 @@ async fn sandbox(network: &Network) -> (Slot, Machine) {
     let slot = network.create_slot().await.unwrap();
     let guest = Machine::guest(slot.namespace());
     (slot, guest)
+}
+
+/// Lets go of a slot as a server that ends does. Its resolver's sockets close a moment later, and take queries until then.
+async fn abandon(slot: Slot) {
+    let namespace = Machine::of(slot.namespace());
+    drop(slot);
+    wait_until("the resolver to stop", || namespace.shell("ss -Hlntu").is_empty()).await;
 }
 
 /// The addresses of the host's end of a slot's veth and of the slot's own.

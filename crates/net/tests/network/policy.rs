@@ -10,8 +10,8 @@ use aenv_api::link::GATEWAY_ADDRESS;
 use aenv_api::network::Egress;
 use aenv_net::{Endpoint, Network, Policy};
 
-use crate::stage::{HOST, Machine, PATIENCE, PUBLIC, SILENCE, Server, assert_echoes, isolated, shell};
-use crate::{open, sandbox, veth_addresses};
+use crate::stage::{HOST, Machine, PATIENCE, PUBLIC, SILENCE, Server, assert_echoes, isolated, shell, wait_until};
+use crate::{abandon, open, sandbox, veth_addresses};
 
 const ALL: &str = "0.0.0.0/0";
 const SECOND: &str = "203.0.113.20";
@@ -137,7 +137,8 @@ fn domains_open_the_addresses_that_the_hosts_resolver_gives() {
         let (mut slot, guest) = sandbox(&network).await;
         slot.enforce(policy(&["one.test", "*.wild.test"], &[ALL])).await.unwrap();
         guest.assert_denied(&second);
-        // The guest has not asked for this one.
+        // The guest has not asked for this one, which is looked up in the background.
+        wait_until("the name to be opened", || pings(&guest, PUBLIC)).await;
         guest.assert_reaches(&first);
         assert_eq!(resolve(&guest, "A.Wild.test").unwrap(), SECOND);
         guest.assert_reaches(&second);
@@ -194,7 +195,7 @@ fn a_policy_and_what_it_resolved_outlive_the_server() {
         resolve(&guest, "a.wild.test").unwrap();
         let (index, namespace) = (slot.index(), slot.namespace().clone());
         let adopt = async |slot| {
-            drop(slot);
+            abandon(slot).await;
             guest.assert_denied(&first);
             let network = Network::open(state.path(), &[]).await.unwrap();
             network.adopt_slot(index, namespace.as_fd().try_clone_to_owned().unwrap()).await.unwrap()

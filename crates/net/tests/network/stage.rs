@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::process::Command;
 use std::sync::mpsc::{Receiver, channel};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use aenv_api::link::{GATEWAY_ADDRESS, GUEST_ADDRESS, GUEST_MAC, PREFIX_LENGTH, TAP_NAME};
 use aenv_net::Namespace;
@@ -39,11 +39,14 @@ pub fn isolated(test: impl AsyncFnOnce()) {
         assert!(std::env::var("CI").as_deref() != Ok("true"), "needs root, iproute2, nftables and /dev/net/tun");
         return eprintln!("skipped: needs root, iproute2, nftables and /dev/net/tun");
     }
+    // Some releases of legacy iptables fail at once while a test in another namespace has the host's lock.
+    let iptables_lock = tempfile::NamedTempFile::new().unwrap();
     let output = Command::new("unshare")
         .args(["--net", "--mount"])
         .arg(std::env::current_exe().unwrap())
         .args(["--exact", thread::current().name().unwrap(), "--nocapture"])
         .env(INSIDE, "1")
+        .env("XTABLES_LOCKFILE", iptables_lock.path())
         .output()
         .unwrap();
     let text = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
@@ -56,8 +59,20 @@ pub fn shell(script: &str) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
+pub async fn wait_until(what: &str, condition: impl Fn() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    while !condition() {
+        assert!(Instant::now() < deadline, "waited for {what}");
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+}
+
 /// A network namespace that plays one machine.
-pub struct Machine(pub OwnedFd);
+pub struct Machine {
+    pub namespace: OwnedFd,
+    /// Whether threads carry its frames, so that they may still be on their way after a send has returned.
+    is_guest: bool,
+}
 
 impl Machine {
     fn new() -> Self {
@@ -71,17 +86,17 @@ impl Machine {
     }
 
     pub fn host() -> Self {
-        Self(File::open("/proc/thread-self/ns/net").unwrap().into())
+        Self { namespace: File::open("/proc/thread-self/ns/net").unwrap().into(), is_guest: false }
     }
 
     pub fn of(namespace: &Namespace) -> Self {
-        Self(namespace.as_fd().try_clone_to_owned().unwrap())
+        Self { namespace: namespace.as_fd().try_clone_to_owned().unwrap(), is_guest: false }
     }
 
     /// A machine at `{subnet}.1`, joined to the host's `link` at `{subnet}.2`, that routes everything to the host.
     pub fn neighbour(link: &str, subnet: &str) -> Self {
         let machine = Self::new();
-        let path = format!("/proc/{}/fd/{}", std::process::id(), machine.0.as_raw_fd());
+        let path = format!("/proc/{}/fd/{}", std::process::id(), machine.namespace.as_raw_fd());
         shell(&format!("ip link add {link} type veth peer name eth0 netns {path}"));
         shell(&format!("ip address add {subnet}.2/24 dev {link}; ip link set {link} up"));
         machine.shell(&format!("ip address add {subnet}.1/24 dev eth0; ip link set eth0 up"));
@@ -100,7 +115,7 @@ impl Machine {
 
     /// A guest, with threads that copy frames between its tap and the slot's as a hypervisor would.
     pub fn guest(namespace: &Namespace) -> Self {
-        let machine = Self::new();
+        let machine = Self { is_guest: true, ..Self::new() };
         let inner = machine.run(|| open_tap("eth0"));
         let mac = GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
         machine.shell(&format!(
@@ -121,7 +136,7 @@ impl Machine {
 
     pub fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         let inside = || {
-            rustix::thread::move_into_link_name_space(self.0.as_fd(), None).unwrap();
+            rustix::thread::move_into_link_name_space(self.namespace.as_fd(), None).unwrap();
             work()
         };
         thread::scope(|scope| scope.spawn(inside).join().unwrap())
@@ -185,6 +200,11 @@ impl Machine {
     pub fn assert_denied(&self, server: &Server) {
         self.udp("0.0.0.0", 0).send_to(b"hello", server.address).unwrap();
         assert!(self.connect(server.address, SILENCE).is_err(), "connected to {}", server.address);
+        if self.is_guest {
+            // Frames keep their order, so once the gateway has answered, the rules have judged all that came before.
+            let answer = self.connect((GATEWAY_ADDRESS, 53).into(), PATIENCE).map_err(|error| error.kind());
+            assert!(matches!(answer, Ok(_) | Err(io::ErrorKind::ConnectionRefused)), "{answer:?}");
+        }
         server.assert_undisturbed();
     }
 }

@@ -132,7 +132,8 @@ fn a_full_filesystem_fails_only_the_request() {
     mount::mount("tmpfs", home.0.path(), "tmpfs", MountFlags::empty(), c"size=128k").unwrap();
     let full = |result: io::Result<()>| assert_eq!(result.unwrap_err().kind(), ErrorKind::StorageFull);
     let fill = || full(fs::write(home.path("ballast"), [1; 128 << 10]));
-    let free = || fs::remove_file(home.path("ballast")).unwrap();
+    // Removing it would free nothing while another test's child, between its fork and its exec, has it open.
+    let free = || fs::write(home.path("ballast"), []).unwrap();
 
     let mut writer = LayerWriter::create(File::create(home.path("ballast")).unwrap(), Uuid::nil(), 4 << 20).unwrap();
     full(writer.write(0, &vec![1; 4 << 20]));

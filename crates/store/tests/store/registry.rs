@@ -105,13 +105,17 @@ fn bad_replies_give_right_bytes_or_an_error() {
     let location = push(&wrapped(&compressed(&layer)));
     crate::s3::survives_faults(&proxy, remote.clone(), &location, &layer);
 
-    let blob = remote.with_patience(Duration::from_secs(3)).open(&location, None).unwrap();
+    let blob = remote.open(&location, None).unwrap();
     proxy.spoil("", 1, Fault::IgnoreRange);
     assert_reads(&blob, &layer, MIB, 4 * KIB);
     assert_eq!(proxy.count("GET "), 1);
-    proxy.spoil("", 1, Fault::status("429 Slow down\r\nRetry-After: 30"));
+
+    let blob = remote.with_patience(Duration::from_secs(3)).open(&location, None).unwrap();
+    proxy.spoil("", usize::MAX, Fault::status("429 Slow down\r\nRetry-After: 300"));
     assert_fails(read(&blob, 500 * KIB, 1), "limits our rate");
-    assert_eq!(proxy.count("GET "), 1);
+    // The registry would answer now, but it is not asked before the time that it gave.
+    proxy.heal();
+    assert_fails(read(&blob, 500 * KIB, 1), "limits our rate");
 }
 
 #[test]

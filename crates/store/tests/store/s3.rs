@@ -20,7 +20,8 @@ fn uploads_are_whole_or_absent_and_open_in_one_round_trip() {
 
     proxy.spoil("partNumber=2", 1, Fault::status("500 Broken"));
     let location = stage.upload(&remote, &original);
-    assert_eq!(proxy.count("partNumber="), 3 + 1);
+    // Part 3 is not counted, since that of the failed upload may arrive late.
+    assert_eq!([proxy.count("partNumber=1"), proxy.count("partNumber=2"), proxy.count("partNumber=4")], [1, 2, 0]);
     assert!(location.size() < 18 * MIB as u64, "{location:?}");
     without_waiting(|| assert_reads(&remote.open(&location, None).unwrap(), &original, 0, original.len()));
     assert_eq!(cache.status().requests, 0);
@@ -84,7 +85,9 @@ pub fn survives_faults(proxy: &Proxy, remote: Remote, location: &Location, origi
 
         let offset = offset - 200 * KIB;
         proxy.spoil("/blobs/", usize::MAX, fault.clone());
-        match (read(&hasty, offset, 64 * KIB), &fault) {
+        // Only a fault that ends in a timeout needs a reader with little patience.
+        let reader = if matches!(fault, Fault::Corrupt) { &patient } else { &hasty };
+        match (read(reader, offset, 64 * KIB), &fault) {
             (Ok(bytes), Fault::IgnoreRange) => assert!(bytes == original[offset..][..64 * KIB]),
             (result, Fault::Corrupt) => assert_fails(result, "fails its checksum"),
             (result, _) => assert_eq!(result.map(drop).unwrap_err().kind(), ErrorKind::TimedOut, "{fault:?}"),
