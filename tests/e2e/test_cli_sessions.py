@@ -136,7 +136,8 @@ def test_a_shell_on_a_terminal(server):
 
 @pytest.mark.host_only
 def test_a_piped_shell_keeps_its_sandbox_alive(server):
-    timeout = 2 * SLOWNESS
+    # The sandbox must last until the shell has begun to keep it alive.
+    timeout = 6 * SLOWNESS
     script = f"sleep {timeout + 2}\necho alive\nexit 4\n"
     result = server.cli("start", "--timeout", str(timeout), stdin=script, check=False)
     assert (result.returncode, result.stdout) == (4, "alive\n")

@@ -351,5 +351,6 @@ def test_sandboxes_and_their_traffic_outlast_the_database(cluster):
         assert [each.request("GET", "/ready").status_code for each in cluster.nodes] == [204] * 3
     finally:
         cluster.database.start()
+    wait_for(lambda: "aenv_has_lease 1" in node.api("GET", "/metrics", 200).text, "the node to renew its lease")
     sandbox.pause()
     assert (ask_witness(sandbox.connect()), cluster.node_of(sandbox)) == ((secret, 3), node)

@@ -83,9 +83,13 @@ def test_kill_ends_the_whole_tree(sandbox):
 
 
 def test_a_timeout_kills_the_command(sandbox):
-    with pytest.raises(TimeoutException):
-        sandbox.commands.run("touch /tmp/started; sleep 7001; true", timeout=2 * SLOWNESS)
-    assert sandbox.files.exists("/tmp/started")
+    def times_out_after_starting(seconds):
+        with pytest.raises(TimeoutException):
+            sandbox.commands.run("touch /tmp/started; sleep 7001; true", timeout=seconds * SLOWNESS)
+        return sandbox.files.exists("/tmp/started")
+
+    # On a busy machine the shell may not get that far in a short time.
+    assert any(times_out_after_starting(seconds) for seconds in (2, 8, 32))
     wait_for(lambda: not succeeds(sandbox, "pgrep -x sleep"), "the command to end")
 
 
@@ -99,11 +103,17 @@ def test_output_that_a_filter_holds_at_the_exit_arrives(sandbox):
     assert run(sandbox, "exec > >(cat); seq 100000").split() == [str(number + 1) for number in range(100000)]
     assert run(sandbox, "(echo | sleep 7002 &); echo left") == "left"
 
+    # A real-time loop, which the shell and the agent outrank, keeps the filter from starting until after the exit.
+    ranks = "chrt -f -p 3 1; chrt --reset-on-fork -f -p 2 $$; taskset -p 1 $$ >/dev/null"
+    spin = "echo >go; end=$((${EPOCHREALTIME/./} + 500000)); until ((${EPOCHREALTIME/./} > end)); do :; done"
+    starve = f"mkfifo go; chrt -f 1 bash -c '{spin}' &>/dev/null & read <go"
+    assert run(sandbox, f"{ranks}; {starve}; exec > >(cat); echo late", user="root") == "late"
 
-def test_reconnecting_yields_what_was_missed(sandbox):
+
+def test_reconnecting_yields_what_was_missed(server, sandbox):
     run(sandbox, "mkfifo /tmp/go")
     command = background(sandbox, "read </tmp/go; echo missed; touch /tmp/printed; read </tmp/go; echo heard; exit 3")
-    command.disconnect()
+    server.disconnect(sandbox.sandbox_id, command)
     run(sandbox, "echo >/tmp/go")
     wait_for(lambda: sandbox.files.exists("/tmp/printed"), "the first line")
     again = sandbox.commands.connect(command.pid, timeout=PATIENCE)

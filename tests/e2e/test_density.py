@@ -52,7 +52,8 @@ def test_an_idle_sandbox_shrinks_and_keeps_its_memory_timers_and_connections(ser
         time.sleep(2)
         caller.send_stdin("\n")
         assert "tick\nHTTP/1.0 200 OK" in caller.wait().stdout
-        assert abs(float(run(sandbox, "date +%s.%N")) - time.time()) < 2 * SLOWNESS
+        asked = time.time()
+        assert asked - 2 * SLOWNESS < float(run(sandbox, "date +%s.%N")) < time.time() + 2 * SLOWNESS
         assert (ask_witness(sandbox), check(sandbox, 12)) == ((secret, 2), digest)
 
         digest = fill(sandbox, 10)
@@ -155,7 +156,9 @@ def test_a_burst_gets_working_sandboxes_or_429_and_the_node_stays_in_service(ser
         assert {(reply.headers["retry-after"], reply.json()["error_code"]) for reply in refused} == {("5", "node_full")}
         assert {run(sandbox, "echo working") for sandbox in made} == {"working"}
 
-        # A start that waits gets the room that a pause and a kill make.
+        # A start that waits gets the room that a pause and a kill make, however long those take.
+        server.terminate()
+        server.start(env={"AENV_MEMORY_LIMIT": "448MiB", "AENV_QUEUE_TIMEOUT": "50"})
         with ThreadPoolExecutor(1) as threads:
             waiting = threads.submit(paused.connect)
             made.pop().pause()

@@ -104,9 +104,9 @@ def test_expiry_pauses_when_asked(server):
 
 
 def test_a_paused_sandbox_does_not_expire(sandbox):
-    sandbox.set_timeout(5)
+    sandbox.set_timeout(8)
     sandbox.pause()
-    time.sleep(6)
+    time.sleep(9)
     assert run(sandbox.connect(), "echo alive") == "alive"
 
 

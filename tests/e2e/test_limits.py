@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import selectors
 import signal
 import socket
 import time
@@ -97,19 +98,29 @@ def test_a_sandboxes_queue_is_bounded_and_a_delete_still_gets_in(server, sandbox
     _, pid = server.machine_of(sandbox.sandbox_id)
     request = f"POST /sandboxes/{sandbox.sandbox_id}/{{}} HTTP/1.1\r\nHost: x\r\nX-API-Key: {server.key}\r\n\r\n"
     with contextlib.ExitStack() as connections, ThreadPoolExecutor(1) as threads:
+
+        def send(action):
+            connection = connections.enter_context(socket.create_connection(("127.0.0.1", server.port), PATIENCE))
+            connection.sendall(request.format(action).encode())
+            return connection
+
         # A stopped hypervisor holds up the first request, and the rest behind it.
         os.kill(pid, signal.SIGSTOP)
         try:
-            for action in ["snapshots", *["refreshes"] * 1100]:
-                connection = connections.enter_context(socket.create_connection(("127.0.0.1", server.port), PATIENCE))
-                connection.sendall(request.format(action).encode())
-                time.sleep(0.5 if action == "snapshots" else 0)
-            assert b"1024 requests waiting" in connection.recv(4096)
+            send("snapshots")
+            server.wait_until_capturing(sandbox.sandbox_id)
+            # They reach the queue in any order, so any of them may be among those refused.
+            waiting = connections.enter_context(selectors.DefaultSelector())
+            for _ in range(1100):
+                waiting.register(send("refreshes"), selectors.EVENT_READ)
+            (answered, _), *_ = waiting.select(PATIENCE)
+            assert b"1024 requests waiting" in answered.fileobj.recv(4096)
             killed = threads.submit(sandbox.kill)
         finally:
             os.kill(pid, signal.SIGCONT)
         assert killed.result()
-    server.cli("snapshot", "rm", *(snapshot["snapshotID"] for snapshot in server.json("snapshot", "ls")))
+    for snapshot in server.json("snapshot", "ls"):
+        server.cli("snapshot", "rm", snapshot["snapshotID"])
 
 
 def test_the_agent_outlives_a_workload_that_exhausts_memory_or_processes(server, sandbox):

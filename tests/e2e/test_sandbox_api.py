@@ -61,7 +61,7 @@ def test_lists_are_filtered_and_paged(server):
 
 
 def test_metrics_follow_a_busy_guest_and_leave_an_idle_one_alone(server):
-    busy, idle = create(), create()
+    idle, busy = create(), create()
     [first] = busy.get_metrics()
     assert 256 * MIB < first.mem_total < 512 * MIB
     background(busy, "head -c 32M /dev/zero >/dev/shm/filler; while :; do :; done")

@@ -325,10 +325,12 @@ def test_memory_that_was_freed_or_never_touched_restores_correctly(server, sandb
 
 
 def test_a_sleep_begun_before_a_pause_finishes(sandbox):
-    pid = background(sandbox, "sleep 3; echo woke").pid
+    pid = background(sandbox, "sleep 3; read -r; echo woke", stdin=True).pid
     sandbox.pause()
     time.sleep(1)
-    assert sandbox.connect().commands.connect(pid, timeout=0).wait().stdout == "woke\n"
+    command = sandbox.connect().commands.connect(pid, timeout=0)
+    sandbox.commands.send_stdin(pid, "\n")
+    assert command.wait().stdout == "woke\n"
 
 
 @pytest.mark.host_only

@@ -65,6 +65,8 @@ def test_the_sdk_gets_what_it_missed_and_nothing_twice(server, sandbox, disrupt)
         # Which error reports the cut varies with the SDK's release.
         with contextlib.suppress(Exception):
             heard.extend(stdout for stdout, _, _ in events)
+    else:
+        server.disconnect(sandbox.sandbox_id, quiet, chatty)
     for handle in (quiet, chatty):
         handle.disconnect()
     quiet_events.close()

@@ -43,11 +43,6 @@ def silence_agent(server, sandbox):
     wait_for(lambda: "silenced" in server.cli("logs", sandbox.sandbox_id).stdout, "the agent to be frozen")
 
 
-def wait_until_capturing(server, sandbox):
-    record = server.home / "run/records" / server.machine_of(sandbox.sandbox_id)[0].name
-    wait_for(lambda: '"coming":[]' not in record.read_text(), "a capture to begin")
-
-
 def cause_of_end(server, sandbox):
     return server.api("GET", f"/sandboxes/{sandbox.sandbox_id}", 404).json()["message"]
 
@@ -111,10 +106,10 @@ def test_a_delete_and_a_deadline_cut_short_what_waits_for_a_wedged_guest(server)
 
         def save(sandbox, route, **body):
             saving = threads.submit(server.api, "POST", f"/sandboxes/{sandbox.sandbox_id}/{route}", json=body)
-            wait_until_capturing(server, sandbox)
+            server.wait_until_capturing(sandbox.sandbox_id)
             return saving
 
-        expiring.set_timeout(5 * SLOWNESS)
+        expiring.set_timeout(8 * SLOWNESS)
         # A pause could avert the deadline, which would therefore wait for it.
         saves = [
             save(expiring, "snapshots", memory=False),

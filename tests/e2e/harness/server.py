@@ -14,7 +14,7 @@ from pathlib import Path
 
 import httpx
 
-from . import PATIENCE, catalog, free_port, logs, wait_for
+from . import PATIENCE, catalog, free_port, host, logs, wait_for
 
 
 def binary():
@@ -165,6 +165,23 @@ class Server:
         return sorted(
             (pid for pid in arguments if "block-server" in arguments[pid]), key=lambda pid: len(arguments[pid])
         )
+
+    def disconnect(self, sandbox_id, *handles):
+        """Closes commands' streams, and waits until the agent is told. Until then it sends their output to nobody."""
+        namespace = f"--net=/proc/{self.machine_of(sandbox_id)[1]}/ns/net"
+
+        def connections():
+            listing = host("nsenter", namespace, "ss", "-Hnt", "state", "established")
+            return {line.split()[2] for line in listing.splitlines()}
+
+        before = connections()
+        for handle in handles:
+            handle.disconnect()
+        wait_for(lambda: len(before - connections()) >= len(handles), "the server to close the streams")
+
+    def wait_until_capturing(self, sandbox_id):
+        record = self.home / "run/records" / self.machine_of(sandbox_id)[0].name
+        wait_for(lambda: '"coming":[]' not in record.read_text(), "a capture to begin")
 
     def machine_of(self, sandbox_id):
         """The root directory and the PID of a running sandbox's hypervisor."""
