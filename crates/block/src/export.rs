@@ -61,6 +61,8 @@ enum Contents {
     Writable(Arc<Disk>),
     /// This worker could not open what the last one served.
     Lost(Error),
+    /// Its writable layer has been removed.
+    Closed,
 }
 
 struct Incident {
@@ -156,6 +158,9 @@ impl Export {
     }
 
     fn install(&self, contents: &mut Contents, layers: Vec<Arc<Layer>>) -> io::Result<()> {
+        if matches!(contents, Contents::Closed) {
+            return Err(closed());
+        }
         *contents = match self.kind {
             Kind::ReadOnlyDisk | Kind::Memory => Contents::Layers(Arc::new(Stack::new(layers)?)),
             Kind::Disk | Kind::Sink => {
@@ -170,8 +175,22 @@ impl Export {
         Ok(())
     }
 
+    /// Removes the writable layer. Requests that are still under way then fail, and bring none of its files back.
+    pub fn close(&self) {
+        if !matches!(self.kind, Kind::Disk | Kind::Sink) {
+            return;
+        }
+        // Kept until the lock is free, as dropping a large disk is slow.
+        let _disk = std::mem::replace(&mut *self.contents.write(), Contents::Closed);
+        // Only the first lost write makes the marker.
+        self.lost_write.lock().get_or_insert_with(|| closed().to_string());
+        for file in self.writable_files() {
+            let _ = std::fs::remove_file(file);
+        }
+    }
+
     /// The data, the journal, and a file that exists once a write has been lost.
-    pub fn writable_files(&self) -> [PathBuf; 3] {
+    fn writable_files(&self) -> [PathBuf; 3] {
         ["data", "journal", "lost"].map(|extension| self.writable.with_extension(extension))
     }
 
@@ -220,6 +239,7 @@ impl Export {
             Contents::Writable(disk) => disk.read_at(buffer, offset),
             Contents::Unopened(_) => Err(io::ErrorKind::WouldBlock.into()),
             Contents::Lost(cause) => Err(cause.into()),
+            Contents::Closed => Err(closed()),
             // The kernel would cache an answer, and show it to the guest in place of its memory.
             Contents::Blank if self.kind == Kind::Memory => Err(io::Error::other("read of blank memory")),
             // QEMU looks for a partition table when it starts.
@@ -416,6 +436,7 @@ impl Export {
                 Err(io::ErrorKind::WouldBlock.into())
             }
             Contents::Lost(cause) => Err(cause.clone().into()),
+            Contents::Closed => Err(closed()),
             _ => Err(io::Error::from_raw_os_error(libc::EROFS)),
         }
     }
@@ -428,6 +449,10 @@ fn with_buffer(length: usize, work: impl FnOnce(&mut [u8])) {
     buffer.resize(buffer.len().max(length), 0);
     work(&mut buffer[..length]);
     BUFFER.set(buffer);
+}
+
+fn closed() -> io::Error {
+    io::Error::other("the export was closed")
 }
 
 fn is_disk_full(error: &io::Error) -> bool {

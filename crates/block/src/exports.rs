@@ -208,9 +208,7 @@ impl Exports {
             // A write that is under way would bring the file back.
             let _turn = file_lock.lock();
             if_found(fs_err::remove_file(self.record_path(export.id)))?;
-            for file in export.writable_files() {
-                let _ = std::fs::remove_file(file);
-            }
+            export.close();
         }
         Ok(closed.into_iter().map(|(export, _)| export).collect())
     }

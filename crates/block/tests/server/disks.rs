@@ -31,6 +31,7 @@ on_both_transports!(
     stopping_removes_disks_that_are_in_use,
     what_a_disk_has_read_is_not_cached_again,
     writes_stop_short_of_a_full_disk_and_wait_for_room,
+    a_write_that_waits_for_room_leaves_no_file_after_a_release,
 );
 
 async fn requests_and_their_bytes_are_counted(server: &Server) {
@@ -203,6 +204,19 @@ async fn writes_stop_short_of_a_full_disk_and_wait_for_room(server: &Server) {
     disk.assert_holds(&bytes);
     assert!(server.client.failed_disks().await.unwrap().is_empty());
     rustix::mount::unmount(&writable, rustix::mount::UnmountFlags::DETACH).unwrap();
+}
+
+async fn a_write_that_waits_for_room_leaves_no_file_after_a_release(server: &Server) {
+    let writable = server.path("local/writable");
+    rustix::mount::mount("tmpfs", &writable, "tmpfs", rustix::mount::MountFlags::empty(), c"size=1M").unwrap();
+    let Disk { file, .. } = server.disk("a", Some(Vec::new())).await;
+    let writer = std::thread::spawn(move || file.write_all_at(&vec![1; 2 << 20], 0).and_then(|()| file.sync_data()));
+    wait_until("a write finds no room", || server.log().contains("No space left"));
+    server.client.release("a").await.unwrap();
+    assert!(writer.join().unwrap().is_err());
+    let left = std::fs::read_dir(&writable).unwrap().count();
+    rustix::mount::unmount(&writable, rustix::mount::UnmountFlags::DETACH).unwrap();
+    assert_eq!(left, 0);
 }
 
 async fn what_a_disk_has_read_is_not_cached_again(server: &Server) {

@@ -23,6 +23,7 @@ on_both_transports!(
     a_stalled_store_holds_up_only_those_who_need_it,
     forgotten_layers_outlast_a_takeover,
     releasing_does_not_wait_for_a_stalled_store,
+    layers_that_open_after_a_release_leave_no_file,
 );
 
 pub async fn move_to_store(server: &Server, blobs: &[Uuid]) {
@@ -137,6 +138,24 @@ async fn releasing_does_not_wait_for_a_stalled_store(server: &Server) {
     assert_eq!(server.device_count(), 0);
     bucket.stalled.store(false, SeqCst);
     reader.join().unwrap();
+}
+
+async fn layers_that_open_after_a_release_leave_no_file(server: &Server) {
+    let layer = server.layer(0, &noise(8));
+    let (bucket, _) = move_to_bucket(server, &[layer]).await;
+    bucket.stalled.store(true, SeqCst);
+    let disk = server.disk("a", Some(vec![layer])).await;
+    let reads = async || server.client.counters().await.unwrap().unwrap().bytes_read;
+    let before = reads().await;
+    let reader = thread::spawn(move || drop(disk.file.read_exact_at(&mut [0; 512], 0)));
+    while reads().await == before {
+        tokio::task::yield_now().await;
+    }
+    wait_until("the layer is being opened", || bucket.waiting.load(SeqCst) > 0);
+    server.client.release("a").await.unwrap();
+    bucket.stalled.store(false, SeqCst);
+    reader.join().unwrap();
+    assert_eq!(fs::read_dir(server.path("local/writable")).unwrap().count(), 0);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
