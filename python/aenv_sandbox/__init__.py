@@ -4,6 +4,7 @@ from .client import Client
 from .command import OutputHandler, Result, Stream
 from .errors import (
     AenvError,
+    CannotStart,
     CommandTimeout,
     NotFound,
     OutputLost,
@@ -21,6 +22,7 @@ from .sandbox import OFFLINE, Endpoint, Sandbox
 __all__ = [
     "OFFLINE",
     "AenvError",
+    "CannotStart",
     "Client",
     "CommandTimeout",
     "Endpoint",

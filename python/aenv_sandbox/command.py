@@ -23,7 +23,16 @@ from typing import Any, Literal
 
 from . import frames
 from .agent import Agent
-from .errors import AenvError, CommandTimeout, NotFound, OutputLost, RequestError, ResultUnknown, SandboxLost
+from .errors import (
+    AenvError,
+    CannotStart,
+    CommandTimeout,
+    NotFound,
+    OutputLost,
+    RequestError,
+    ResultUnknown,
+    SandboxLost,
+)
 from .transport import MAX_ERROR_SIZE, Interrupted, Reply, agent_error
 
 Stream = Literal["stdout", "stderr"]
@@ -221,7 +230,9 @@ class Command:
         if self._has_started.is_set() or is_forgotten or is_spent:
             message = f"sandbox {self._agent.sandbox_id} has lost track of the command, which may have run: {refusal}"
             return ResultUnknown(message, code=refusal.code)
-        return refusal
+        if isinstance(refusal, CannotStart):
+            return refusal
+        return CannotStart(str(refusal), code=refusal.code, status=refusal.status)
 
     async def _take(self, output: Output) -> None:
         if output.lost or output.offset != self._offset:

@@ -58,7 +58,11 @@ class NotFound(RequestError):
     """There is no such template, snapshot, sandbox or file."""
 
 
-class UnknownUser(RequestError):
+class CannotStart(RequestError):
+    """The guest refused to start the command, as for a missing directory. Its earlier commands may be the cause."""
+
+
+class UnknownUser(CannotStart):
     """The image has no such user or group."""
 
 

@@ -190,8 +190,13 @@ class Sandbox:
         self._api.stop_renewing(self._path)
         self._timeout = seconds
         if seconds is None:
-            self._api.start_renewing(self._path)
+            self.keep_alive()
         await self._api.call("POST", f"{self._path}/timeout", request)
+
+    def keep_alive(self) -> None:
+        """Renews its lease in the background for as long as the client is open, as for one made without a timeout."""
+        self._timeout = None
+        self._api.start_renewing(self._path)
 
     async def delete(self) -> None:
         """Ends it, unless it has ended."""
@@ -207,5 +212,5 @@ def new_sandbox(api: Api, description: Mapping[str, Any], timeout: float | None)
     """A sandbox that this client has just made, and so keeps alive unless it has a timeout."""
     sandbox = Sandbox(api, description, timeout)
     if timeout is None:
-        api.start_renewing(sandbox._path)
+        sandbox.keep_alive()
     return sandbox
