@@ -74,7 +74,7 @@ class Sandbox:
         cwd: str | None = None,
         env: Mapping[str, str] | None = None,
         user: str | int | None = None,
-        stdin: bytes = b"",
+        stdin: bytes | str = b"",
         timeout: float | None = None,
         service: str | None = None,
         on_output: OutputHandler | None = None,
@@ -95,7 +95,7 @@ class Sandbox:
         return await Command(
             self._agent(user, service),
             process,
-            stdin=stdin,
+            stdin=stdin.encode() if isinstance(stdin, str) else stdin,
             timeout=None if timeout is None else checked_timeout(timeout),
             on_output=on_output,
             max_output=max_output,

@@ -211,6 +211,10 @@ _AGENT_STATUSES = {
 }
 
 
+# ENXIO and ELOOP, which the agent calls internal. They mean that a command has left a socket, or a loop of links.
+_ERRNOS_OF_THE_GUEST = (6, 40)
+
+
 def agent_error(code: str, message: str) -> Exception:
     """The exception for an error of Connect RPC."""
     if code == "unavailable":
@@ -224,6 +228,7 @@ def _final_error(message: str, code: str | None, status: int) -> AenvError:
     if status == 401 and ("/etc/passwd" in message or "/etc/group" in message):
         return UnknownUser(message, code=code, status=status)
     # With 507 the guest's own disk or memory is full, as its commands have left it.
-    if status < 500 or status in (501, 507):
-        return RequestError(message, code=code, status=status)
+    refusal = RequestError(message, code=code, status=status)
+    if status < 500 or status in (501, 507) or refusal.errno in _ERRNOS_OF_THE_GUEST:
+        return refusal
     return PlatformError(message, code=code, status=status)

@@ -272,8 +272,12 @@ async def test_the_end_of_a_sandbox_is_an_error_with_its_cause(server, client):
 async def test_a_sandbox_without_a_timeout_lives_as_long_as_its_client(server):
     async with Client(server.url, server.key, lease=20 * SLOWNESS) as client:
         sandbox = await client.create("base")
+        # The renewals that are refused during a pause are not the last.
+        await sandbox.pause()
+        await asyncio.sleep(2.5 * SLOWNESS)
+        server.cli("resume", sandbox.id, "--timeout", str(19 * SLOWNESS))
         first_deadline = server.info(sandbox.id)["endAt"]
-        await asyncio.to_thread(wait_for, lambda: server.info(sandbox.id)["endAt"] > first_deadline, "a renewal")
+        await asyncio.to_thread(wait_for, lambda: server.info(sandbox.id)["endAt"] != first_deadline, "a renewal")
     left = datetime.fromisoformat(server.info(sandbox.id)["endAt"]) - datetime.now(timezone.utc)
     assert left.total_seconds() <= 20 * SLOWNESS
     assert [task for task in asyncio.all_tasks() if "renew" in repr(task)] == []
@@ -349,7 +353,14 @@ async def test_files_and_trees_arrive_whole_over_cut_connections(server, sandbox
     await sandbox.download("/opt/made/renamed", tmp_path / "made/again")
     assert (tmp_path / "made/again").read_text() == "x\n"
 
+    await shell(sandbox, "ln -s loop loop")
     for call, error in [
+        (sandbox.read_file("loop"), RequestError),
+        (sandbox.download("loop", tmp_path / "loop"), RequestError),
+        (sandbox.run("true", cwd="loop"), CannotStart),
+        (sandbox.read_file("copy/pipe"), RequestError),
+        (sandbox.write_file("copy/pipe", "x"), RequestError),
+        (sandbox.download("copy/pipe", tmp_path / "pipe"), RequestError),
         (sandbox.read_file("absent"), NotFound),
         (sandbox.download("absent", tmp_path / "absent"), NotFound),
         (sandbox.read_file(name, max_bytes=len(data) - 1), TooLarge),
