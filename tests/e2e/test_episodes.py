@@ -6,12 +6,12 @@ import hashlib
 import itertools
 
 import pytest
-from aenv_sandbox import Client, CommandTimeout, PlatformError, SandboxLost
+from aenv_sandbox import Client, CommandTimeout, OutputLost, PlatformError, SandboxLost, SandboxPaused
 
-from harness import PATIENCE, seeded
-from harness.faults import KILLS, SLOW_FAULTS, Faults, small_cluster
+from harness import PATIENCE, seeded, wait_for
+from harness.faults import ERRORS, KILLS, SLOW_FAULTS, Faults, small_cluster
 
-pytestmark = pytest.mark.host_only
+pytestmark = [pytest.mark.host_only, pytest.mark.expects_errors(*ERRORS)]
 
 # Each step leaves a line in `steps`, so the grader sees one that ran twice or not at all. The output comes in bursts
 # with gaps between them, in which a fault finds the command running.
@@ -28,7 +28,7 @@ mkdir verdict
 cp steps verdict/
 [ "$(cat answer)" = "$(sha256sum <input)" ] && echo 1 >verdict/reward || echo 0 >verdict/reward
 """
-# What a fault may make of a sandbox. Its guest is never blamed, and its lease never runs out.
+# What a fault may make of a sandbox. Its guest is never blamed.
 LOSSES = {"sandbox_hypervisor_ended", "sandbox_node_lost", "sandbox_failed", "sandbox_start_failed"}
 
 
@@ -77,12 +77,23 @@ async def episode(client, number, directory):
     return reward, work.was_interrupted
 
 
+def is_excused(error):
+    """Each outage is far shorter than the client's wait, so none may make it give up or lose output."""
+    if isinstance(error, SandboxLost):
+        return error.code in LOSSES
+    return not isinstance(error, OutputLost | SandboxPaused) and "gave up after" not in str(error)
+
+
 async def play(cluster, faults, count, at_once, directory):
-    """Plays `count` episodes, and more until every kind of fault has struck. Counts their outcomes."""
+    """Plays `count` episodes, and more until every kind of fault has struck and one is graded. Counts them."""
     (directory / "tests").mkdir()
     (directory / "tests/grade").write_text(GRADER)
     outcomes = collections.Counter()
-    numbers = itertools.takewhile(lambda number: number < count or not faults.has_dealt_all, itertools.count())
+
+    def is_needed(number):
+        return number < count or not faults.has_dealt_all or not outcomes["graded"]
+
+    numbers = itertools.takewhile(is_needed, itertools.count())
 
     async def worker(client):
         for number in numbers:
@@ -92,40 +103,39 @@ async def play(cluster, faults, count, at_once, directory):
             except PlatformError as error:
                 print(f"episode {number}: {error!r}")
                 outcomes[f"{type(error).__name__} {error.code}"] += 1
-                if isinstance(error, SandboxLost) and error.code not in LOSSES:
+                if not is_excused(error):
                     raise
             else:
                 outcomes.update({"graded": 1, f"reward {reward}": 1, "graded after a cut stream": was_interrupted})
 
+    def leftovers():
+        # A sandbox that a repeated start had made twice would stay. Only a fork whose reply was lost may leave one.
+        return [entry for entry in gateway.json("list") if "parentID" not in entry]
+
     gateway = cluster.gateways[0]
-    async with Client(gateway.url, gateway.key, wait=PATIENCE) as client, asyncio.TaskGroup() as workers:
-        for _ in range(at_once):
-            workers.create_task(worker(client))
+    # With this lease no leftover goes unnoticed by reaching its deadline.
+    async with Client(gateway.url, gateway.key, wait=PATIENCE, lease=86400) as client:
+        with faults:
+            async with asyncio.TaskGroup() as workers:
+                for _ in range(at_once):
+                    workers.create_task(worker(client))
+        print(f"faults: {dict(faults.counts)}\noutcomes: {dict(outcomes)}")
+        await asyncio.to_thread(wait_for, lambda: not leftovers(), "the deletes that an outage has held up")
+    gateway.kill_sandboxes()
     return outcomes
 
 
-def check(cluster, faults, outcomes):
-    print(f"faults: {dict(faults.counts)}\noutcomes: {dict(outcomes)}")
-    # A sandbox that a repeated start had made twice would be left. Only a fork whose reply was lost may leave one.
-    assert [entry for entry in cluster.gateways[0].json("list") if "parentID" not in entry] == []
-    cluster.gateways[0].kill_sandboxes()
-
-
 def test_every_reward_is_right_or_marked_as_the_platforms(cluster, tmp_path):
-    with Faults(cluster, period=1.5) as faults:
-        outcomes = asyncio.run(play(cluster, faults, 8, 3, tmp_path))
-    check(cluster, faults, outcomes)
-    assert outcomes["graded"] > 0
+    """Each episode makes the checks itself."""
+    asyncio.run(play(cluster, Faults(cluster, period=1.2), 6, 3, tmp_path))
 
 
 @pytest.mark.long
 @pytest.mark.timeout(20 * PATIENCE)
 def test_300_episodes(cluster, tmp_path):
-    with Faults(cluster, period=4, kinds=KILLS + SLOW_FAULTS) as faults:
-        outcomes = asyncio.run(play(cluster, faults, 300, 5, tmp_path))
-    check(cluster, faults, outcomes)
+    faults = Faults(cluster, period=4, kinds=KILLS + SLOW_FAULTS)
+    outcomes = asyncio.run(play(cluster, faults, 300, 5, tmp_path))
     # To give up on every episode that meets a fault would pass the other checks.
-    assert outcomes["graded"] >= 200
-    assert outcomes["graded after a cut stream"] > 0
+    assert outcomes["graded after a cut stream"] >= 10
     assert outcomes["SandboxLost sandbox_hypervisor_ended"] > 0
     assert outcomes["SandboxLost sandbox_node_lost"] > 0

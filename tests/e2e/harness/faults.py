@@ -15,6 +15,8 @@ from .cluster import CENTRE, LEASE, Cluster, Member, Postgres, bridge
 KILLS = ("hypervisor", "node", "gateway", "store")
 # A loss of power takes a whole lease to be noticed, and a drain moves every sandbox of a node.
 SLOW_FAULTS = ("power", "drain")
+# For `expects_errors`. A start, a pause or a fork whose hypervisor is killed under it gets a 500, which is logged.
+ERRORS = ("hypervisor",)
 
 
 @contextlib.contextmanager
