@@ -19,6 +19,8 @@ SLOW = [
     "pause --changed=33 --freed=16 --written=16",
     "fork",
     "images --images=2",
+    "dataset --images=10",
+    "checkpoint --sandboxes=2",
     "work --touched=16 --files=10",
     "density --sandboxes=2",
     "idle",

@@ -5,7 +5,9 @@ import json
 import os
 import random
 import socket
+import socketserver
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,12 +15,23 @@ from pathlib import Path
 import pytest
 from e2b import Sandbox, Template
 
-from harness import LONG, MIB, PATIENCE, host, is_listening, s3, wait_for
+from harness import LONG, MIB, PATIENCE, host, images, is_listening, s3, wait_for
 from harness.cluster import CENTRE, KEY, LEASE, Cluster, Member, Postgres, bridge
 from harness.guest import ask_witness, background, create, run, start_witness
 from harness.server import assert_refused, binary
 
 pytestmark = pytest.mark.host_only
+
+REGISTRY = f"{CENTRE}:5000"
+
+
+class BridgedFront(images.Front):
+    """Listens where the nodes can reach it."""
+
+    def server_bind(self):
+        self.server_address = (CENTRE, 5000)
+        socketserver.TCPServer.server_bind(self)
+        self.server_port = 5000
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +43,7 @@ def whole(supervise):
         database = stack.enter_context(Postgres(next(directories)))
         store = stack.enter_context(s3.S3(Path(next(directories)), CENTRE)).environment
         common = {"AENV_DATABASE": database.url, "AENV_POOL_SIZE": "0", "AENV_MEMORY_LIMIT": "4GiB"}
+        store = store | {"AENV_INSECURE_REGISTRIES": REGISTRY, "AENV_PULL_CONCURRENCY": "3"}
         gateways = [stack.enter_context(supervise(Member("gateway", number, common))) for number in (10, 11)]
         nodes = [stack.enter_context(supervise(Member("node", number, common | store))) for number in (20, 21, 22)]
 
@@ -246,6 +260,52 @@ def test_a_fork_spreads_and_a_repeated_request_makes_one_sandbox(cluster):
     with ThreadPoolExecutor() as threads:
         assert len(set(threads.map(repeat, cluster.gateways * 2))) == 1
     assert len(cluster.gateways[1].json("ls")) == 7
+
+
+def test_a_checkpoint_spans_nodes_and_comes_back_on_others(cluster):
+    one, other = cluster.gateways
+    first = create(metadata={"run": "7"}, **one.sdk())
+    secret = start_witness(first)
+    ids = [sandbox.sandbox_id for sandbox in (first, *first.fork(count=5, timeout=10 * PATIENCE))]
+    homes = {sandbox_id: one.info(sandbox_id)["nodeID"] for sandbox_id in ids}
+    assert len(set(homes.values())) > 1
+    assert one.json("checkpoint", "create", "step-1", "--metadata", "run=7", "--wait")["sandboxCount"] == 6
+    assert ask_witness(first) == (secret, 2)
+
+    gone = [sandbox_id for sandbox_id in ids if homes[sandbox_id] == homes[first.sandbox_id]]
+    one.cli("delete", *gone)
+    cluster.database.value(f"DELETE FROM sandboxes WHERE id = '{gone[-1]}'")
+    with cluster.drained(cluster.node(homes[first.sandbox_id])):
+        other.cli("checkpoint", "restore", "step-1")
+        assert homes[first.sandbox_id] not in {one.info(sandbox_id)["nodeID"] for sandbox_id in ids}
+    other.cli("checkpoint", "delete", "step-1")
+    # The first is reached with the token that it has had all along.
+    sandboxes = [first, *(through(other, sandbox_id) for sandbox_id in ids[1:])]
+    assert [ask_witness(sandbox) for sandbox in sandboxes] == [(secret, 2)] * 6
+    assert len(other.api("GET", f"/sandboxes/{first.sandbox_id}/record", 200).json()["commands"]) == 5
+
+
+def test_a_list_of_images_is_spread_over_the_nodes(cluster, registry, tmp_path):
+    gateway, names = cluster.gateways[0], [f"listed-{number}" for number in range(6)]
+    everyone = threading.Event()
+    callers = set()
+
+    def gather(*_):
+        """Holds every request until each node has made one."""
+        callers.update(cluster.database.value("SELECT node FROM pull_images WHERE status = 'running'").split())
+        if len(callers) == len(cluster.nodes):
+            everyone.set()
+        everyone.wait(PATIENCE)
+
+    with BridgedFront(registry.address) as front:
+        front.set(gather)
+        (tmp_path / "list").write_text("".join(f"{REGISTRY}/e2e/static {name}\n" for name in names))
+        gateway.cli("pull", "--from-file", tmp_path / "list", "--label", "dataset=a", "--memory", "256")
+    assert everyone.is_set()
+    assert [entry["names"][0] for entry in gateway.json("template", "list", "--label", "dataset=a")] == names
+    assert gateway.json("store", "du")[0]["count"] >= len(names)
+    assert gateway.cli("run", names[0], "/cat", stdin="hello").stdout == "hello"
+    gateway.cli("template", "delete", "--prefix", "listed-")
 
 
 def test_a_killed_gateway_loses_nothing(cluster):

@@ -5,6 +5,7 @@ from e2b import ALL_TRAFFIC, Sandbox
 
 from harness import outside, wait_for
 from harness.guest import background, create, run, succeeds
+from harness.server import assert_refused
 from test_api import assert_error
 
 OTHER_ADDRESS = outside.RESOLVER
@@ -103,3 +104,38 @@ def test_a_policy_that_cannot_be_enforced_is_refused(server):
     assert len(server.api("GET", "/v2/sandboxes", 200).json()) == 1
     assert server.info(sandbox.sandbox_id)["network"] == {"denyOut": [OTHER_ADDRESS]}
     assert reach(sandbox) == [outside.PUBLIC_NAME]
+
+
+@pytest.mark.host_only
+def test_an_endpoint_can_be_for_builds_or_for_the_sandboxes_that_name_it(server, tmp_path):
+    mirror, model, other = outside.PRIVATE_ADDRESSES
+    hosts = [mirror, model, other, outside.PUBLIC_NAME]
+    (tmp_path / "Dockerfile").write_text(f"FROM template://base\nRUN curl -fsS {mirror} && ! curl -fsS {model}\n")
+    build = ("build", tmp_path, "--name", "mirrored")
+    assert_refused(server.cli(*build, check=False), rf"refused a connection to {mirror}:80 \(tcp\).*build_endpoints")
+
+    named = f"model={model}:80,model={outside.PUBLIC_NAME}:80,other={other}"
+    with server.configured(AENV_BUILD_ENDPOINTS=f"{mirror}:80", AENV_NAMED_ENDPOINTS=named):
+        server.cli(*build)
+        server.cli("template", "delete", "mirrored")
+        assert reached(create(), *hosts) == [outside.PUBLIC_NAME]
+        assert_refused(server.cli("start", "-d", "--endpoint", "modle", check=False), "no endpoint.*model, other")
+        assert_refused(server.cli("start", "-d", "--allow-out", model, check=False), "add --no-internet")
+
+        sandbox = Sandbox.connect(server.start_sandbox("--no-internet", "--endpoint", "model", "--allow-out", mirror))
+        assert reached(sandbox, *hosts) == [model, outside.PUBLIC_NAME]
+        sandbox.pause()
+        assert reached(sandbox.connect(), *hosts) == [model, outside.PUBLIC_NAME]
+
+        # The last line is sent on a connection that was made while the endpoint was open.
+        sandbox.update_network({"allow_out": ["endpoint:other"]})
+        assert reached(sandbox, *hosts) == [other, outside.PUBLIC_NAME]
+        request = (
+            f"exec 3<>/dev/tcp/{other}/80; touch open; read -r; printf 'GET / HTTP/1.0\\r\\n\\r\\n' >&3; cat <&3; :"
+        )
+        held = background(sandbox, request, stdin=True)
+        wait_for(lambda: succeeds(sandbox, "test -e open"), "the connection")
+        sandbox.update_network({})
+        sandbox.commands.send_stdin(held.pid, "\n")
+        assert held.wait().stdout == ""
+        assert reached(sandbox, *hosts) == [outside.PUBLIC_NAME]

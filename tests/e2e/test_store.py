@@ -77,7 +77,7 @@ def test_a_new_server_carries_on_from_the_store_alone(new_server, registry, buck
     with s3.Proxy(bucket) as proxy:
         server.start(env=proxy.environment)
         server.cli("pull", registry.image("debian"), "--name", "base", "--memory", "256")
-        sandbox = attach(server, server.start_sandbox("base"))
+        sandbox = attach(server, server.start_sandbox("base", "--metadata", "run=7"))
         secret = start_witness(sandbox)
         digests = run(
             sandbox, "head -c 4M /dev/urandom | tee noise >/dev/shm/noise; md5sum noise /dev/shm/noise /bin/bash"
@@ -86,6 +86,9 @@ def test_a_new_server_carries_on_from_the_store_alone(new_server, registry, buck
         deleted = server.json("snapshot", "create", sandbox.sandbox_id)["snapshotID"]
         server.cli("store", "wait", deleted)
         server.cli("snapshot", "delete", deleted)
+
+        server.cli("template", "label", "base", "kept=too")
+        server.cli("checkpoint", "create", "saved", "--metadata", "run=7", "--wait")
 
         # An outage delays the upload, and nothing else. One that cut a writer short would leave its pin for 15 minutes.
         server.settle()
@@ -109,6 +112,10 @@ def test_a_new_server_carries_on_from_the_store_alone(new_server, registry, buck
             server.json("snapshot", "list"),
             server.json("template", "list")[0]["templateID"],
         ) == before
+
+        assert server.json("template", "inspect", "base")["labels"] == {"kept": "too"}
+        assert [entry["sandboxID"] for entry in server.json("checkpoint", "restore", "saved")] == [sandbox.sandbox_id]
+        server.cli("checkpoint", "delete", "saved")
 
         # A tenth of the replies are damaged on the way, and one stalls.
         faults = ["stall"]

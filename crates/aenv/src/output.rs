@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use comfy_table::{Table, presets};
 use serde::Serialize;
+use serde_json::Value;
 
 /// The `--output` option. Flatten it into a command's arguments.
 #[derive(Args, Clone, Copy)]
@@ -52,6 +53,15 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
         column.set_padding((0, 3));
     }
     table.trim_fmt()
+}
+
+/// Lays out an object with a row for each field that has a value.
+pub fn fields(object: &Value) -> String {
+    // A terminal is seen by others, and a token is only of use to a program.
+    let is_shown = |(name, value): &(&String, &Value)| !value.is_null() && !name.ends_with("AccessToken");
+    let row =
+        |(name, value): (&String, &Value)| [name.clone(), value.as_str().map_or(value.to_string(), str::to_owned)];
+    table(["FIELD", "VALUE"], object.as_object().into_iter().flatten().filter(is_shown).map(row))
 }
 
 /// Like `println!`, except that a reader who has gone, as `head` does, is no error.

@@ -15,6 +15,11 @@ pub fn bytes(total: Option<u64>) -> ProgressBar {
     }
 }
 
+pub fn count(total: u64, unit: &'static str) -> ProgressBar {
+    let bar = styled(ProgressBar::new(total), "{bar:40} {pos}/{len} {msg}, {eta} left");
+    bar.with_message(unit).with_finish(ProgressFinish::AndClear)
+}
+
 /// Turns until it is dropped.
 pub fn spinner(message: impl Into<String>) -> ProgressBar {
     let bar = styled(ProgressBar::new_spinner(), "{spinner} {msg} {elapsed}").with_finish(ProgressFinish::AndClear);

@@ -1,9 +1,12 @@
 //! Identifiers and wire types shared by the server, its clients and the guest agent.
 
+pub mod activity;
 pub mod agent;
 pub mod build;
+pub mod checkpoint;
 pub mod compose;
 pub mod control;
+pub mod dataset;
 mod expand;
 pub mod id;
 pub mod ignore;
@@ -18,6 +21,7 @@ pub mod sandbox;
 pub mod service;
 pub mod storage;
 pub mod template;
+pub mod units;
 pub mod wildcard;
 
 use schemars::JsonSchema;

@@ -30,7 +30,8 @@ pub struct LogEntry {
     pub timestamp: Timestamp,
     pub level: Level,
     pub message: String,
-    /// `source` is `lifecycle`, `console`, `stdout` or `stderr`. An entry about a service also has its name, as `service`.
+    /// `source` is `lifecycle`, `command`, `network`, `memory`, `usage`, `console`, `stdout` or `stderr`. An entry about
+    /// a service also has its name, as `service`.
     pub fields: BTreeMap<String, String>,
 }
 

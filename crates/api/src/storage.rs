@@ -6,12 +6,13 @@ use serde::{Deserialize, Serialize};
 use crate::{sandbox::NewSandbox, template::RegistryCredentials};
 
 /// Where a snapshot's data is.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Storage {
     /// Safe on its host's disk, and on its way to the store.
     Local,
     /// In the store, with all that is needed to find it again.
+    #[default]
     Stored,
 }
 

@@ -1,6 +1,6 @@
 //! The snapshots that users can start from, and the templates that name them.
 
-use aenv_api::template::DEFAULT_TAG;
+use aenv_api::{dataset::Labels, template::DEFAULT_TAG};
 use jiff::Timestamp;
 use sqlx::{Row, any::AnyRow};
 use uuid::Uuid;
@@ -8,6 +8,7 @@ use uuid::Uuid;
 use crate::{
     Catalog, Cursor, Page, Released, Result, Sandbox, Snapshot, State,
     change::Change,
+    image_names::template_name_of,
     query::{Query, Value, first, parsed, time},
     reserve::Need,
 };
@@ -16,6 +17,10 @@ const SELECT_BUILDS: &str = "SELECT b.*, s.manifest, t.name FROM builds b JOIN s
     LEFT JOIN templates t ON t.id = b.template_id";
 const OF_TEMPLATE: &str = "template_id = COALESCE(
     (SELECT id FROM templates WHERE id = $1), (SELECT id FROM templates WHERE name = $1))";
+
+/// A checkpoint's snapshots go only with it.
+const OUTSIDE_CHECKPOINTS: &str =
+    "snapshot_id = $1 AND NOT EXISTS (SELECT 1 FROM checkpoint_members m WHERE m.snapshot_id = $1)";
 
 /// What a user's text names.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -55,6 +60,20 @@ pub struct Template {
     pub build: Build,
 }
 
+/// Selects templates, or images that were started by name.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct TemplateFilter {
+    /// A name or an ID.
+    pub name: Option<String>,
+    pub prefix: Option<String>,
+    pub labels: Labels,
+    /// Its newest build is older than this.
+    pub made_before: Option<Timestamp>,
+    /// It has been neither made nor started since.
+    pub unused_since: Option<Timestamp>,
+}
+
 impl Build {
     fn read(row: &AnyRow) -> Result<Self> {
         Ok(Self {
@@ -78,6 +97,16 @@ impl Catalog {
             ),
         };
         self.one(query, Build::read).await
+    }
+
+    /// What a user's text starts: a template, a snapshot, or else the template that a listed image of that name became.
+    pub async fn build_named(&self, text: &str) -> Result<Option<Build>> {
+        let found = self.build(Reference::parse(text)).await?;
+        let of_image = template_name_of(text);
+        if found.is_some() || of_image == text {
+            return Ok(found);
+        }
+        self.build(Reference::Template(&of_image, None)).await
     }
 
     /// Lets users start from `snapshot`, under a name and tag if given.
@@ -115,7 +144,7 @@ impl Catalog {
     pub async fn delete_builds(&self, reference: Reference<'_>) -> Result<Released> {
         let (builds, jobs, value) = match reference {
             Reference::Template(name, None) => (OF_TEMPLATE, OF_TEMPLATE, name.to_owned()),
-            Reference::Build(id) => ("snapshot_id = $1", "id = $1", id.to_string()),
+            Reference::Build(id) => (OUTSIDE_CHECKPOINTS, "id = $1", id.to_string()),
             Reference::Template(_, Some(_)) => match self.build(reference).await? {
                 Some(build) => ("snapshot_id = $1", "id = $1", build.snapshot.id.to_string()),
                 None => return Ok(Released::default()),
@@ -194,6 +223,16 @@ impl Catalog {
 
     /// The templates that have a finished build, in the order of their names.
     pub async fn templates(&self, name: Option<&str>, after: Option<Cursor>, limit: u32) -> Result<Page<Template>> {
+        self.templates_with(&TemplateFilter { name: name.map(str::to_owned), ..Default::default() }, after, limit).await
+    }
+
+    /// Like [`Self::templates`], for those that the filter selects.
+    pub async fn templates_with(
+        &self,
+        filter: &TemplateFilter,
+        after: Option<Cursor>,
+        limit: u32,
+    ) -> Result<Page<Template>> {
         let mut query = sql!(
             "SELECT b.*, s.manifest, t.name, t.created_at AS first_created_at,
                (SELECT string_agg(tag, ' ') FROM tags WHERE template_id = t.id) AS tags,
@@ -205,8 +244,25 @@ impl Catalog {
             DEFAULT_TAG,
             after.as_ref().map_or("", |cursor| &cursor.1),
         );
-        if let Some(name) = name {
+        if let Some(name) = &filter.name {
             query.push("AND (t.name = ? OR t.id = ?)", [name.into(), name.into()]);
+        }
+        if let Some(prefix) = &filter.prefix {
+            query.push("AND substr(t.name, 1, length(?)) = ?", [prefix.into(), prefix.into()]);
+        }
+        for (name, value) in &filter.labels {
+            let has_label =
+                "AND EXISTS (SELECT 1 FROM labels l WHERE l.template_id = t.id AND l.name = ? AND l.value = ?)";
+            query.push(has_label, [name.into(), value.into()]);
+        }
+        for time in [filter.made_before, filter.unused_since].into_iter().flatten() {
+            query.push(
+                "AND NOT EXISTS (SELECT 1 FROM builds WHERE template_id = t.id AND created_at >= ?)",
+                [time.into()],
+            );
+        }
+        if let Some(time) = filter.unused_since {
+            query.push("AND NOT EXISTS (SELECT 1 FROM starts WHERE source = t.id AND used_at >= ?)", [time.into()]);
         }
         query.push("ORDER BY t.name LIMIT ?", [(i64::from(limit) + 1).into()]);
         let templates = self.all(query, |row| {
@@ -292,9 +348,14 @@ impl Change<'_> {
             AND NOT EXISTS (SELECT 1 FROM jobs WHERE template_id = $1)";
         let deleted: Vec<(Uuid, Option<String>)> =
             self.all(delete, |row| Ok((parsed(row, "id")?, row.try_get("template_id")?))).await?;
-        let (ids, templates): (Vec<_>, Vec<_>) = deleted.into_iter().unzip();
-        for template_id in templates.into_iter().flatten() {
-            self.run(sql!(empty, &template_id)).await?;
+        let mut ids = Vec::new();
+        for (id, template_id) in deleted {
+            ids.push(id);
+            let gone = match template_id {
+                Some(template_id) if !self.run(sql!(empty, &template_id)).await? => continue,
+                template_id => template_id.unwrap_or(id.to_string()),
+            };
+            self.run(sql!("DELETE FROM starts WHERE source = $1", &gone)).await?;
         }
         self.released.builds.extend(&ids);
         Ok(ids)

@@ -6,7 +6,7 @@ use sqlx::{Column, Row, ValueRef, any::AnyRow};
 use crate::{Catalog, Error, Result, open::LOCAL, pool::Pool, query::Value};
 
 /// Each comes after those that it refers to.
-const TABLES: [&str; 13] = [
+const TABLES: [&str; 22] = [
     "snapshots",
     "snapshot_blobs",
     "conversions",
@@ -20,6 +20,15 @@ const TABLES: [&str; 13] = [
     "cached_steps",
     "sandboxes",
     "api_keys",
+    "activity",
+    "checkpoints",
+    "checkpoint_members",
+    "labels",
+    "starts",
+    "started_images",
+    "pulls",
+    "pull_images",
+    "pull_registries",
 ];
 /// Times the most columns, this is within what PostgreSQL takes as parameters.
 const BATCH: usize = 1000;

@@ -8,23 +8,30 @@ mod query;
 #[macro_use]
 mod change;
 
+mod activity;
 mod blobs;
 mod builds;
+mod checkpoints;
 mod copy;
 mod error;
 mod group;
+mod image_names;
 mod jobs;
 mod keys;
+mod labels;
 mod nodes;
 mod open;
 mod ownership;
 mod pool;
 mod postgres;
+mod pulls;
 mod reserve;
 mod sandbox;
 mod sandboxes;
 mod schema;
+mod sizes;
 mod snapshots;
+mod starts;
 mod steps;
 mod stored;
 mod tags;
@@ -35,18 +42,23 @@ use tokio::{sync::watch, time::Instant};
 
 use crate::pool::Pool;
 pub use crate::{
-    builds::{Build, Reference, Template},
+    activity::News,
+    builds::{Build, Reference, Template, TemplateFilter},
     change::Released,
+    checkpoints::{Checkpoint, CheckpointMember, Sealing},
     error::{Error, Result},
+    image_names::template_name_of,
     jobs::Job,
     nodes::{Member, Report, Standing, Whereabouts},
     open::{Database, OpenOptions, url},
+    pulls::{Outcome, QueuedImage, Turn},
     query::{Cursor, Page},
     sandbox::{Event, Idempotency, OnTimeout, Options, Sandbox, State},
     sandboxes::SandboxFilter,
     schema::Migration,
     snapshots::Snapshot,
-    stored::{Entry, Unstored},
+    starts::{Started, StartedImage, Starts},
+    stored::{Entry, FullEntry, Unstored},
     tags::{TemplateName, displaced_tag},
 };
 

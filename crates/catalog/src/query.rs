@@ -128,6 +128,11 @@ impl Query {
         self
     }
 
+    /// Like [`Self::list`], for texts of which there may be none. The empty text is added, and must match no row.
+    pub fn texts(self, texts: &[&str]) -> Self {
+        self.list(texts.iter().chain([&""]).map(|text| (*text).into()))
+    }
+
     pub fn for_sqlite(&self) -> sqlx::query::Query<'static, Any, AnyArguments> {
         self.values.iter().fold(sqlx::query(AssertSqlSafe(self.sql.clone())), |query, value| match value {
             Value::Number(number) => query.bind(*number),

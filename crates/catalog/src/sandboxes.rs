@@ -9,7 +9,7 @@ use sqlx::{Row, any::AnyRow};
 use crate::{
     Catalog, Cursor, Error, OnTimeout, Page, Released, Result, Sandbox, Snapshot, State,
     change::Change,
-    query::{convert, first, from_json, parsed, time, to_json},
+    query::{Query, convert, first, from_json, parsed, time, to_json},
     reserve::Need,
 };
 
@@ -66,6 +66,12 @@ impl Sandbox {
 
 fn encode_metadata<'a>(pairs: impl IntoIterator<Item = (&'a String, &'a String)>) -> String {
     format!("&{}&", form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish())
+}
+
+fn require_metadata(query: &mut Query, metadata: &BTreeMap<String, String>) {
+    for pair in metadata {
+        query.push("AND REPLACE(metadata, ?, '') <> metadata", [encode_metadata([pair]).as_str().into()]);
+    }
 }
 
 impl Change<'_> {
@@ -184,12 +190,15 @@ impl Catalog {
             let (count, released) = transact!(self, Need::Vital, |change| {
                 let old = "SELECT id FROM sandboxes WHERE state = 'ended' AND end_at < $1 LIMIT $2";
                 let delete =
-                    sql!(format!("DELETE FROM sandboxes WHERE id IN ({old}) RETURNING snapshot_id"), time, BATCH);
-                let kept = change.all(delete, |row| Ok(first(row).ok())).await?;
-                for snapshot in kept.iter().flatten() {
-                    change.collect(*snapshot).await?;
+                    sql!(format!("DELETE FROM sandboxes WHERE id IN ({old}) RETURNING snapshot_id, id"), time, BATCH);
+                let gone: Vec<(_, String)> =
+                    change.all(delete, |row| Ok((first(row).ok(), row.try_get("id")?))).await?;
+                for snapshot in gone.iter().filter_map(|(snapshot, _)| *snapshot) {
+                    change.collect(snapshot).await?;
                 }
-                kept.len()
+                let ids = Vec::from_iter(gone.iter().map(|(_, id)| id.as_str()));
+                change.run(sql!("DELETE FROM activity WHERE sandbox_id IN").texts(&ids)).await?;
+                gone.len()
             })?;
             all.blobs.extend(released.blobs);
             if count < BATCH as usize {
@@ -200,10 +209,22 @@ impl Catalog {
 
     /// The sandboxes that have ended and are still remembered, the latest first.
     pub async fn ended(&self, after: Option<Cursor>, limit: u32) -> Result<Page<Sandbox>> {
+        self.ended_with(&BTreeMap::new(), after, limit).await
+    }
+
+    /// Like [`Self::ended`], for those whose metadata has all of these.
+    pub async fn ended_with(
+        &self,
+        metadata: &BTreeMap<String, String>,
+        after: Option<Cursor>,
+        limit: u32,
+    ) -> Result<Page<Sandbox>> {
         let Cursor(time, id) = after.unwrap_or(Cursor(i64::MAX, String::new()));
-        let query = "SELECT * FROM sandboxes WHERE state = 'ended' AND end_at <= $1 AND (end_at, id) < ($1, $2)
-            ORDER BY end_at DESC, id DESC LIMIT $3";
-        let ended = self.all(sql!(query, time, &id, i64::from(limit) + 1), Sandbox::read).await?;
+        let ended = "SELECT * FROM sandboxes WHERE state = 'ended' AND end_at <= $1 AND (end_at, id) < ($1, $2)";
+        let mut query = sql!(ended, time, &id);
+        require_metadata(&mut query, metadata);
+        query.push("ORDER BY end_at DESC, id DESC LIMIT ?", [(i64::from(limit) + 1).into()]);
+        let ended = self.all(query, Sandbox::read).await?;
         Ok(Page::new(ended, limit, |sandbox| Cursor(sandbox.end_at.as_microsecond(), sandbox.id.clone())))
     }
 
@@ -221,9 +242,7 @@ impl Catalog {
         if let Some(template) = filter.template.as_deref() {
             query.push("AND ? IN (template_id, alias)", [template.into()]);
         }
-        for pair in &filter.metadata {
-            query.push("AND REPLACE(metadata, ?, '') <> metadata", [encode_metadata([pair]).as_str().into()]);
-        }
+        require_metadata(&mut query, &filter.metadata);
         if let Some(time) = filter.started_after {
             query.push("AND started_at >= ?", [time.into()]);
         }

@@ -15,7 +15,10 @@ use crate::{
 };
 
 /// Entry `n` takes the schema from version `n` to `n + 1`. A released entry never changes.
-const MIGRATIONS: &[Migration] = &[Migration { sql: include_str!("../migrations/1.sql"), oldest_to_run: 1 }];
+const MIGRATIONS: &[Migration] = &[
+    Migration { sql: include_str!("../migrations/1.sql"), oldest_to_run: 1 },
+    Migration { sql: include_str!("../migrations/2.sql"), oldest_to_run: 1 },
+];
 
 /// One process migrates at a time, and keeps the others waiting only while it is there to do so. All queries of a table
 /// queue behind a migration that waits for it, so that wait is short, and is repeated.

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use aenv_api::dataset::Labels;
 use aenv_store::Location;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,7 @@ use uuid::Uuid;
 use crate::{
     Catalog, Reference, Result, Sandbox, Snapshot,
     change::Change,
+    checkpoints::StoredMember,
     query::{first, parsed, to_json},
 };
 
@@ -25,6 +27,18 @@ pub struct Entry {
     pub build: Option<StoredBuild>,
     /// The sandboxes that are paused as this snapshot.
     pub paused: Vec<Sandbox>,
+}
+
+/// An [`Entry`], with what has been added since the first release. That release reads it as the entry alone.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct FullEntry {
+    #[serde(flatten)]
+    pub entry: Entry,
+    /// Those of its template.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    labels: Labels,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    checkpoint_member: Option<StoredMember>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -101,9 +115,25 @@ impl Catalog {
         })
     }
 
+    pub async fn full_entry(&self, snapshot: &Snapshot) -> Result<FullEntry> {
+        let entry = self.entry(snapshot).await?;
+        let template = entry.build.as_ref().and_then(|build| build.template.as_ref());
+        let labels = match template {
+            Some((id, _)) => self.labels(&[id]).await?.remove(id).unwrap_or_default(),
+            None => Labels::new(),
+        };
+        Ok(FullEntry { entry, labels, checkpoint_member: self.stored_member(snapshot.id).await? })
+    }
+
     /// Adds a snapshot from the store, unless it is known or was deleted here. A tag or a sandbox that two entries claim
     /// goes to the newer. Returns whether it was added; the caller then has its blobs pinned.
     pub async fn import(&self, snapshot: &Snapshot, entry: &Entry) -> Result<bool> {
+        self.import_full(snapshot, &FullEntry { entry: entry.clone(), labels: Labels::new(), checkpoint_member: None })
+            .await
+    }
+
+    /// Like [`Self::import`], with its labels and its place in a checkpoint.
+    pub async fn import_full(&self, snapshot: &Snapshot, entry: &FullEntry) -> Result<bool> {
         Ok(transact!(self, |change| change.import(snapshot, entry).await?)?.0)
     }
 }
@@ -161,7 +191,8 @@ fn seconds_in(delay: Duration) -> i64 {
 }
 
 impl Change<'_> {
-    async fn import(&mut self, snapshot: &Snapshot, entry: &Entry) -> Result<bool> {
+    async fn import(&mut self, snapshot: &Snapshot, full: &FullEntry) -> Result<bool> {
+        let entry = &full.entry;
         let known = "SELECT 1 FROM snapshots WHERE id = $1 UNION SELECT 1 FROM unstored WHERE snapshot_id = $1";
         if self.finds(sql!(known, snapshot.id)).await? {
             return Ok(false);
@@ -171,8 +202,10 @@ impl Change<'_> {
         for (input, blob) in &entry.conversions {
             self.run(sql!("INSERT INTO conversions VALUES ($1, $2) ON CONFLICT DO NOTHING", input, *blob)).await?;
         }
-        if let Some(build) = &entry.build {
-            self.import_build(snapshot, build).await?;
+        if let Some(member) = &full.checkpoint_member {
+            self.import_member(snapshot, member).await?;
+        } else if let Some(build) = &entry.build {
+            self.import_build(snapshot, build, &full.labels).await?;
         }
         for sandbox in &entry.paused {
             let present = self.one(sql!("SELECT * FROM sandboxes WHERE id = $1", &sandbox.id), Sandbox::read).await?;
@@ -190,7 +223,7 @@ impl Change<'_> {
         Ok(true)
     }
 
-    async fn import_build(&mut self, snapshot: &Snapshot, build: &StoredBuild) -> Result<()> {
+    async fn import_build(&mut self, snapshot: &Snapshot, build: &StoredBuild, labels: &Labels) -> Result<()> {
         let template_id = match &build.template {
             Some((id, name)) => Some(self.put_template(id, name, build.created_at).await?),
             None if build.sandbox_id.is_some() => None,
@@ -199,6 +232,9 @@ impl Change<'_> {
         };
         self.put_build(snapshot, template_id.as_deref(), build.sandbox_id.as_deref(), build.created_at).await?;
         let Some(template_id) = template_id else { return Ok(()) };
+        for (name, value) in labels {
+            self.put_label(&template_id, name, value).await?;
+        }
         let newer = "SELECT 1 FROM tags t JOIN builds b ON b.snapshot_id = t.snapshot_id
             WHERE t.template_id = $1 AND tag = $2 AND created_at >= $3";
         for tag in &build.tags {

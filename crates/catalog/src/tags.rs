@@ -36,6 +36,15 @@ impl Catalog {
         found.await
     }
 
+    /// The template that a user's text names: by its ID, by its name with any tag of its own, or as a listed image.
+    pub async fn template_named(&self, text: &str) -> Result<Option<TemplateName>> {
+        if let Some(template) = self.template_name(text).await? {
+            return Ok(Some(template));
+        }
+        let Some((id, _)) = self.build_named(text).await?.and_then(|build| build.template) else { return Ok(None) };
+        self.template_name(&id).await
+    }
+
     /// The tags that point at a build.
     pub async fn tags(&self, build: Uuid) -> Result<Vec<String>> {
         self.all(sql!("SELECT tag FROM tags WHERE snapshot_id = $1 ORDER BY tag", build), first).await

@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use aenv_api::{
     API_KEY_HEADER, NEXT_TOKEN_HEADER,
+    activity::Activity,
     image::{StartedSandbox, WithEntrypoint},
     key::{CreatedKey, Key, NewKey},
     node::{NodeInfo, NodeUsage},
-    observation::LogEntry,
+    observation::{EndedSandbox, LogEntry},
     sandbox::{
         Connect, Fork, ForkResult, ListQuery, NewSandbox, Pause, Refresh, Rollback, Sandbox, SandboxInfo, SetTimeout,
     },
@@ -25,6 +26,22 @@ use crate::{
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a change may take, such as saving a large guest's memory to a slow disk.
 const CHANGE_TIMEOUT: Duration = Duration::from_secs(900);
+
+/// The query of a list that has no type of its own for it.
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct PageQuery {
+    metadata: Option<String>,
+    limit: Option<u32>,
+    pub next_token: Option<String>,
+}
+
+/// Each side is percent-encoded once more than a form needs.
+fn metadata_filter(pairs: &[(String, String)]) -> String {
+    let encode = |text: &str| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20");
+    let pairs = pairs.iter().map(|(key, value)| (encode(key), encode(value)));
+    form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish()
+}
 
 /// A client of one server. Clones share their connections.
 #[derive(Clone)]
@@ -87,12 +104,19 @@ impl Client {
 
     /// Every sandbox whose metadata has all of `pairs`.
     pub async fn list_with(&self, pairs: &[(String, String)]) -> Result<Vec<SandboxInfo>> {
-        // Each side is percent-encoded once more than a form needs.
-        let encode =
-            |text: &str| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>().replace('+', "%20");
-        let pairs = pairs.iter().map(|(key, value)| (encode(key), encode(value)));
-        let metadata = form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
-        self.list(&ListQuery { metadata: Some(metadata), limit: Some(1000), ..ListQuery::default() }).await
+        let metadata = Some(metadata_filter(pairs));
+        self.list(&ListQuery { metadata, limit: Some(1000), ..ListQuery::default() }).await
+    }
+
+    /// Every sandbox that has ended and is still remembered, and whose metadata has all of `pairs`. The latest is first.
+    pub async fn ended_with(&self, pairs: &[(String, String)]) -> Result<Vec<EndedSandbox>> {
+        let query = PageQuery { metadata: Some(metadata_filter(pairs)), limit: Some(1000), next_token: None };
+        self.pages(&["sandboxes-ended"], query, |query| &mut query.next_token).await
+    }
+
+    /// What a sandbox has run, been refused and used, also for a while after it has ended.
+    pub async fn record(&self, id: &str) -> Result<Activity> {
+        decode(send(self.read(&["sandboxes", id, "record"])?).await?).await
     }
 
     /// A sandbox's events and the end of its console, oldest first, also for a while after it has ended.
@@ -217,11 +241,15 @@ impl Client {
         send(self.endpoint.request(Method::POST, path)?.timeout(CHANGE_TIMEOUT).json(body)).await
     }
 
-    async fn delete(&self, path: &[&str]) -> Result<()> {
+    pub(crate) async fn put(&self, path: &[&str], body: &impl Serialize) -> Result<Response> {
+        send(self.endpoint.request(Method::PUT, path)?.timeout(CHANGE_TIMEOUT).json(body)).await
+    }
+
+    pub(crate) async fn delete(&self, path: &[&str]) -> Result<()> {
         send(self.endpoint.request(Method::DELETE, path)?.timeout(CHANGE_TIMEOUT)).await.map(drop)
     }
 
-    async fn pages<Q: Serialize, T: DeserializeOwned>(
+    pub(crate) async fn pages<Q: Serialize, T: DeserializeOwned>(
         &self,
         path: &[&str],
         mut query: Q,

@@ -3,7 +3,9 @@
 mod agent;
 mod api;
 mod build;
+mod checkpoints;
 mod compose;
+mod datasets;
 pub mod dockerfile;
 mod endpoint;
 mod error;

@@ -1,6 +1,6 @@
 //! Reading requests, and refusing them in JSON. A field or a parameter that would not be read is refused.
 
-use std::{error::Error as _, time::Duration};
+use std::{collections::BTreeMap, error::Error as _, time::Duration};
 
 use aenv_catalog::Cursor;
 use aide::{OperationInput, generate::GenContext, openapi::Operation};
@@ -147,6 +147,12 @@ pub fn sandbox_id(text: &str) -> &str {
 
 pub fn decode(text: &str) -> String {
     percent_decode_str(text).decode_utf8_lossy().into_owned()
+}
+
+/// Reads form-encoded pairs. The SDKs encode each side once more than a form needs.
+pub fn metadata_filter(query: Option<&str>) -> BTreeMap<String, String> {
+    let pairs = form_urlencoded::parse(query.unwrap_or_default().as_bytes());
+    pairs.map(|(key, value)| (decode(&key), decode(&value))).collect()
 }
 
 /// Where a page starts, and how long it is.

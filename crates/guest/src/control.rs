@@ -72,6 +72,9 @@ async fn init(agent: &Agent, connection: &Connection, request: InitRequest) -> R
     }
     let identity = Arc::new(Identity { sandbox_id, template_id, access_token, defaults, ..Identity::default() });
     let previous = agent.identity.replace(identity.clone());
+    if identity.sandbox_id != previous.sandbox_id {
+        agent.processes.journal().clear();
+    }
     if request.rolled_back || identity.sandbox_id != previous.sandbox_id {
         agent.reservations.clear();
         agent.processes.set_history(if request.rolled_back { History::RolledBack } else { History::Copied });

@@ -9,6 +9,8 @@ mod chroot;
 mod control;
 mod error;
 mod files;
+mod journal;
+mod memory_kills;
 mod metrics;
 mod paths;
 mod process;
@@ -64,6 +66,10 @@ fn serve(address: SocketAddr, machine: Option<Machine>, cgroups: Option<Cgroups>
             thrashing::watch().context("watch memory pressure").unwrap_or_else(report);
         }
         let agent = Rc::new(Agent::new(machine, Processes::start(cgroups)?));
+        if agent.machine.is_some() {
+            let journal = agent.processes.journal().clone();
+            memory_kills::watch(journal).context("watch the kernel's log").unwrap_or_else(report);
+        }
         let listen = || server::listen(address).context(format_args!("listen on {address}"));
         let uplink = agent.machine.as_ref().and_then(|machine| machine.uplink.as_ref());
         if let Some(uplink) = uplink {

@@ -18,6 +18,7 @@ use std::io;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::rc::Rc;
 
+use aenv_api::activity::Command;
 use aenv_api::agent::process::{ProcessConfig, ProcessInfo, Selector, StartRequest};
 use rustix::process::{WaitOptions, WaitStatus, wait};
 use tokio::io::Interest;
@@ -35,6 +36,7 @@ use self::running::{Process, StartCall};
 pub use self::service::serve;
 use crate::agent::Identity;
 use crate::error::{Code, Context, Error, Result, checked};
+use crate::journal::Journal;
 use crate::repeat::Digest;
 
 /// How many ended commands' results are kept.
@@ -58,6 +60,7 @@ struct Table {
     ended: RefCell<VecDeque<Rc<Process>>>,
     /// The IDs of the commands that have left `ended`, oldest first.
     spent_ids: RefCell<VecDeque<Digest>>,
+    journal: Rc<Journal>,
 }
 
 impl Processes {
@@ -70,9 +73,14 @@ impl Processes {
             watched: RefCell::default(),
             ended: RefCell::default(),
             spent_ids: RefCell::default(),
+            journal: Rc::default(),
         }));
         tokio::task::spawn_local(processes.clone().reap(signals));
         Ok(processes)
+    }
+
+    pub fn journal(&self) -> &Rc<Journal> {
+        &self.0.journal
     }
 
     /// Collects every child that ends, which includes the orphans that PID 1 inherits.
@@ -134,7 +142,8 @@ impl Processes {
             cgroup: cgroup.as_ref(),
             confinement: enclosure.as_deref().map(Enclosure::confinement),
         };
-        let Child { pid, ends, complaint } = match launch.start() {
+        let started_at = jiff::Timestamp::now();
+        let Child { pid, user, ends, complaint } = match launch.start() {
             Ok(child) => child,
             Err(error) => {
                 self.release(enclosure.as_deref(), cgroup, false);
@@ -147,6 +156,8 @@ impl Processes {
         if let Some(complaint) = complaint {
             process.output.borrow_mut().push(process.error_stream(), complaint.as_bytes());
         }
+        let words = [&request.process.cmd].into_iter().chain(&request.process.args);
+        self.0.journal.note_start(pid, Command::new(started_at, words, &user, identity.service()));
         self.0.running.borrow_mut().insert(pid, (process.clone(), request.process));
         tokio::task::spawn_local(self.clone().attend(process.clone(), ends.outputs, enclosure, deadline));
         Ok(process)
@@ -160,6 +171,10 @@ impl Processes {
         deadline: Option<Instant>,
     ) {
         let (cgroup, killed) = process.run(&mut sources, deadline).await;
+        if let Some(result) = process.result.get() {
+            let out_of_memory = result.exit_code != 0 && cgroup.as_ref().is_some_and(Cgroup::ran_out_of_memory);
+            self.0.journal.note_end(process.pid, result, process.timed_out.get(), out_of_memory);
+        }
         drop(process);
         // The result goes out before the tidying up.
         tokio::task::yield_now().await;

@@ -11,6 +11,7 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
+use aenv_api::activity::JOURNAL_PATH;
 use aenv_api::agent::connect::{STREAM_CONTENT_TYPE, encode_end};
 use aenv_api::agent::{ARCHIVE_PATH, ENVS_PATH, FILES_PATH, HEALTH_PATH, METRICS_PATH};
 use aenv_api::service;
@@ -114,6 +115,10 @@ async fn route(mut call: Call) -> Result<Reply> {
     }
     match (&method, uri.path()) {
         (&Method::GET, METRICS_PATH) => return Ok(reply::json(&metrics::measure(&call.agent.cpu_times)?)),
+        (&Method::GET, JOURNAL_PATH) => {
+            let after = call.query("after").and_then(|position| position.parse().ok()).unwrap_or(0);
+            return Ok(reply::json(&call.agent.processes.journal().since(after)?));
+        }
         (_, path) if path.starts_with(service::LIST_PATH) => return services::serve(call).await,
         _ => call.identity = call.agent.services.identity(call.identity.clone(), call.header(service::HEADER))?,
     }

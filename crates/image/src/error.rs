@@ -25,6 +25,7 @@ pub struct Error {
     kind: ErrorKind,
     message: String,
     retry_after: Option<Duration>,
+    is_rate_limited: bool,
 }
 
 impl Error {
@@ -33,13 +34,18 @@ impl Error {
         self.kind
     }
 
+    /// Whether the registry asked for fewer requests.
+    pub fn is_rate_limited(&self) -> bool {
+        self.is_rate_limited
+    }
+
     /// How long the registry asked to be left alone.
     pub(crate) fn retry_after(&self) -> Option<Duration> {
         self.retry_after
     }
 
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), retry_after: None }
+        Self { kind, message: message.into(), retry_after: None, is_rate_limited: false }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -76,6 +82,7 @@ impl Error {
             kind: decisive.map_or(ErrorKind::Internal, Self::kind),
             message: messages.join(". "),
             retry_after: decisive.and_then(Self::retry_after),
+            is_rate_limited: decisive.is_some_and(Self::is_rate_limited),
         }
     }
 }
@@ -88,6 +95,7 @@ impl From<aenv_registry::Error> for Error {
             aenv_registry::ErrorKind::NotFound => ErrorKind::NotFound,
             _ => ErrorKind::Unreachable,
         };
-        Self { kind, message: error.to_string(), retry_after: error.retry_after() }
+        let is_rate_limited = error.kind() == aenv_registry::ErrorKind::RateLimited;
+        Self { kind, message: error.to_string(), retry_after: error.retry_after(), is_rate_limited }
     }
 }

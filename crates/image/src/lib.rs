@@ -36,7 +36,7 @@ pub use error::{Error, ErrorKind};
 pub use format::format_disk;
 pub use image::{Image, LayerDescriptor};
 pub use mirror::{Mirror, is_registry, mirrored};
-pub use name::have_same_registry;
+pub use name::{have_same_registry, registry_of};
 pub use overlaybd::OverlaybdLayer;
 pub use push::{PushLayer, push, push_configured, push_with};
 pub use resolver::{Freshness, Records, Resolver};

@@ -12,6 +12,11 @@ pub fn parse(text: &str) -> Result<Reference, Error> {
     })
 }
 
+/// The host in an image's name, or `docker.io` if it has none.
+pub fn registry_of(image: &str) -> Result<String, Error> {
+    Ok(parse(image)?.registry().to_owned())
+}
+
 /// Whether a login for one of these images is also for the other.
 pub fn have_same_registry(one: &str, other: &str) -> bool {
     matches!((parse(one), parse(other)), (Ok(one), Ok(other)) if one.registry() == other.registry())

@@ -54,28 +54,42 @@ impl Sweeper {
 }
 
 fn forget(source: Ipv4Addr) -> io::Result<()> {
+    forget_between(source, |_| true)
+}
+
+/// Forgets the connections from `source` to the addresses that are `stale`.
+pub fn forget_between(source: Ipv4Addr, stale: impl Fn(Ipv4Addr) -> bool) -> io::Result<()> {
     let tuple = Body::default().nested(CTA_TUPLE_IP, Body::default().bytes(CTA_IP_V4_SRC, &source.octets()));
     let filter = Body::default().native(CTA_FILTER_ORIG_FLAGS, FILTER_BY_SOURCE);
-    delete(Body::new(&HEADER).nested(CTA_TUPLE_ORIG, tuple).nested(CTA_FILTER, filter), |address, _| address == source)
+    let query = Body::new(&HEADER).nested(CTA_TUPLE_ORIG, tuple).nested(CTA_FILTER, filter);
+    delete(query, |ends| ends.source == source && ends.destination.is_some_and(&stale))
 }
 
 /// Forgets the connections whose source is `stale`. This reads the whole table.
 pub fn forget_where(stale: impl Fn(Ipv4Addr) -> bool) -> io::Result<()> {
-    delete(Body::new(&HEADER), |source, _| stale(source))
+    delete(Body::new(&HEADER), |ends| stale(ends.source))
 }
 
 /// Like [`forget_where`], but keeps the connections whose source the host translates.
 pub fn forget_untranslated(stale: impl Fn(Ipv4Addr) -> bool) -> io::Result<()> {
-    delete(Body::new(&HEADER), |source, replies_to| stale(source) && replies_to == Some(source))
+    delete(Body::new(&HEADER), |ends| stale(ends.source) && ends.replies_to == Some(ends.source))
 }
 
-/// `stale` is given a connection's source, and the address that its replies go to.
-fn delete(query: Body, stale: impl Fn(Ipv4Addr, Option<Ipv4Addr>) -> bool) -> io::Result<()> {
+struct Ends {
+    source: Ipv4Addr,
+    destination: Option<Ipv4Addr>,
+    replies_to: Option<Ipv4Addr>,
+}
+
+fn delete(query: Body, stale: impl Fn(Ends) -> bool) -> io::Result<()> {
     let mut netlink = Netlink::netfilter()?;
     for entry in netlink.request([Message { kind: GET, flags: libc::NLM_F_DUMP, body: query }])? {
         let attributes = entry.get(HEADER.len()..).unwrap_or_default();
         let replies_to = attribute(attributes, CTA_TUPLE_REPLY).and_then(|tuple| address(tuple, CTA_IP_V4_DST));
-        let is_stale = |tuple: &&[u8]| address(tuple, CTA_IP_V4_SRC).is_some_and(|source| stale(source, replies_to));
+        let is_stale = |tuple: &&[u8]| {
+            let destination = address(tuple, CTA_IP_V4_DST);
+            address(tuple, CTA_IP_V4_SRC).is_some_and(|source| stale(Ends { source, destination, replies_to }))
+        };
         let Some(tuple) = attribute(attributes, CTA_TUPLE_ORIG).filter(is_stale) else { continue };
         let mut body = Body::new(&HEADER).nested(CTA_TUPLE_ORIG, Body::new(tuple));
         if let Some(zone) = attribute(attributes, CTA_ZONE) {

@@ -155,21 +155,27 @@ impl Resolver {
         }
         let name = question.name().unwrap_or_default();
         let policy = self.egress.policy().ok_or(io::ErrorKind::WouldBlock)?;
-        if self.egress.is_endpoint(&name) {
+        if self.egress.endpoints().has_name(&name, &policy) {
             if !question.wants_addresses() {
                 return Ok(question.answer(&[]));
             }
             let _permit = self.forwarder.capacity.acquire().await;
-            let addresses = self.egress.open_endpoint(name).await;
+            let addresses = self.egress.open_endpoint(name.clone()).await;
+            self.egress.note_answer(&name, addresses.as_deref().unwrap_or_default());
             return Ok(addresses.map_or_else(|_| question.failure(SERVER_FAILURE), |found| question.answer(&found)));
         }
         if !policy.resolves(&name) {
+            self.egress.note_refused_lookup(&name);
             return Ok(question.failure(REFUSED));
         }
         let reply = self.forwarder.forward(&question, query, transport).await?;
         let addresses = dns_message::addresses(&reply);
+        self.egress.note_answer(&name, &addresses);
+        let is_opened = |address: &Ipv4Addr| {
+            self.egress.endpoints().openings(&policy).iter().any(|opening| opening.range.contains(*address))
+        };
         // A guest learns nothing of the cluster that its node is in, beyond what the operator has opened to it.
-        if name.ends_with(CLUSTER_SUFFIX) && !addresses.iter().any(|address| self.egress.is_opened_to_all(*address)) {
+        if name.ends_with(CLUSTER_SUFFIX) && !addresses.iter().any(is_opened) {
             // "No such name" would also deny the IPv4 addresses of an endpoint, to a guest that asks for both kinds.
             return Ok(if question.wants_addresses() { question.failure(NO_SUCH_NAME) } else { question.answer(&[]) });
         }

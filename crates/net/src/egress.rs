@@ -4,21 +4,23 @@
 //! for the addresses that the host's resolvers gave for it, whatever the guest later says to them.
 
 use std::collections::{HashSet, VecDeque};
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
+use aenv_api::activity::Refusal;
 use anyhow::Result;
 use libc::{NF_ACCEPT, NF_DROP};
 use parking_lot::Mutex;
 
-use crate::blocking;
 use crate::endpoints::{self, Endpoints, Opening};
 use crate::namespace::Namespace;
 use crate::netlink::{Message, Netlink};
 use crate::nftables::{Rule, Table, commit};
 use crate::policy::Policy;
+use crate::range::Ranges;
+use crate::refusals::{self, Refusals};
+use crate::{blocking, slot_rules};
 
 const TABLE: Table = Table::ipv4("egress");
 const FORWARD: &str = "forward";
@@ -34,6 +36,7 @@ pub struct Egress {
     policy: Mutex<Option<Arc<Policy>>>,
     /// Locked while the kernel is told, so only by blocking tasks.
     filled: Mutex<Filled>,
+    refusals: Mutex<Refusals>,
 }
 
 /// What lookups have put into the table.
@@ -46,7 +49,8 @@ struct Filled {
 
 impl Egress {
     pub fn unrestricted(namespace: Namespace, endpoints: Arc<Endpoints>) -> Self {
-        Self { namespace, endpoints, policy: Mutex::new(Some(Arc::default())), filled: Mutex::default() }
+        let policy = Mutex::new(Some(Arc::default()));
+        Self { namespace, endpoints, policy, filled: Mutex::default(), refusals: Mutex::default() }
     }
 
     pub fn adopt(namespace: Namespace, endpoints: Arc<Endpoints>) -> io::Result<Self> {
@@ -58,23 +62,65 @@ impl Egress {
         self.policy.lock().clone()
     }
 
-    pub fn is_endpoint(&self, name: &str) -> bool {
-        self.endpoints.has_name(name)
+    pub fn endpoints(&self) -> &Endpoints {
+        &self.endpoints
     }
 
-    pub fn is_opened_to_all(&self, address: Ipv4Addr) -> bool {
-        self.endpoints.covers(address)
+    pub fn note_refused_lookup(&self, name: &str) {
+        self.refusals.lock().note_lookup(name);
     }
 
-    /// Replaces the table in one transaction. `found` holds addresses of the new policy's domains. This blocks.
-    pub fn enforce(&self, policy: Policy, found: Vec<(String, Ipv4Addr)>) -> io::Result<()> {
+    pub fn note_answer(&self, name: &str, addresses: &[Ipv4Addr]) {
+        self.refusals.lock().note_answer(name, addresses);
+    }
+
+    /// All that the guest has been refused. This blocks.
+    pub fn refusals(&self) -> io::Result<Vec<Refusal>> {
+        let _unchanging = self.filled.lock();
+        if let Some(policy) = self.policy() {
+            self.read_refusals(&mut self.namespace.enter(Netlink::netfilter)?, &policy)?;
+        }
+        Ok(self.refusals.lock().all())
+    }
+
+    /// Takes in what the kernel has noted under `policy`. Says whether it had noted any closed address.
+    fn read_refusals(&self, netlink: &mut Netlink, policy: &Policy) -> io::Result<bool> {
+        let denied = if policy.is_open() { None } else { TABLE.attempts(netlink, refusals::SET)? };
+        let to_closed = slot_rules::TABLE.attempts(netlink, refusals::SET)?.unwrap_or_default();
+        let openings = self.endpoints.openings(policy);
+        let mut refusals = self.refusals.lock();
+        for attempt in denied.into_iter().flatten() {
+            refusals.note_connection(attempt, true);
+        }
+        for attempt in to_closed.iter().filter(|attempt| !openings.iter().any(|opening| opening.admits(attempt))) {
+            refusals.note_connection(*attempt, false);
+        }
+        Ok(!to_closed.is_empty())
+    }
+
+    /// The addresses of the endpoints that the guest would lose under `policy`.
+    pub fn lost_under(&self, policy: &Policy) -> Ranges {
+        let kept = self.endpoints.openings(policy);
+        let present = self.policy().map(|present| self.endpoints.openings(&present)).unwrap_or_default();
+        Ranges::new(present.iter().filter(|opening| !kept.contains(opening)).map(|opening| opening.range).collect())
+    }
+
+    /// Replaces the table in one transaction. `found` holds addresses of the new policy's domains, and `is_change`
+    /// says that the guest has run under the present one. This blocks.
+    pub fn enforce(&self, policy: Policy, found: Vec<(String, Ipv4Addr)>, is_change: bool) -> io::Result<()> {
         let (mut filled, mut netlink) = (self.filled.lock(), self.namespace.enter(Netlink::netfilter)?);
         let mut resolved: VecDeque<_> =
             filled.resolved.iter().filter(|(name, _)| policy.allows(name)).cloned().chain(found).collect();
         resolved.drain(..resolved.len().saturating_sub(MOST_RESOLVED));
-        let (present, openings) = (self.policy(), self.endpoints.openings());
+        let (present, openings) = (self.policy(), self.endpoints.openings(&policy));
         let mut changes = Vec::new();
-        if present.is_none() && TABLE.has_chain(&mut netlink, &fingerprint(&policy))? {
+        // Whether an attempt at a closed address was refused depends on the policy of its time.
+        if let Some(present) = present.as_ref().filter(|_| is_change)
+            && self.read_refusals(&mut netlink, present)?
+        {
+            changes.push(slot_rules::TABLE.empty_set(refusals::SET));
+        }
+        if present.is_none() && TABLE.has_chain(&mut netlink, &policy.fingerprint())? {
             // The addresses that an earlier server resolved stay open.
             changes.extend(TABLE.replace_rules(endpoints::CHAIN, endpoints::rules(&openings)));
         } else {
@@ -121,8 +167,9 @@ impl Egress {
         blocking(move || {
             let found = egress.endpoints.resolve(&name)?;
             let mut filled = egress.filled.lock();
-            let openings = egress.endpoints.openings();
-            if filled.openings != openings && egress.policy().is_some_and(|policy| !policy.is_open()) {
+            let Some(policy) = egress.policy().filter(|policy| !policy.is_open()) else { return Ok(found) };
+            let openings = egress.endpoints.openings(&policy);
+            if filled.openings != openings {
                 egress.commit(TABLE.replace_rules(endpoints::CHAIN, endpoints::rules(&openings)))?;
                 filled.openings = openings;
             }
@@ -140,27 +187,22 @@ fn addresses(resolved: &VecDeque<(String, Ipv4Addr)>) -> HashSet<Ipv4Addr> {
     resolved.iter().map(|(_, address)| *address).collect()
 }
 
-/// The name of an empty chain, by which the next server knows the policy that a table was made from.
-fn fingerprint(policy: &Policy) -> String {
-    let mut hasher = DefaultHasher::new();
-    policy.hash(&mut hasher);
-    format!("policy_{:016x}", hasher.finish())
-}
-
 fn table(policy: &Policy, openings: &[Opening]) -> Vec<Message> {
     let forward = [
         Rule::default().no_connection().verdict(NF_DROP),
         Rule::default().connected_to_any("allowed").verdict(NF_ACCEPT),
         Rule::default().connected_to_any(RESOLVED).verdict(NF_ACCEPT),
         Rule::default().jump(endpoints::CHAIN),
+        Rule::default().connected_to_any("denied").note_attempt(refusals::SET),
         // A refusal fails at once in the guest, where silence would be a long wait.
         Rule::default().connected_to_any("denied").reset_tcp(),
         Rule::default().connected_to_any("denied").prohibit(),
     ];
-    let mut changes = vec![TABLE.create(), TABLE.address_set(RESOLVED)];
+    let mut changes =
+        vec![TABLE.create(), TABLE.address_set(RESOLVED), TABLE.attempt_set(refusals::SET, refusals::MOST_NOTED)];
     changes.extend(TABLE.range_set("allowed", &policy.allowed));
     changes.extend(TABLE.range_set("denied", &policy.denied));
-    changes.extend(TABLE.chain(&fingerprint(policy), []));
+    changes.extend(TABLE.chain(&policy.fingerprint(), []));
     changes.extend(TABLE.chain(endpoints::CHAIN, endpoints::rules(openings)));
     changes.extend(TABLE.hook(FORWARD, "filter", libc::NF_INET_FORWARD, libc::NF_IP_PRI_FILTER, forward));
     changes

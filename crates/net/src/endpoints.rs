@@ -1,4 +1,4 @@
-//! What the operator lets every sandbox reach, even at a private address and with no internet.
+//! What the operator lets guests reach, even at a private address and with no internet.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -11,10 +11,12 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use parking_lot::Mutex;
 use serde::Deserialize;
 
+use crate::audience::Audiences;
 use crate::home::Home;
 use crate::netlink::Netlink;
-use crate::nftables::{Rule, Table, commit};
-use crate::policy::domain;
+use crate::nftables::{Attempt, Rule, Table, commit};
+use crate::options::Options;
+use crate::policy::{Policy, domain};
 use crate::range::Range;
 
 /// The chain that accepts the endpoints, both on the host and in a restricted sandbox's namespace.
@@ -63,7 +65,7 @@ impl TryFrom<String> for Endpoint {
 
 impl Endpoint {
     /// A name may come to stand for any address.
-    pub(crate) fn may_be_in(&self, other: Range) -> bool {
+    fn may_be_in(&self, other: Range) -> bool {
         !matches!(self.host, Host::Range(range) if !range.overlaps(other))
     }
 
@@ -72,20 +74,47 @@ impl Endpoint {
     }
 }
 
-/// Addresses, and the one port of theirs that is open if not all are.
-pub type Opening = (Range, Option<u16>);
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Opening {
+    pub range: Range,
+    /// The one port that is open, if not all are.
+    port: Option<u16>,
+    /// The [bit](crate::audience) that a slot needs, unless this is open to all.
+    audience: Option<u32>,
+}
 
-pub fn rules(openings: &[Opening]) -> Vec<Rule> {
-    let matches = openings.iter().flat_map(|&(range, port)| {
-        let to_range = || Rule::default().connected_to(range);
-        match port {
+impl Opening {
+    pub fn admits(&self, attempt: &Attempt) -> bool {
+        self.range.contains(attempt.address) && self.port.is_none_or(|port| port == attempt.port)
+    }
+
+    /// The rules that accept its connections, of those that `start` matches.
+    fn rules(&self, start: impl Fn() -> Rule) -> Vec<Rule> {
+        let to_range = || start().connected_to(self.range);
+        let matches = match self.port {
             Some(port) => {
                 [libc::IPPROTO_TCP, libc::IPPROTO_UDP].map(|kind| to_range().connected_to_port(kind, port)).into()
             }
             None => vec![to_range()],
-        }
-    });
-    matches.map(|rule| rule.verdict(libc::NF_ACCEPT)).collect()
+        };
+        matches.into_iter().map(|rule| rule.verdict(libc::NF_ACCEPT)).collect()
+    }
+}
+
+/// For the namespace of a slot that has these openings.
+pub fn rules(openings: &[Opening]) -> Vec<Rule> {
+    openings.iter().flat_map(|opening| opening.rules(Rule::default)).collect()
+}
+
+/// For the host, which sees every slot's connections.
+fn host_rules(openings: &[Opening]) -> impl Iterator<Item = Rule> {
+    openings.iter().flat_map(|opening| {
+        opening.rules(|| opening.audience.into_iter().fold(Rule::default(), Rule::arrived_in_group))
+    })
+}
+
+fn is_among(audience: Option<u32>, bits: u32) -> bool {
+    audience.is_none_or(|bit| bits & bit != 0)
 }
 
 /// When each name was last seen to have each address.
@@ -95,15 +124,19 @@ type Seen = BTreeMap<(String, Ipv4Addr), Instant>;
 #[derive(Debug)]
 pub struct Endpoints {
     home: Home,
-    list: Vec<Endpoint>,
+    audiences: Audiences,
+    /// Each with the bit that a slot needs, unless it is open to all.
+    list: Vec<(Endpoint, Option<u32>)>,
     seen: Mutex<Seen>,
 }
 
 impl Endpoints {
-    pub fn open(home: Home, list: &[Endpoint]) -> io::Result<Self> {
-        let endpoints = Self { home, list: list.to_vec(), seen: Mutex::default() };
-        endpoints.install()?;
-        Ok(endpoints)
+    /// [`Self::install`] must follow.
+    pub fn new(home: Home, open_to_all: &[Endpoint], options: &Options) -> Result<Self> {
+        let audiences = Audiences::new(options)?;
+        let mut list = Vec::from_iter(open_to_all.iter().map(|endpoint| (endpoint.clone(), None)));
+        list.extend(audiences.endpoints(options).map(|(endpoint, bit)| (endpoint, Some(bit))));
+        Ok(Self { home, audiences, list, seen: Mutex::default() })
     }
 
     /// Fills the chain of a new table.
@@ -112,16 +145,26 @@ impl Endpoints {
         if self.list.is_empty() { Ok(()) } else { self.write(&self.openings_of(&seen)) }
     }
 
-    pub fn covers(&self, address: Ipv4Addr) -> bool {
-        self.openings().iter().any(|(range, _)| range.contains(address))
+    pub fn audiences(&self) -> &Audiences {
+        &self.audiences
     }
 
-    pub fn has_name(&self, name: &str) -> bool {
-        self.list.iter().any(|endpoint| endpoint.name() == Some(name))
+    /// Whether any of them may have an address in the range.
+    pub fn may_be_in(&self, range: Range) -> bool {
+        self.list.iter().any(|(endpoint, _)| endpoint.may_be_in(range))
     }
 
-    pub fn openings(&self) -> Vec<Opening> {
-        self.openings_of(&self.seen.lock())
+    pub fn has_name(&self, name: &str, policy: &Policy) -> bool {
+        let bits = self.audiences.bits(policy);
+        self.list.iter().any(|(endpoint, audience)| endpoint.name() == Some(name) && is_among(*audience, bits))
+    }
+
+    /// Those that a guest under this policy may use.
+    pub fn openings(&self, policy: &Policy) -> Vec<Opening> {
+        let bits = self.audiences.bits(policy);
+        let mut openings = self.openings_of(&self.seen.lock());
+        openings.retain(|opening| is_among(opening.audience, bits));
+        openings
     }
 
     fn openings_of(&self, seen: &Seen) -> Vec<Opening> {
@@ -129,14 +172,17 @@ impl Endpoints {
             Host::Range(range) => vec![*range],
             Host::Name(name) => seen.keys().filter(|key| key.0 == *name).map(|key| key.1.into()).collect(),
         };
-        let openings = |endpoint: &Endpoint| ranges(&endpoint.host).into_iter().zip(std::iter::repeat(endpoint.port));
-        self.list.iter().flat_map(openings).collect()
+        let mut openings = Vec::new();
+        for (Endpoint { host, port }, audience) in &self.list {
+            openings.extend(ranges(host).into_iter().map(|range| Opening { range, port: *port, audience: *audience }));
+        }
+        openings
     }
 
     /// A name that fails is tried again whenever a guest asks for it.
     pub async fn resolve_all(self: &Arc<Self>) {
         let mut lookups = tokio::task::JoinSet::new();
-        for name in self.list.iter().filter_map(Endpoint::name).map(str::to_owned) {
+        for name in self.list.iter().filter_map(|(endpoint, _)| endpoint.name()).map(str::to_owned) {
             let endpoints = self.clone();
             lookups.spawn_blocking(move || {
                 if let Err(error) = endpoints.resolve(&name) {
@@ -167,6 +213,6 @@ impl Endpoints {
     }
 
     fn write(&self, openings: &[Opening]) -> io::Result<()> {
-        commit(&mut Netlink::netfilter()?, Table::inet(&self.home.table()).replace_rules(CHAIN, rules(openings)))
+        commit(&mut Netlink::netfilter()?, Table::inet(&self.home.table()).replace_rules(CHAIN, host_rules(openings)))
     }
 }

@@ -9,6 +9,7 @@
 //! every sandbox are in the home's table on the host (`host_rules`). Rules about one sandbox belong in its namespace
 //! (`slot_rules`, `egress`), where they outlive the server and vanish with the sandbox.
 
+mod audience;
 mod conntrack;
 mod diagnose;
 mod dns;
@@ -23,20 +24,24 @@ mod home;
 mod host_rules;
 mod namespace;
 mod network;
+mod observer;
 mod options;
 mod policy;
 mod pool;
 mod range;
+mod refusals;
 mod slot;
 mod slot_rules;
 mod tool;
 mod upkeep;
 
 use aenv_netlink::{nftables, route, socket as netlink};
+pub use audience::NamedEndpoint;
 pub use diagnose::{diagnose, diagnose_with};
 pub use endpoints::Endpoint;
 pub use namespace::Namespace;
 pub use network::Network;
+pub use observer::{Observer, Traffic};
 pub use options::{Cidr, Options};
 pub use policy::Policy;
 pub use slot::Slot;

@@ -19,6 +19,7 @@ use crate::home::{AREAS, Home, NAME};
 use crate::namespace::{self, ETHERNET_MTU, Namespace};
 use crate::netlink::Netlink;
 use crate::options::Options;
+use crate::policy::Policy;
 use crate::pool::Pool;
 use crate::range::CLOSED;
 use crate::route::{self, Link, Route};
@@ -38,7 +39,7 @@ pub struct Network {
     /// These have been logged.
     pub(crate) problems_at_start: Vec<String>,
     state_dir: PathBuf,
-    options: Arc<Options>,
+    pub(crate) options: Arc<Options>,
     mtu: u32,
 }
 
@@ -75,6 +76,13 @@ impl Network {
     /// The MTU that guests should use.
     pub fn mtu(&self) -> u32 {
         self.mtu
+    }
+
+    /// Fails if a policy names an endpoint that the operator has not.
+    pub fn check(&self, policy: &Policy) -> Result<()> {
+        let known = self.endpoints.audiences().names();
+        let Some(name) = policy.endpoints.iter().find(|name| !known.contains(name)) else { return Ok(()) };
+        bail!("there is no endpoint named {name:?}; the server's named_endpoints has [{}]", known.join(", "))
     }
 
     /// Makes a namespace for a new sandbox, which reaches the internet until it is given a policy.
@@ -215,15 +223,15 @@ impl Host {
         let uplinks: Vec<&Link> = self.links.iter().filter(is_uplink).collect();
         let limits = uplinks.iter().map(|link| link.mtu).chain(public.iter().filter_map(|route| route.mtu));
         let mtu = limits.fold(ETHERNET_MTU, u32::min);
+        let endpoints = Arc::new(Endpoints::new(home, endpoints, options)?);
         // An endpoint's replies may come in by a link that leads to private addresses only.
         let leads_to_endpoint = |link: &&Link| {
             let mut routes = self.routes.iter().filter(|route| route.links.contains(&link.index));
-            !link.name.starts_with(NAME)
-                && routes.any(|route| endpoints.iter().any(|endpoint| endpoint.may_be_in(route.destination)))
+            !link.name.starts_with(NAME) && routes.any(|route| endpoints.may_be_in(route.destination))
         };
         let forwarding = uplinks.into_iter().chain(self.links.iter().filter(leads_to_endpoint));
         host_rules::install(home, &names(&self.links), &names(forwarding), &options.closed())?;
-        let endpoints = Arc::new(Endpoints::open(home, endpoints).context("cannot open the allowed endpoints")?);
+        endpoints.install().context("cannot open the allowed endpoints")?;
 
         let linked: BTreeSet<u32> = self.links.iter().filter_map(|link| home.index_of_link(&link.name)).collect();
         conntrack::forget_where(|source| home.index_of_address(source).is_some_and(|index| !linked.contains(&index)))

@@ -6,6 +6,8 @@ use std::str::FromStr;
 use anyhow::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::audience::NamedEndpoint;
+use crate::endpoints::Endpoint;
 use crate::range::{CLOSED, CLOUD_INTERNAL, Range, Ranges};
 
 /// More may be added, so start from [`Options::default`].
@@ -21,11 +23,23 @@ pub struct Options {
     pub opens_firewalls: bool,
     /// The most connections that one sandbox may have open to the outside. Zero is no limit.
     pub connection_limit: u32,
+    /// Open to the guests of builds, and to no sandbox.
+    #[serde(skip)]
+    pub build_endpoints: Vec<Endpoint>,
+    #[serde(skip)]
+    pub named_endpoints: Vec<NamedEndpoint>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { denied: Vec::new(), link_range: None, opens_firewalls: true, connection_limit: 16_384 }
+        Self {
+            denied: Vec::new(),
+            link_range: None,
+            opens_firewalls: true,
+            connection_limit: 16_384,
+            build_endpoints: Vec::new(),
+            named_endpoints: Vec::new(),
+        }
     }
 }
 

@@ -1,10 +1,12 @@
 //! What one sandbox may reach, checked and in the form that rules are made from.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use aenv_api::network::Egress;
 use anyhow::{Result, bail, ensure};
 
+use crate::audience;
 use crate::dns_message::is_label;
 use crate::range::{Range, Ranges};
 
@@ -19,20 +21,29 @@ pub struct Policy {
     pub(crate) denied: Ranges,
     /// In lower case. A wildcard keeps its `*.`.
     domains: Vec<String>,
+    /// The names of the operator's endpoints that it asks for.
+    pub(crate) endpoints: Vec<String>,
+    pub(crate) is_for_build: bool,
 }
 
 impl Policy {
     /// Checks what a client asked for. `internet: Some(false)` is the same as denying `0.0.0.0/0`.
     pub fn new(egress: &Egress, internet: Option<bool>) -> Result<Self> {
         let (mut allowed, mut denied, mut domains) = (Vec::new(), Vec::new(), Vec::new());
+        let mut endpoints = Vec::new();
         for entry in list("allowOut", &egress.allow_out)? {
+            if let Some(name) = entry.strip_prefix(audience::PREFIX).filter(|name| audience::is_name(name)) {
+                endpoints.push(name.to_owned());
+                continue;
+            }
             let (wildcard, name) = entry.strip_prefix("*.").map_or(("", entry), |name| ("*.", name));
             match (Range::parse(entry), domain(name)) {
                 (Some(range), _) => allowed.push(range),
                 (_, Some(name)) => domains.push(format!("{wildcard}{name}")),
                 _ => ensure!(
                     is_ipv6(entry),
-                    "allowOut has {entry:?}; use an address, a CIDR block, a domain or *.domain, with no scheme or port"
+                    "allowOut has {entry:?}; use an address, a CIDR block, a domain, *.domain or endpoint:NAME, with no \
+                     scheme or port"
                 ),
             }
         }
@@ -54,8 +65,25 @@ impl Policy {
             domains.is_empty() || denied.is_everything(),
             "domains in allowOut restrict nothing by themselves; add 0.0.0.0/0 (ALL_TRAFFIC) to denyOut"
         );
-        let policy = Self { allowed: Ranges::new(allowed), denied, domains };
-        Ok(if policy.is_open() { Self::default() } else { policy })
+        let open = Self { endpoints, ..Self::default() };
+        Ok(if denied.spans().is_empty() {
+            open
+        } else {
+            Self { allowed: Ranges::new(allowed), denied, domains, ..open }
+        })
+    }
+
+    /// For a guest that makes a template. It is denied nothing, and reaches the operator's endpoints for builds.
+    pub fn for_build() -> Self {
+        Self { is_for_build: true, ..Self::default() }
+    }
+
+    /// The name of an empty chain, by which the next server knows the policy that a table was made from. Endpoints are
+    /// left out, since that server writes their chain anew.
+    pub(crate) fn fingerprint(&self) -> String {
+        let mut hasher = DefaultHasher::new();
+        (&self.allowed, &self.denied, &self.domains).hash(&mut hasher);
+        format!("policy_{:016x}", hasher.finish())
     }
 
     pub(crate) fn is_open(&self) -> bool {

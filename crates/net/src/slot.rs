@@ -11,20 +11,21 @@ use rustix::net::netdevice::name_to_index;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::conntrack::Sweeper;
+use crate::conntrack::{self, Sweeper};
 use crate::dns::{Forwarder, Resolver};
 use crate::egress::Egress;
 use crate::home::{Home, SLOTS};
 use crate::namespace::Namespace;
 use crate::netlink::Netlink;
 use crate::network::Network;
+use crate::observer::Observer;
 use crate::policy::Policy;
 use crate::pool::Lease;
 use crate::route::{self, End};
 use crate::{blocking, slot_rules};
 
 /// The veth's end inside the namespace.
-const VETH_NAME: &str = "host0";
+pub(crate) const VETH_NAME: &str = "host0";
 const HOST_MAC: [u8; 6] = [0x02, 0xae, 0, 0, 1, 1];
 const SLOT_MAC: [u8; 6] = [0x02, 0xae, 0, 0, 1, 2];
 /// How long a change of policy waits for the addresses of its domains.
@@ -41,6 +42,8 @@ pub struct Slot {
     forwarder: Forwarder,
     /// The lookups of the policy's domains that are still under way.
     lookups: JoinSet<()>,
+    /// The [audiences](crate::audience) that its link is in, which is unknown in an adopted slot.
+    audiences: Option<u32>,
     lease: Lease,
     sweeper: Arc<Sweeper>,
 }
@@ -56,10 +59,14 @@ impl Slot {
         &self.namespace
     }
 
+    pub fn observer(&self) -> Observer {
+        Observer { namespace: self.namespace.clone(), egress: self.egress.clone() }
+    }
+
     /// Puts a policy in force for every packet, those of established connections included, or changes nothing. This
     /// costs nothing where the policy is in force already, as the open one is in a new slot.
     pub async fn enforce(&mut self, policy: Policy) -> Result<()> {
-        self.install(policy, Vec::new()).await
+        self.install(policy, Vec::new(), false).await
     }
 
     /// Like [`Self::enforce`], for a guest that is running. It first finds the addresses of the policy's domains, so
@@ -74,17 +81,39 @@ impl Slot {
         while let Ok(Some(Ok((addresses, name)))) = tokio::time::timeout_at(deadline, lookups.join_next()).await {
             found.extend(addresses.into_iter().map(|address| (name.clone(), address)));
         }
-        self.install(policy, found).await
+        self.install(policy, found, true).await
     }
 
-    async fn install(&mut self, policy: Policy, found: Vec<(String, Ipv4Addr)>) -> Result<()> {
-        if self.egress.policy().is_some_and(|present| *present == policy) {
+    async fn install(&mut self, policy: Policy, found: Vec<(String, Ipv4Addr)>, is_change: bool) -> Result<()> {
+        let audiences = self.egress.endpoints().audiences().bits(&policy);
+        let lost = self.egress.lost_under(&policy);
+        if self.egress.policy().is_none_or(|present| *present != policy) {
+            self.restrict(policy, found, is_change).await?;
+        }
+        if self.audiences == Some(audiences) {
             return Ok(());
         }
+        let (link, address) = (self.home.link(self.index()), self.home.slot_address(self.index()));
+        let join = blocking(move || {
+            let mut host = Netlink::route()?;
+            let link = name_to_index(&host, &link)?;
+            host.request([route::set_group(link, audiences)])?;
+            // The host judges only a connection's first packet. Forgotten, the next one counts as that.
+            if !lost.spans().is_empty() {
+                conntrack::forget_between(address, |destination| lost.contains(destination))?;
+            }
+            Ok(())
+        });
+        join.await.context("cannot open or close a guest's endpoints")?;
+        self.audiences = Some(audiences);
+        Ok(())
+    }
+
+    async fn restrict(&mut self, policy: Policy, found: Vec<(String, Ipv4Addr)>, is_change: bool) -> Result<()> {
         let is_missing = |name: &&str| !found.iter().any(|(known, _)| known == name);
         let missing: Vec<String> = policy.exact_names().filter(is_missing).map(str::to_owned).collect();
         let egress = self.egress.clone();
-        blocking(move || Ok(egress.enforce(policy, found)?))
+        blocking(move || Ok(egress.enforce(policy, found, is_change)?))
             .await
             .context("cannot install the network policy; check that `modprobe nft_reject_ipv4` works")?;
         // A restored guest may remember addresses, and so not ask for them.
@@ -136,9 +165,10 @@ impl Slot {
 
         let (mut inside, mut netfilter) = namespace.enter(|| Ok((Netlink::route()?, Netlink::netfilter()?)))?;
         let (tap, veth) = (name_to_index(&inside, TAP_NAME)?, name_to_index(&inside, VETH_NAME)?);
-        slot_rules::install(&mut netfilter, tap, veth, slot_address, network.bounds).context(
-            "cannot install a sandbox's firewall rules; check that `modprobe -a nft_nat nft_ct nft_limit` works",
-        )?;
+        slot_rules::install(&mut netfilter, tap, veth, slot_address, network.bounds, &network.options.closed())
+            .context(
+                "cannot install a sandbox's firewall rules; check that `modprobe -a nft_nat nft_ct nft_limit` works",
+            )?;
 
         route::disable_ipv6(&name)?;
         let outer = route::bring_up(name_to_index(&host, &name)?, host_address, 31, slot_address, SLOT_MAC);
@@ -150,7 +180,7 @@ impl Slot {
         // The host's end came up without a carrier, and looking at it makes the kernel notice that it has one now.
         route::link(&mut host, &name)?;
         let egress = Egress::unrestricted(namespace.clone(), network.endpoints.clone());
-        Self::start(network, lease, namespace, egress)
+        Self::start(network, lease, namespace, egress, Some(0))
     }
 
     pub(crate) fn adopt(network: &Network, index: u32, namespace: Namespace) -> Result<Self> {
@@ -162,15 +192,31 @@ impl Slot {
         let mut lease = network.pool.take(index).with_context(|| format!("network slot {index} is already held"))?;
         lease.clean = false;
         let egress = Egress::adopt(namespace.clone(), network.endpoints.clone())?;
-        Self::start(network, lease, namespace, egress)
+        Self::start(network, lease, namespace, egress, None)
     }
 
-    fn start(network: &Network, lease: Lease, namespace: Namespace, egress: Egress) -> Result<Self> {
+    fn start(
+        network: &Network,
+        lease: Lease,
+        namespace: Namespace,
+        egress: Egress,
+        audiences: Option<u32>,
+    ) -> Result<Self> {
         let (forwarder, egress) = (network.forwarder.clone(), Arc::new(egress));
         let resolver = Resolver { forwarder: forwarder.clone(), egress: egress.clone() };
         let resolver = resolver.start(&namespace).context("cannot start a sandbox's resolver")?;
         let sweeper = network.sweeper.clone();
-        Ok(Self { home: network.home, namespace, resolver, egress, forwarder, lookups: JoinSet::new(), lease, sweeper })
+        Ok(Self {
+            home: network.home,
+            namespace,
+            resolver,
+            egress,
+            forwarder,
+            lookups: JoinSet::new(),
+            audiences,
+            lease,
+            sweeper,
+        })
     }
 }
 

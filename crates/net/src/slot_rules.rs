@@ -6,12 +6,13 @@ use std::net::Ipv4Addr;
 use aenv_api::link::GUEST_ADDRESS;
 use libc::{NF_ACCEPT, NF_DROP, NFT_CMP_EQ, NFT_CMP_NEQ, NFT_META_IIF, NFT_META_L4PROTO, NFT_META_OIF};
 
-use crate::dns;
 use crate::netlink::Netlink;
 use crate::nftables::{Rule, Table, commit};
+use crate::range::Ranges;
 use crate::tool::nft;
+use crate::{dns, refusals};
 
-const TABLE: Table = Table::ipv4("sandbox");
+pub const TABLE: Table = Table::ipv4("sandbox");
 
 /// What one sandbox may take of the host's network.
 #[derive(Clone, Copy, Debug)]
@@ -28,7 +29,14 @@ pub fn can_count_connections() -> bool {
 }
 
 /// Installs the rules in one transaction, through a netfilter socket of the namespace.
-pub fn install(netlink: &mut Netlink, tap: u32, veth: u32, address: Ipv4Addr, bounds: Bounds) -> io::Result<()> {
+pub fn install(
+    netlink: &mut Netlink,
+    tap: u32,
+    veth: u32,
+    address: Ipv4Addr,
+    bounds: Bounds,
+    closed: &Ranges,
+) -> io::Result<()> {
     let (tap, veth) = (tap.to_ne_bytes(), veth.to_ne_bytes());
     let guest = GUEST_ADDRESS.octets();
     let to_resolver = |protocol: i32| {
@@ -64,6 +72,11 @@ pub fn install(netlink: &mut Netlink, tap: u32, veth: u32, address: Ipv4Addr, bo
     batch.extend(TABLE.hook("prerouting", "filter", libc::NF_INET_PRE_ROUTING, libc::NF_IP_PRI_FILTER, arriving));
     batch.extend(TABLE.hook("input", "filter", libc::NF_INET_LOCAL_IN, libc::NF_IP_PRI_FILTER, local));
     batch.extend(TABLE.hook("postrouting", "nat", libc::NF_INET_POST_ROUTING, libc::NF_IP_PRI_NAT_SRC, leaving));
+    // The host refuses these, unless they are endpoints. They are noted here, where one sandbox cannot crowd out another.
+    let to_closed = [Rule::default().new_connection().connected_to_any("closed").note_attempt(refusals::SET)];
+    batch.push(TABLE.attempt_set(refusals::SET, refusals::MOST_NOTED));
+    batch.extend(TABLE.range_set("closed", closed));
+    batch.extend(TABLE.hook("record", "filter", libc::NF_INET_FORWARD, libc::NF_IP_PRI_FILTER + 1, to_closed));
     if let Some(rate) = bounds.rate {
         let excess = [tap, veth]
             .map(|link| Rule::default().meta(NFT_META_IIF).compare(NFT_CMP_EQ, &link).beyond(rate).verdict(NF_DROP));

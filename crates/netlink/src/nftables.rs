@@ -3,11 +3,12 @@
 
 use std::io;
 use std::net::Ipv4Addr;
+use std::time::Duration;
 
 use libc::{NFT_CMP_EQ, NFT_CMP_NEQ, NFT_REG_1};
 
 use crate::range::{Range, Ranges};
-use crate::socket::{Body, Message, Netlink, attribute, field};
+use crate::socket::{Body, Message, Netlink, attribute, field, records};
 
 const NEW: u32 = 0b1000;
 const ESTABLISHED_OR_RELATED: u32 = 0b110;
@@ -16,6 +17,10 @@ const DESTINATION_TRANSLATED: u32 = 1 << 5;
 const ICMP_PROHIBITED: u8 = 13;
 /// The number by which `nft list` knows to print a set's keys as addresses.
 const ADDRESS_TYPE: i32 = 7;
+/// Likewise for an address, a protocol and a port, each in four bytes.
+const ATTEMPT_TYPE: i32 = ADDRESS_TYPE << 12 | 12 << 6 | 13;
+/// An element has no time of its own, but what is left of this tells its age.
+const ATTEMPT_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 /// Keeps a list of elements within the 16-bit length of its attribute.
 const ELEMENTS_PER_MESSAGE: usize = 1024;
 
@@ -35,6 +40,28 @@ pub fn generation(netlink: &mut Netlink) -> io::Result<u32> {
     let replies = netlink.request([message(libc::NFT_MSG_GETGEN, libc::NLM_F_ACK, Body::new(&[0; 4]))])?;
     let id = replies.first().and_then(|reply| field(attribute(reply.get(4..)?, 1)?, 0));
     id.map(u32::from_be_bytes).ok_or_else(|| io::ErrorKind::InvalidData.into())
+}
+
+/// The first try to connect to one destination, as [`Rule::note_attempt`] recorded it.
+#[derive(Clone, Copy, Debug)]
+pub struct Attempt {
+    pub address: Ipv4Addr,
+    pub protocol: u8,
+    pub port: u16,
+    pub age: Duration,
+}
+
+impl Attempt {
+    fn parse(element: &[u8]) -> Option<Self> {
+        let key = attribute(attribute(element, 1)?, 1)?;
+        let left = Duration::from_millis(u64::from_be_bytes(field(attribute(element, 5)?, 0)?));
+        Some(Self {
+            address: Ipv4Addr::from_octets(field(key, 0)?),
+            protocol: *key.get(4)?,
+            port: u16::from_be_bytes(field(key, 8)?),
+            age: ATTEMPT_LIFETIME.saturating_sub(left),
+        })
+    }
 }
 
 /// Makes the messages that change one table.
@@ -107,6 +134,32 @@ impl<'a> Table<'a> {
 
     pub fn address_set(self, name: &str) -> Message {
         self.set(name, 0)
+    }
+
+    /// A set for [`Rule::note_attempt`], which takes no more once it has `size` elements.
+    pub fn attempt_set(self, name: &str, size: usize) -> Message {
+        // By default the kernel would look for expired elements every second, in every idle sandbox.
+        const SWEEP_INTERVAL_MS: i32 = 24 * 3600 * 1000;
+        let flags = libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL;
+        let keys = self.body().text(2, name).big_endian(3, flags).big_endian(4, ATTEMPT_TYPE).big_endian(5, 12);
+        let bounded = keys.nested(9, Body::default().big_endian(1, size as i32)).big_endian(10, 0);
+        let lifetime = ATTEMPT_LIFETIME.as_millis() as u64;
+        add(libc::NFT_MSG_NEWSET, bounded.bytes(11, &lifetime.to_be_bytes()).big_endian(12, SWEEP_INTERVAL_MS))
+    }
+
+    /// What an [attempt set](Self::attempt_set) holds, or None if there is no such set.
+    pub fn attempts(self, netlink: &mut Netlink, set: &str) -> io::Result<Option<Vec<Attempt>>> {
+        let replies =
+            match netlink.request([message(libc::NFT_MSG_GETSETELEM, libc::NLM_F_DUMP, self.body().text(2, set))]) {
+                Err(error) if error.raw_os_error() == Some(libc::ENOENT) => return Ok(None),
+                replies => replies?,
+            };
+        let lists = replies.iter().filter_map(|reply| attribute(reply.get(4..)?, 3));
+        Ok(Some(lists.flat_map(records).filter_map(|element| Attempt::parse(element.get(4..)?)).collect()))
+    }
+
+    pub fn empty_set(self, set: &str) -> Message {
+        message(libc::NFT_MSG_DELSETELEM, 0, self.body().text(2, set))
     }
 
     pub fn range_set(self, name: &str, ranges: &Ranges) -> Vec<Message> {
@@ -212,6 +265,26 @@ impl Rule {
     fn in_state(self, states: u32) -> Self {
         let state = self.expression("ct", register().big_endian(2, libc::NFT_CT_STATE));
         state.mask(states.to_ne_bytes()).compare(NFT_CMP_NEQ, &[0; 4])
+    }
+
+    pub fn new_connection(self) -> Self {
+        self.in_state(NEW)
+    }
+
+    /// Matches the packets that came by a link whose group has any of these bits.
+    pub fn arrived_in_group(self, bits: u32) -> Self {
+        self.meta(libc::NFT_META_IIFGROUP).mask(bits.to_ne_bytes()).compare(NFT_CMP_NEQ, &[0; 4])
+    }
+
+    /// Adds the connection's destination to an [attempt set](Table::attempt_set). A full set ends the rule, so a verdict
+    /// needs a rule of its own.
+    pub fn note_attempt(self, set: &str) -> Self {
+        let parts = [libc::NFT_CT_DST_IP, libc::NFT_CT_PROTOCOL, libc::NFT_CT_PROTO_DST];
+        let loaded = parts.into_iter().zip(libc::NFT_REG32_00..).fold(self, |rule, (key, register)| {
+            rule.expression("ct", Body::default().big_endian(1, register).big_endian(2, key).bytes(3, &[0]))
+        });
+        let change = Body::default().text(1, set).big_endian(3, libc::NFT_DYNSET_OP_ADD);
+        loaded.expression("dynset", change.big_endian(4, libc::NFT_REG32_00))
     }
 
     pub fn known_connection(self) -> Self {

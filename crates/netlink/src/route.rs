@@ -51,6 +51,15 @@ pub fn link(netlink: &mut Netlink, name: &str) -> io::Result<Link> {
     Ok(replies.first().and_then(|reply| parse_link(reply)).ok_or(io::ErrorKind::InvalidData)?)
 }
 
+/// How many bytes a link has received, and how many it has sent.
+pub fn bytes_carried(netlink: &mut Netlink, name: &str) -> io::Result<(u64, u64)> {
+    let body = link_header(0, 0).text(libc::IFLA_IFNAME, name);
+    let replies = netlink.request([Message { kind: libc::RTM_GETLINK, flags: NLM_F_ACK, body }])?;
+    let counters = replies.first().and_then(|reply| attribute(reply.get(16..)?, libc::IFLA_STATS64));
+    let counter = |index: usize| field(counters?, 8 * index).map(u64::from_ne_bytes);
+    Ok(counter(2).zip(counter(3)).ok_or(io::ErrorKind::InvalidData)?)
+}
+
 fn parse_link(reply: &[u8]) -> Option<Link> {
     let attributes = reply.get(16..)?;
     let name = attribute(attributes, libc::IFLA_IFNAME)?.strip_suffix(&[0])?;

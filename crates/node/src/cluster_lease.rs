@@ -5,6 +5,7 @@
 
 use std::{
     collections::HashSet,
+    path::Path,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -228,7 +229,25 @@ impl ClusterLease {
 
 /// A node with a store of its own would record blobs as stored that no other could read. So the first node leaves a root
 /// in its store, and names it in the catalog.
-pub async fn check_store(catalog: &Catalog, store: &Store) -> anyhow::Result<()> {
+///
+/// A node that has passed this before, as the file `note` records, also starts while the store is away. Otherwise its
+/// sandboxes would be lost to a restart in an outage.
+pub async fn check_store(catalog: &Catalog, store: &Store, location: &str, note: &Path) -> anyhow::Result<()> {
+    let checked = compare_stores(catalog, store).await;
+    let identity = format!("{location}\n{}", catalog.fact("store").await?.unwrap_or_default());
+    let has_passed = std::fs::read_to_string(note).is_ok_and(|noted| noted == identity);
+    match checked {
+        // A full disk must not keep the server from starting.
+        Ok(()) if !has_passed => drop(aenv_store::replace_file(note, identity, aenv_store::Outlast::Host)),
+        Err(error) if has_passed && matches!(error.downcast_ref(), Some(aenv_store::Error::Unavailable(_))) => {
+            tracing::warn!("starting without the store, which was the cluster's at the last start: {error:#}");
+        }
+        checked => checked?,
+    }
+    Ok(())
+}
+
+async fn compare_stores(catalog: &Catalog, store: &Store) -> anyhow::Result<()> {
     if catalog.fact("store").await?.is_some() {
         // Before any write, which would mark the mount point of a share that is not mounted as a store.
         let advice =

@@ -76,6 +76,10 @@ pub struct Tuning {
     pub warm_after: u32,
     /// Whether a sandbox runs its image's entrypoint when its request does not say.
     pub run_entrypoint: bool,
+    /// How long a sandbox's cause of end and its record are kept, and one that failed can be restored.
+    pub ended_retention: Duration,
+    /// How long a snapshot without a name is kept after it was taken or last started, if not for good.
+    pub snapshot_retention: Option<Duration>,
     pub registries: RegistryTuning,
     pub cluster: ClusterTuning,
     pub host: HostTuning,
@@ -88,6 +92,8 @@ impl Default for Tuning {
             pool_limit: 64,
             warm_after: 64,
             run_entrypoint: false,
+            ended_retention: Duration::from_secs(24 * 3600),
+            snapshot_retention: None,
             registries: RegistryTuning::default(),
             cluster: ClusterTuning::default(),
             host: HostTuning::default(),

@@ -13,6 +13,7 @@ const CRASHED: &str = "sandbox_guest_crashed";
 /// Data is missing or corrupt, so trying again cannot help.
 const DAMAGED: &str = "snapshot_damaged";
 const DISK_FULL: &str = "disk_full";
+const RATE_LIMITED: &str = "registry_rate_limited";
 /// The hypervisor refused the saved state of the devices. The snapshot's disk is unaffected.
 const UNLOADABLE: &str = "snapshot_unloadable";
 const UNRESPONSIVE: &str = "sandbox_guest_unresponsive";
@@ -118,6 +119,10 @@ impl Error {
 
     pub(crate) fn is_disk_full(&self) -> bool {
         self.code == Some(DISK_FULL)
+    }
+
+    pub(crate) fn is_rate_limit(&self) -> bool {
+        self.code == Some(RATE_LIMITED)
     }
 
     pub(crate) fn conflict(message: impl Into<String>) -> Self {
@@ -257,6 +262,7 @@ fn of_image(error: &aenv_image::Error) -> Sort {
     match error.kind() {
         aenv_image::ErrorKind::InvalidInput | aenv_image::ErrorKind::Unauthorized => (ErrorKind::Invalid, None),
         aenv_image::ErrorKind::NotFound => (ErrorKind::NotFound, None),
+        aenv_image::ErrorKind::Unreachable if error.is_rate_limited() => (ErrorKind::Unavailable, Some(RATE_LIMITED)),
         aenv_image::ErrorKind::Unreachable => UNAVAILABLE,
         aenv_image::ErrorKind::Internal => INTERNAL,
     }

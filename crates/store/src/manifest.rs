@@ -50,6 +50,9 @@ pub struct Extension {
     /// The snapshot has memory, and the workload has yet to be started in it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_workload_pending: bool,
+    /// Its sandbox was put back to it while paused, and so has had a later state, which its agent must be told of.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_rolled_back: bool,
     /// Its maker chose not to run the entrypoint, so the server's default does not apply.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub skips_entrypoint: bool,

@@ -55,6 +55,8 @@ pub enum Name {
     Pause,
     Fork,
     Images,
+    Dataset,
+    Checkpoint,
     Compose,
     Work,
     Density,

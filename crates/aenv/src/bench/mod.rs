@@ -5,11 +5,13 @@ mod archives;
 mod bare;
 mod burst;
 mod catalog;
+mod checkpoint;
 mod cluster;
 mod cold;
 mod compose;
 mod convert;
 mod counts;
+mod dataset;
 mod density;
 mod disk;
 mod enclosure;
@@ -21,6 +23,7 @@ mod layout;
 mod pause;
 mod platform;
 mod qcow2;
+mod registry;
 mod report;
 mod resume;
 mod sample;
@@ -91,6 +94,20 @@ enum Benchmark {
         options: testbed::Options,
         #[command(flatten)]
         load: images::Options,
+    },
+    /// Pulling, labelling, listing and deleting 1,000 small images, against 100
+    Dataset {
+        #[command(flatten)]
+        options: testbed::Options,
+        #[command(flatten)]
+        load: dataset::Options,
+    },
+    /// A checkpoint of 24 sandboxes, against 24 snapshots at once
+    Checkpoint {
+        #[command(flatten)]
+        options: testbed::Options,
+        #[command(flatten)]
+        load: checkpoint::Options,
     },
     /// A saved project with PostgreSQL and Redis, against a plain start and beside podman
     Compose {
@@ -176,6 +193,10 @@ fn measure(benchmark: Benchmark) -> Result<Report> {
         Benchmark::Pause { options, load } => testbed::run(options, async |bed| pause::pause(bed, load).await),
         Benchmark::Fork(options) => testbed::run(options, fork::fork),
         Benchmark::Images { options, load } => testbed::run(options, async |bed| images::images(bed, load).await),
+        Benchmark::Dataset { options, load } => testbed::run(options, async |bed| dataset::dataset(bed, load).await),
+        Benchmark::Checkpoint { options, load } => {
+            testbed::run(options, async |bed| checkpoint::checkpoint(bed, load).await)
+        }
         Benchmark::Compose { options, project } => {
             testbed::run(options, async |bed| compose::compose(bed, project).await)
         }

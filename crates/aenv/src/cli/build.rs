@@ -11,7 +11,11 @@ use anyhow::{Context, Result, bail};
 use clap::Args;
 use indicatif::HumanBytes;
 
-use super::{auth::Server, pull, template::Settings};
+use super::{
+    auth::Server,
+    pull,
+    template::{Settings, label},
+};
 use crate::{
     output::{Output, note},
     progress::spinner,
@@ -53,6 +57,7 @@ impl Build {
             Some((name, value)) => Some((name.to_owned(), value.to_owned())),
             None => Some((argument.clone(), std::env::var(argument).ok()?)),
         });
+        let labels = self.settings.labels()?;
         let mut inputs = dockerfile::Inputs::default();
         inputs.options =
             dockerfile::Options { context: self.context, arguments: arguments.collect(), target: self.target };
@@ -74,6 +79,7 @@ impl Build {
         let announce = |size| sending.suspend(|| note(&format!("Sending {}", HumanBytes(size))));
         let build = client.start_build(&request, &prepared, announce).await?;
         drop(sending);
+        label(&client, &build.template_id, labels).await?;
         follow(&client, &build.template_id, &build.build_id.to_string(), self.output).await
     }
 }
@@ -139,9 +145,8 @@ async fn follow(client: &Client, template: &str, build: &str, output: Output) ->
     if progress.status == Status::Error {
         bail!(progress.reason.map_or_else(|| "the build failed".into(), |reason| reason.message));
     }
-    let mut templates = client.templates(&TemplateQuery::default()).await?.into_iter();
-    let template = templates.find(|template| template.template_id == progress.template_id);
-    let template = template.context("the template was deleted after its build")?;
+    let query = TemplateQuery { name: Some(progress.template_id), ..TemplateQuery::default() };
+    let template = client.templates(&query).await?.pop().context("the template was deleted after its build")?;
     let name = template.names.first().unwrap_or(&template.template_id);
     output.print(&template, || format!("Template {name} is ready."))
 }

@@ -28,6 +28,8 @@ pub enum Command {
     Build(Build),
     /// Check a project's files, and print them as one, without a server
     Config(Files),
+    /// Send a project's files to the server, and print the request that builds or starts it
+    Prepare(Project),
     /// List a sandbox's services
     Ps {
         #[command(flatten)]
@@ -52,6 +54,14 @@ impl Command {
             Self::Up(command) => return command.run().await,
             Self::Build(command) => command.run().await?,
             Self::Config(files) => print_line(&files.load()?.text)?,
+            Self::Prepare(project) => match project.prepare().await {
+                Ok((_, request)) => print_line(&serde_json::to_string(&request)?)?,
+                // The project is not at fault, so its caller can try again.
+                Err(error) if error.downcast_ref().is_some_and(aenv_client::Error::is_transient) => {
+                    return Ok(exec::exit_code(Err(error)));
+                }
+                Err(error) => return Err(error),
+            },
             Self::Ps { output, target } => {
                 let (client, id) = target.find().await?;
                 output.list(
@@ -114,9 +124,9 @@ impl Files {
     }
 }
 
-/// What `up` and `build` both let a user say about the project.
+/// What `up`, `build` and `prepare` let a user say about the project.
 #[derive(Args)]
-struct Project {
+pub struct Project {
     #[command(flatten)]
     files: Files,
     /// Run every step of the builds again
@@ -128,7 +138,7 @@ struct Project {
     /// How many CPUs the sandbox has [default: the most that one service may use]
     #[arg(long, value_name = "COUNT")]
     cpu: Option<u32>,
-    /// How much memory it has [default: the sum of the services' limits]
+    /// How much memory it has [default: the sum of the services' limits, and room for the kernel]
     #[arg(long, value_name = "MIB")]
     memory: Option<u32>,
     #[command(flatten)]

@@ -19,6 +19,7 @@ use clap::Args;
 
 use super::{
     auth::Server,
+    network_policy::NetworkPolicy,
     pull, report,
     retry::{self, Retry},
     sandbox::Target,
@@ -51,11 +52,13 @@ struct Settings {
     /// Run the image's ENTRYPOINT and CMD in it, and wait for its HEALTHCHECK
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     run_entrypoint: Option<bool>,
+    #[command(flatten)]
+    policy: NetworkPolicy,
 }
 
 impl Settings {
-    fn request(self, template: &str, timeout: Option<u64>) -> WithEntrypoint<NewSandbox> {
-        let sandbox = NewSandbox {
+    fn request(self, template: &str, timeout: Option<u64>) -> Result<WithEntrypoint<NewSandbox>> {
+        let mut sandbox = NewSandbox {
             template_id: Some(template.to_owned()),
             cpu_count: self.cpu,
             memory_mb: self.memory,
@@ -63,7 +66,8 @@ impl Settings {
             timeout,
             ..NewSandbox::default()
         };
-        WithEntrypoint::new(sandbox, self.run_entrypoint)
+        self.policy.apply(&mut sandbox)?;
+        Ok(WithEntrypoint::new(sandbox, self.run_entrypoint))
     }
 }
 
@@ -131,7 +135,7 @@ pub struct Start {
 impl Start {
     pub async fn run(self) -> Result<ExitCode> {
         let client = self.server.client()?;
-        let mut request = self.settings.request(&self.template, self.timeout);
+        let mut request = self.settings.request(&self.template, self.timeout)?;
         request.request.env_vars = Some(self.env.into_iter().collect());
         let started = if self.cold {
             boot(&client, request, self.disk).await?
@@ -253,7 +257,7 @@ pub struct Run {
 impl Run {
     pub async fn run(self) -> Result<u8> {
         // If this process is killed, the short timeout ends the sandbox.
-        let mut request = self.settings.request(&self.image, Some(LEASE_SECONDS));
+        let mut request = self.settings.request(&self.image, Some(LEASE_SECONDS))?;
         // As under `docker run`, the variables reach the entrypoint too.
         request.request.env_vars = Some(self.program.env.iter().cloned().collect());
         let client = self.server.client()?;

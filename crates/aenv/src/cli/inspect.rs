@@ -2,10 +2,9 @@
 
 use anyhow::Result;
 use clap::{Args, builder::NonEmptyStringValueParser};
-use serde_json::Value;
 
 use super::sandbox::Target;
-use crate::output::{Output, table};
+use crate::output::{Output, fields};
 
 #[derive(Args)]
 pub struct Inspect {
@@ -19,13 +18,7 @@ impl Inspect {
     pub async fn run(self) -> Result<()> {
         let (client, id) = self.target.find().await?;
         let info = serde_json::to_value(client.get(&id).await?)?;
-        // A terminal is seen by others, and a token is only of use to a program.
-        let is_shown = |(name, value): &(&String, &Value)| !value.is_null() && !name.ends_with("AccessToken");
-        let row =
-            |(name, value): (&String, &Value)| [name.clone(), value.as_str().map_or(value.to_string(), str::to_owned)];
-        self.output.print(&info, || {
-            table(["FIELD", "VALUE"], info.as_object().into_iter().flatten().filter(is_shown).map(row))
-        })
+        self.output.print(&info, || fields(&info))
     }
 }
 

@@ -2,16 +2,21 @@
 
 pub mod auth;
 mod build;
+mod checkpoint;
 mod compose;
 mod defaults;
 mod exec;
 mod forward;
+mod image_list;
 mod inspect;
 mod key;
+mod network_policy;
 pub mod node;
 mod pull;
+pub mod pull_list;
 mod retry;
 mod sandbox;
+mod selection;
 mod service;
 mod session;
 mod snapshot;
@@ -33,15 +38,15 @@ use crate::output::note;
 pub enum Command {
     /// Check and store a server's URL and API key
     Auth(auth::Auth),
-    /// Make a template from an OCI image
+    /// Make a template from an OCI image, or from each of a list
     #[command(
-        after_help = "Examples:\n  aenv pull ubuntu:22.04 --name ubuntu\n  aenv pull docker-archive:task.tar --memory 2048"
+        after_help = "Examples:\n  aenv pull ubuntu:22.04 --name ubuntu\n  aenv pull docker-archive:task.tar --memory 2048\n  aenv pull --from-file images.txt --label dataset=swe"
     )]
     Pull(pull::Pull),
     /// Make a template from a Dockerfile
     #[command(after_help = "Examples:\n  aenv build Dockerfile --name task")]
     Build(build::Build),
-    /// List or delete templates, or watch a build
+    /// List, inspect, label or delete templates, or watch a build
     #[command(subcommand)]
     Template(template::Command),
     /// Start a sandbox and attach a shell
@@ -76,7 +81,7 @@ pub enum Command {
     List(sandbox::List),
     /// Show all that is known of a sandbox
     Inspect(inspect::Inspect),
-    /// Show a sandbox's events, its services' output and the end of its console
+    /// Show a sandbox's events, commands and refusals, its services' output and the end of its console
     Logs(inspect::Logs),
     /// Show, live, what the running sandboxes take of the host
     Top(top::Top),
@@ -100,12 +105,15 @@ pub enum Command {
     Rollback(snapshot::Rollback),
     /// Start a sandbox that has failed from its last snapshot
     Restore(snapshot::Restore),
+    /// Save many sandboxes at once, and bring them all back
+    #[command(subcommand)]
+    Checkpoint(checkpoint::Command),
     /// Create, list or revoke API keys
     #[command(subcommand)]
     Key(key::Command),
     /// Publish a snapshot's root filesystem as an overlaybd image
     Push(store::Push),
-    /// Import from the store, collect its garbage, or wait for an upload
+    /// See what the store holds, import from it, collect its garbage, or wait for an upload
     #[command(subcommand)]
     Store(store::Store),
     /// Look at the server's cache of stored data
@@ -125,7 +133,7 @@ impl Command {
     pub async fn run(self) -> Result<ExitCode> {
         match self {
             Self::Auth(command) => command.run().await?,
-            Self::Pull(command) => command.run().await?,
+            Self::Pull(command) => return command.run().await,
             Self::Build(command) => command.run().await?,
             Self::Template(command) => return command.run().await,
             Self::Start(command) => return command.run().await,
@@ -148,6 +156,7 @@ impl Command {
             Self::Fork(command) => return command.run().await,
             Self::Rollback(command) => command.run().await?,
             Self::Restore(command) => command.run().await?,
+            Self::Checkpoint(command) => return command.run().await,
             Self::Key(command) => command.run().await?,
             Self::Push(command) => command.run().await?,
             Self::Store(command) => return command.run().await,

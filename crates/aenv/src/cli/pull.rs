@@ -3,6 +3,7 @@
 use std::{
     io::{self, Write},
     path::{Path, PathBuf},
+    process::ExitCode,
 };
 
 use aenv_api::{
@@ -18,21 +19,37 @@ use reqwest::Body;
 use tokio::io::AsyncRead;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
-use super::{auth::Server, template::Settings};
+use super::{
+    auth::Server,
+    pull_list::{List, summarise},
+    template::{Settings, label},
+};
 use crate::{
     output::{Output, note},
     progress,
 };
 
 const CHUNK_SIZE: usize = 256 * 1024;
+/// Docker's key for its login to Docker Hub.
+pub const HUB: &str = "https://index.docker.io/v1/";
 
 #[derive(Args)]
 pub struct Pull {
     /// An image in a registry, such as python:3.13, or oci:DIR, oci-archive:FILE or docker-archive:FILE
-    image: String,
+    #[arg(required_unless_present = "from_file", conflicts_with = "from_file")]
+    image: Option<String>,
     /// The template's name, or name:tag [default: from the image's name]
-    #[arg(long)]
+    #[arg(long, conflicts_with = "from_file")]
     name: Option<String>,
+    /// A file with an image on each line, or - for standard input; each then starts by its name as written there
+    #[arg(long, value_name = "LIST")]
+    from_file: Option<PathBuf>,
+    /// Send the list and return; the same command without this shows how it goes
+    #[arg(short, long, conflicts_with = "image")]
+    detach: bool,
+    /// Stop pulling the list, and keep what is ready
+    #[arg(long, conflicts_with_all = ["image", "detach"])]
+    cancel: bool,
     #[command(flatten)]
     settings: Settings,
     #[command(flatten)]
@@ -42,27 +59,45 @@ pub struct Pull {
 }
 
 impl Pull {
-    pub async fn run(self) -> Result<()> {
+    pub async fn run(self) -> Result<ExitCode> {
         let client = self.server.client()?;
+        let labels = self.settings.labels()?;
         let template = self.settings.named(self.name);
-        let events = match self.image.split_once(':') {
-            Some(("oci", directory)) => import_layout(&client, template, directory.into()).await?,
-            Some(("oci-archive" | "docker-archive", path)) => {
-                let file = fs_err::File::open(path)?;
-                ensure!(!file.metadata()?.is_dir(), "{path} is a directory; write oci:{path} for an OCI layout");
-                import(&client, template, path.as_ref(), tokio::fs::File::from_std(file.into())).await?
-            }
-            _ => {
-                let credentials = login(&self.image);
-                let pull = template::Pull { image: self.image, template: template.request, credentials };
-                client.pull_with(&WithEntrypoint::new(pull, template.run_entrypoint)).await?
-            }
+        let Some(path) = self.from_file else {
+            let template = pull_one(&client, self.image.unwrap_or_default(), template).await?;
+            label(&client, &template.template_id, labels).await?;
+            let name = template.names.first().unwrap_or(&template.template_id);
+            self.output.print(&template, || format!("Template {name} is ready."))?;
+            return Ok(ExitCode::SUCCESS);
         };
-        let mut progress = Progress::default();
-        let template = events.finish(move |event| progress.show(event)).await?;
-        let name = template.names.first().unwrap_or(&template.template_id);
-        self.output.print(&template, || format!("Template {name} is ready."))
+        let list = List::read(&path, &template, &labels)?;
+        if self.cancel {
+            list.cancel(&client).await?;
+            note("Cancelled. The images that were ready stay.");
+            return Ok(ExitCode::SUCCESS);
+        }
+        list.send(&client).await?;
+        note(&format!("Pulling {} images. That goes on if this command ends; add --cancel to stop it.", list.len()));
+        if self.detach { Ok(ExitCode::SUCCESS) } else { summarise(&list.watch(&client).await?, self.output) }
     }
+}
+
+async fn pull_one(client: &Client, image: String, template: WithEntrypoint<NewTemplate>) -> Result<template::Template> {
+    let events = match image.split_once(':') {
+        Some(("oci", directory)) => import_layout(client, template, directory.into()).await?,
+        Some(("oci-archive" | "docker-archive", path)) => {
+            let file = fs_err::File::open(path)?;
+            ensure!(!file.metadata()?.is_dir(), "{path} is a directory; write oci:{path} for an OCI layout");
+            import(client, template, path.as_ref(), tokio::fs::File::from_std(file.into())).await?
+        }
+        _ => {
+            let credentials = login(&image);
+            let pull = template::Pull { image, template: template.request, credentials };
+            client.pull_with(&WithEntrypoint::new(pull, template.run_entrypoint)).await?
+        }
+    };
+    let mut progress = Progress::default();
+    Ok(events.finish(move |event| progress.show(event)).await?)
 }
 
 async fn import(
@@ -120,7 +155,6 @@ fn pack(layout: &Path, writer: impl Write) -> io::Result<()> {
 
 /// The key under which Docker keeps the login for an image's registry.
 pub fn registry(image: &str) -> &str {
-    const HUB: &str = "https://index.docker.io/v1/";
     match image.split_once('/') {
         Some(("docker.io" | "index.docker.io" | "registry-1.docker.io", _)) => HUB,
         Some((host, _)) if host == "localhost" || host.contains(['.', ':']) => host,

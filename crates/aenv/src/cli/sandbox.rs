@@ -56,6 +56,9 @@ pub struct List {
     /// Only those with this label
     #[arg(long, value_parser = values::pair, value_name = "KEY=VALUE")]
     metadata: Vec<(String, String)>,
+    /// Those that have ended instead, the latest first
+    #[arg(long)]
+    ended: bool,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -64,6 +67,13 @@ pub struct List {
 
 impl List {
     pub async fn run(self) -> Result<()> {
+        if self.ended {
+            let ended = self.server.client()?.ended_with(&self.metadata).await?;
+            return self.output.list(&ended, ["ID", "TEMPLATE", "STARTED", "ENDED", "CAUSE"], |ended| {
+                let (started, end) = (values::relative(ended.started_at), values::relative(ended.end_at));
+                [ended.sandbox_id.clone(), ended.template.clone(), started, end, ended.cause.clone()]
+            });
+        }
         let sandboxes = self.server.client()?.list_with(&self.metadata).await?;
         self.output.list(&sandboxes, ["ID", "TEMPLATE", "STATE", "CPUS", "MEMORY", "STARTED", "ENDS"], |info| {
             let (state, ends) = match info.state {

@@ -10,7 +10,7 @@ use aenv_client::Client;
 use anyhow::{Result, anyhow};
 use clap::{Args, Subcommand, value_parser};
 
-use super::{auth::Server, report, sandbox::Target, store::Common, template, values};
+use super::{auth::Server, report, sandbox::Target, store::Common, template::delete_each, values};
 use crate::output::{Output, note};
 
 #[derive(Subcommand)]
@@ -38,7 +38,13 @@ pub enum Command {
     },
     /// Delete snapshots; sandboxes started from them go on
     #[command(visible_alias = "rm")]
-    Delete(template::Delete),
+    Delete {
+        /// Names, or whole IDs
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+        #[command(flatten)]
+        server: Server,
+    },
 }
 
 impl Command {
@@ -66,7 +72,9 @@ impl Command {
                     ]
                 })?;
             }
-            Self::Delete(command) => return command.run(Client::delete_snapshot).await,
+            Self::Delete { names, server } => {
+                return Ok(delete_each(&server.client()?, &names, Client::delete_snapshot).await);
+            }
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 use aenv_api::{
+    dataset::StoreUse,
     sandbox::ListQuery,
     storage::{self, Collect},
 };
@@ -14,7 +15,7 @@ use serde_json::Value;
 
 use super::{auth::Server, pull, report, values};
 use crate::{
-    output::{Output, note},
+    output::{Output, note, table},
     progress::during,
 };
 
@@ -28,6 +29,8 @@ pub struct Common {
 
 #[derive(Subcommand)]
 pub enum Store {
+    /// Show what takes the store's space
+    Du(Common),
     /// Add the store's templates, snapshots and paused sandboxes to the server's catalog
     Import(Common),
     /// Remove from the store what nothing refers to
@@ -57,6 +60,16 @@ fn number(counts: &Value, name: &str) -> u64 {
 impl Store {
     pub async fn run(self) -> Result<ExitCode> {
         match self {
+            Self::Du(Common { output, server }) => {
+                let uses = during("Adding up", server.client()?.store_use()).await?;
+                let row = |kind: &str, count: String, bytes, registry_bytes| {
+                    [kind.to_owned(), count, HumanBytes(bytes).to_string(), HumanBytes(registry_bytes).to_string()]
+                };
+                let kinds = uses.iter().map(|it| row(&it.kind, it.count.to_string(), it.bytes, it.registry_bytes));
+                let sum = |part: fn(&StoreUse) -> u64| uses.iter().map(part).sum();
+                let total = row("total", String::new(), sum(|it| it.bytes), sum(|it| it.registry_bytes));
+                output.print(&uses, || table(["KIND", "COUNT", "STORED", "IN REGISTRIES"], kinds.chain([total])))?;
+            }
             Self::Import(Common { output, server }) => {
                 let added = during("Reading the store", server.client()?.import_store()).await?;
                 let (templates, snapshots, paused) = (added.templates, added.snapshots, added.paused_sandboxes);

@@ -1,5 +1,8 @@
 //! Values as people type and read them.
 
+use std::collections::BTreeMap;
+
+use anyhow::ensure;
 use jiff::Timestamp;
 
 const UNITS: [(char, u64); 4] = [('d', 86_400), ('h', 3_600), ('m', 60), ('s', 1)];
@@ -8,6 +11,21 @@ const UNITS: [(char, u64); 4] = [('d', 86_400), ('h', 3_600), ('m', 60), ('s', 1
 pub fn pair(text: &str) -> Result<(String, String), &'static str> {
     let (key, value) = text.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or("write it as KEY=VALUE")?;
     Ok((key.into(), value.into()))
+}
+
+/// Refuses a key with two values, of which a map would drop one.
+pub fn distinct(pairs: Vec<(String, String)>) -> anyhow::Result<BTreeMap<String, String>> {
+    let mut map = BTreeMap::new();
+    for (key, value) in pairs {
+        let first = map.entry(key.clone()).or_insert_with(|| value.clone());
+        ensure!(*first == value, "{key} is given two values; give it one");
+    }
+    Ok(map)
+}
+
+/// Such as `a=1, b=2`.
+pub fn pairs(map: &BTreeMap<String, String>) -> String {
+    Vec::from_iter(map.iter().map(|(key, value)| format!("{key}={value}"))).join(", ")
 }
 
 /// Parses a number of seconds, or a number with a unit.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use aenv_net::Cidr;
+use aenv_net::{Cidr, Endpoint, NamedEndpoint};
 use aenv_node::{DiskReserve, HostTuning};
 use aenv_vm::CpuTemplate;
 use anyhow::{Context, Result};
@@ -19,6 +19,12 @@ pub struct HostArgs {
     /// Addresses and CIDR blocks that are closed to every sandbox, as the private ones are
     #[arg(long, env = "AENV_DENY_RANGES", value_delimiter = ',', value_name = "CIDR,...")]
     deny_ranges: Option<Vec<Cidr>>,
+    /// Like allow_endpoints, but open only to builds, as a package mirror should be
+    #[arg(long, env = "AENV_BUILD_ENDPOINTS", value_delimiter = ',', value_name = "HOST[:PORT],...")]
+    build_endpoints: Option<Vec<Endpoint>>,
+    /// Like allow_endpoints, but open only to the sandboxes that ask for their names
+    #[arg(long, env = "AENV_NAMED_ENDPOINTS", value_delimiter = ',', value_name = "NAME=HOST[:PORT],...")]
+    named_endpoints: Option<Vec<NamedEndpoint>>,
     /// Where sandboxes' links get their addresses: a /19 or more of 10.174.0.0/16, 172.29.0.0/16, 198.19.0.0/16 or 100.110.0.0/16 [default: the first that is not routed]
     #[arg(long, env = "AENV_SANDBOX_RANGE", value_name = "CIDR")]
     sandbox_range: Option<Cidr>,
@@ -44,6 +50,8 @@ impl HostArgs {
         let network = &mut tuning.network;
         network.opens_firewalls = prepares;
         network.denied = self.deny_ranges.or(file.deny_ranges).unwrap_or_default();
+        network.build_endpoints = self.build_endpoints.or(file.build_endpoints).unwrap_or_default();
+        network.named_endpoints = self.named_endpoints.or(file.named_endpoints).unwrap_or_default();
         network.link_range = self.sandbox_range.or(file.sandbox_range);
         network.connection_limit = self.connection_limit.or(file.connection_limit).unwrap_or(network.connection_limit);
 

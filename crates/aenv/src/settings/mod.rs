@@ -120,6 +120,12 @@ pub struct SettingsArgs {
     /// The most that a sandbox sends outside in a second, and receives from there [default: 512MiB]
     #[arg(long, env = "AENV_NETWORK_RATE", value_name = "SIZE")]
     network_rate: Option<String>,
+    /// How long an ended sandbox's cause and record are kept, and one that failed can be restored [default: 1]
+    #[arg(long, env = "AENV_ENDED_RETENTION", value_name = "DAYS")]
+    ended_retention: Option<std::num::NonZeroU16>,
+    /// How long a snapshot without a name is kept after it was taken or last started [default: for good]
+    #[arg(long, env = "AENV_SNAPSHOT_RETENTION", value_name = "DAYS")]
+    snapshot_retention: Option<std::num::NonZeroU16>,
     /// Template builds that run at once [default: half the CPUs, and at least 2]
     #[arg(long, env = "AENV_BUILD_CONCURRENCY", value_name = "COUNT")]
     build_concurrency: Option<std::num::NonZeroU16>,
@@ -254,6 +260,9 @@ impl SettingsArgs {
         tuning.pool_limit = self.pool_limit.or(file.pool_limit).unwrap_or(tuning.pool_limit);
         tuning.warm_after = self.warm_after.or(file.warm_after).unwrap_or(tuning.warm_after);
         tuning.run_entrypoint = self.run_entrypoint.or(file.run_entrypoint).unwrap_or(tuning.run_entrypoint);
+        let days = |days: std::num::NonZeroU16| Duration::from_secs(u64::from(days.get()) * 24 * 3600);
+        tuning.ended_retention = self.ended_retention.or(file.ended_retention).map_or(tuning.ended_retention, days);
+        tuning.snapshot_retention = self.snapshot_retention.or(file.snapshot_retention).map(days);
         let cluster = self.cluster.resolve(file.cluster, &mut tuning.cluster)?;
         let registries = self.registries.resolve(file.registries, &home, &mut tuning.registries)?;
         self.host.resolve(file.host, &home, &mut tuning.host)?;

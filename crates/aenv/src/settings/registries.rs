@@ -31,12 +31,15 @@ pub struct RegistryArgs {
     /// How long a start relies on what a registry last said of a tag; 0 asks each time [default: 60]
     #[arg(long, env = "AENV_TAG_CHECK_INTERVAL", value_name = "SECONDS")]
     tag_check_interval: Option<u32>,
-    /// How long an image's converted layers and unnamed templates are kept after their last use [default: 21]
+    /// How long an image that was started by name, or built on, is kept after its last use [default: 21]
     #[arg(long, env = "AENV_IMAGE_RETENTION", value_name = "DAYS")]
     image_retention: Option<NonZeroU16>,
     /// How long a start waits for its image before it answers that the conversion goes on [default: to the end]
     #[arg(long, env = "AENV_IMAGE_WAIT", value_name = "SECONDS")]
     image_wait: Option<NonZeroU16>,
+    /// The most images of lists that are pulled from one registry at once, by all nodes together [default: 8]
+    #[arg(long, env = "AENV_PULL_CONCURRENCY", value_name = "COUNT")]
+    pull_concurrency: Option<NonZeroU16>,
 }
 
 #[derive(Clone)]
@@ -86,6 +89,9 @@ impl RegistryArgs {
         }
         if let Some(days) = self.image_retention.or(file.image_retention) {
             tuning.image_retention = Duration::from_secs(u64::from(days.get()) * 24 * 3600);
+        }
+        if let Some(count) = self.pull_concurrency.or(file.pull_concurrency) {
+            tuning.pull_concurrency = count.get().into();
         }
         tuning.image_wait =
             self.image_wait.or(file.image_wait).map(|seconds| Duration::from_secs(seconds.get().into()));

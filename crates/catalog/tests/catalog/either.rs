@@ -11,21 +11,6 @@ use uuid::Uuid;
 
 use crate::{databases::Empty, fixture};
 
-macro_rules! on_both {
-    ($($test:ident,)*) => {
-        on_both!(sqlite: $($test)*);
-        on_both!(postgres: $($test)*);
-    };
-    ($database:ident: $($test:ident)*) => {
-        mod $database {$(
-            #[tokio::test]
-            async fn $test() {
-                super::$test(&super::Empty::$database().await).await;
-            }
-        )*}
-    };
-}
-
 on_both! {
     the_first_format_of_an_entry_imports_whole,
     a_snapshot_lives_while_anything_refers_to_it_and_each_change_is_queued,

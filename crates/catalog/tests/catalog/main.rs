@@ -1,9 +1,27 @@
 //! The catalog on a real SQLite file and a real PostgreSQL server.
 #![cfg(test)]
 
+/// Runs each of a module's functions as a test on SQLite, and as another on PostgreSQL.
+macro_rules! on_both {
+    ($($test:ident,)*) => {
+        on_both!(sqlite: $($test)*);
+        on_both!(postgres: $($test)*);
+    };
+    ($database:ident: $($test:ident)*) => {
+        mod $database {$(
+            #[tokio::test]
+            async fn $test() {
+                super::$test(&super::Empty::$database().await).await;
+            }
+        )*}
+    };
+}
+
+mod checkpoints;
 mod cluster;
 mod contention;
 mod databases;
+mod datasets;
 mod either;
 mod failover;
 mod full_disk;

@@ -6,6 +6,7 @@ use aenv_api::{
     agent::process::Base64,
     build::{BuildStage, MountKind, RunMount, SCRATCH, Stage, StepKind, quote},
     ignore::components,
+    units::bytes,
 };
 
 use super::{
@@ -14,7 +15,7 @@ use super::{
     scope::Scope,
     stages::{Translator, step},
     syntax::Instruction,
-    values::{boolean, bytes, fields},
+    values::{boolean, fields},
 };
 
 const SECRETS_DIRECTORY: &str = "/run/secrets";

@@ -3,6 +3,7 @@
 use aenv_api::{
     image::{Healthcheck, ImageConfig},
     service::signal_number,
+    units::nanoseconds,
 };
 use serde_json::Value;
 
@@ -11,7 +12,7 @@ use super::{
     scope::{Scope, pairs},
     stages::unsupported,
     syntax::{self, Instruction, json},
-    values::{nanoseconds, unquote},
+    values::unquote,
 };
 
 /// Holds `MAINTAINER`, for which an image's configuration has no field.

@@ -102,14 +102,17 @@ impl Project {
         })
     }
 
-    /// The most CPUs that one service may use, rounded up (at least 1), and the MiB that all may use together (a
-    /// service with no limit counts 512; at least 1024).
+    /// The most CPUs that one service may use, rounded up (at least 1), and the MiB that all may use together with
+    /// the guest's kernel (a service with no limit counts 512; at least 1024).
     pub fn size(&self) -> (u32, u32) {
         let containers = || self.services.values().map(|settings| &settings.container);
         let quota = containers().filter_map(|container| container.cpu_quota).max().unwrap_or(1);
         let memory = containers().map(|container| container.memory_limit.map_or(512, |bytes| bytes.div_ceil(1 << 20)));
         let narrow = |number: u64| u32::try_from(number).unwrap_or(u32::MAX);
-        (narrow(quota.div_ceil(limits::CPU_PERIOD)), narrow(memory.sum()).max(1024))
+        let memory: u64 = memory.sum();
+        // Under Docker the kernel's own memory is the host's, so a service must be able to reach its limit here too.
+        let kernel = 128 + memory / 32;
+        (narrow(quota.div_ceil(limits::CPU_PERIOD)), narrow(memory + kernel).max(1024))
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::{net::Ipv4Addr, path::Path, str::FromStr, time::Duration};
 
+use aenv_api::units;
+
 use crate::{
     document::{Node, paths},
     error::{Error, Result, fail},
@@ -43,65 +45,19 @@ pub fn size(node: &Node) -> Result<Option<u64>> {
     if text == "-1" {
         return Ok(None);
     }
-    let (number, unit) = split_number(text);
-    let unit = unit.strip_prefix(' ').unwrap_or(unit).to_ascii_lowercase();
-    let power = match unit.as_bytes() {
-        b"" | b"b" => Some(0),
-        [prefix] | [prefix, b'b'] | [prefix, b'i', b'b'] => {
-            b"kmgtp".iter().zip(1..).find(|(known, _)| *known == prefix).map(|(_, power)| power)
-        }
-        _ => None,
-    };
-    let bytes = number.parse::<f64>().ok().zip(power).map(|(number, power)| number * 1024_f64.powi(power));
-    match bytes {
-        Some(bytes) if bytes < i64::MAX as f64 => Ok(Some(bytes as u64).filter(|bytes| *bytes > 0)),
-        _ => fail(format!("`{text}` is not a size; write one like 512m or 2gb")),
+    match units::bytes(text) {
+        Some(bytes) => Ok(Some(bytes).filter(|bytes| *bytes > 0)),
+        None => fail(format!("`{text}` is not a size; write one like 512m or 2gb")),
     }
 }
 
 /// As in Go: `1m30s`, `1.5h`, `200ms`.
 pub fn duration(node: &Node) -> Result<Duration> {
     let text = node.text()?;
-    let nanoseconds = nanoseconds(text).filter(|nanoseconds| *nanoseconds < i64::MAX as f64);
-    match nanoseconds {
-        Some(nanoseconds) => Ok(Duration::from_nanos(nanoseconds.round() as u64)),
+    match units::nanoseconds_with_days(text) {
+        Some(nanoseconds) => Ok(Duration::from_nanos(nanoseconds.unsigned_abs())),
         None => fail(format!("`{text}` is not a duration; write one with units, like 10s or 1m30s")),
     }
-}
-
-fn nanoseconds(mut text: &str) -> Option<f64> {
-    if text == "0" {
-        return Some(0.0);
-    }
-    let mut total = 0.0;
-    loop {
-        let (number, rest) = split_number(text);
-        let (unit, rest) = rest.split_at(rest.find(is_numeric).unwrap_or(rest.len()));
-        let scale = match unit {
-            "ns" => 1.0,
-            "us" | "µs" | "μs" => 1e3,
-            "ms" => 1e6,
-            "s" => 1e9,
-            "m" => 60e9,
-            "h" => 3600e9,
-            "d" => 24.0 * 3600e9,
-            "w" => 7.0 * 24.0 * 3600e9,
-            _ => return None,
-        };
-        total += number.parse::<f64>().ok()? * scale;
-        if rest.is_empty() {
-            return Some(total);
-        }
-        text = rest;
-    }
-}
-
-fn is_numeric(character: char) -> bool {
-    character.is_ascii_digit() || character == '.'
-}
-
-fn split_number(text: &str) -> (&str, &str) {
-    text.split_at(text.find(|character| !is_numeric(character)).unwrap_or(text.len()))
 }
 
 /// The agent makes a directory by the name of each service and volume.

@@ -61,7 +61,7 @@ fn limits_are_read_in_dockers_units() {
     assert!(container("security_opt: ['seccomp:unconfined', 'no-new-privileges:true']").no_new_privileges);
     assert_eq!(parse(&with_keys("")).unwrap().size(), (1, 1024));
     let text = "services: {a: {image: a, deploy: {resources: {limits: {cpus: '2.1', memory: 2g}}}}, b: {image: b}}";
-    assert_eq!(parse(text).unwrap().size(), (3, 2560));
+    assert_eq!(parse(text).unwrap().size(), (3, 2560 + 128 + 80));
 }
 
 #[test]

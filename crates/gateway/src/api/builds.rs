@@ -199,7 +199,8 @@ pub async fn under_way(State(catalog): State<Catalog>) -> Result<Json<Vec<BuildC
 }
 
 pub async fn detail(State(catalog): State<Catalog>, Path(name): Path<String>) -> Result<Json<TemplateDetail>> {
-    let template = find_template(&catalog, &name).await?;
+    let template = catalog.template_named(&name).await?.ok_or_else(|| no_template(&name))?;
+    let starts = catalog.starts(&[&template.id]).await?.remove(&template.id);
     let history = catalog.history(&template.id).await?;
     let mut defaults = history.iter().filter(|job| job.tags.iter().any(|tag| tag == DEFAULT_TAG));
     let latest = defaults.clone().next().or(history.first()).ok_or_else(|| no_template(&name))?;
@@ -211,8 +212,8 @@ pub async fn detail(State(catalog): State<Catalog>, Path(name): Path<String>) ->
         created_at: template.created_at,
         updated_at: history.iter().map(|job| job.updated_at).fold(template.created_at, Ord::max),
         created_by: None,
-        last_spawned_at: None,
-        spawn_count: 0,
+        last_spawned_at: starts.map(|starts| starts.last),
+        spawn_count: starts.map_or(0, |starts| starts.count),
         build_count: history.len() as u64,
         build_status: latest.status,
         default_build: defaults.find(|job| job.status == Status::Ready).cloned().map(Job::summary),

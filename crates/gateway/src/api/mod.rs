@@ -3,8 +3,10 @@
 
 mod builds;
 mod call;
+mod checkpoints;
 mod compose;
 mod console;
+mod datasets;
 mod gate;
 mod health;
 mod idempotency;

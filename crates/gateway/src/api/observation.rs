@@ -1,8 +1,11 @@
-//! Sandboxes' metrics and logs, and why they ended.
+//! Sandboxes' metrics, logs and records, and why they ended.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use aenv_api::observation::{EndedSandbox, Level, LogEntry, Metric};
+use aenv_api::{
+    activity::Activity,
+    observation::{EndedSandbox, Level, LogEntry, Metric},
+};
 use aenv_catalog::{Catalog, Sandbox as Record};
 use aenv_node::Node;
 use axum::{Json, extract::State};
@@ -13,19 +16,21 @@ use serde::{Deserialize, Serialize};
 use super::reply::Page;
 use crate::{
     error::{Error, Result},
-    extract::{Query, SandboxId, paging, sandbox_id},
+    extract::{Query, SandboxId, metadata_filter, paging, sandbox_id},
 };
 
 const MOST_SANDBOXES: usize = 100;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
-pub struct Paging {
+pub struct EndedQuery {
+    /// As in the list of sandboxes.
+    metadata: Option<String>,
     limit: Option<u32>,
     next_token: Option<String>,
 }
 
-pub async fn ended(State(catalog): State<Catalog>, Query(query): Query<Paging>) -> Result<Page<EndedSandbox>> {
+pub async fn ended(State(catalog): State<Catalog>, Query(query): Query<EndedQuery>) -> Result<Page<EndedSandbox>> {
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
     let describe = |Record { id, state, template_id, alias, started_at, end_at, metadata, .. }| {
         let aenv_catalog::State::Ended { ending, cause, last } = state else { return None };
@@ -40,8 +45,12 @@ pub async fn ended(State(catalog): State<Catalog>, Query(query): Query<Paging>) 
             can_be_restored: last.is_some(),
         })
     };
-    let found = catalog.ended(after, limit).await?;
+    let found = catalog.ended_with(&metadata_filter(query.metadata.as_deref()), after, limit).await?;
     Ok(Page(found.items.into_iter().filter_map(describe).collect(), found.next))
+}
+
+pub async fn record(State(node): State<Node>, SandboxId(id): SandboxId) -> Result<Json<Activity>> {
+    Ok(Json(node.activity(&id).await?))
 }
 
 /// In Unix seconds, both included.

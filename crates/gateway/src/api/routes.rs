@@ -1,11 +1,16 @@
 //! The table of routes. Every role's router, a cluster's choice of node, and the OpenAPI document are made of it.
 
+use aenv_node::Node;
 use axum::Json;
 
 use super::{
-    builds, compose, console, health, keys, metrics, nodes, observation, openapi, peers,
+    builds,
+    checkpoints::{self, fleet},
+    compose, console, datasets, health, keys, metrics, nodes, observation, openapi, peers,
     route::{Answer, Handler, Route, Verb::*},
-    sandboxes, storage, templates, unsupported,
+    sandboxes,
+    state::OnGateway,
+    storage, templates, unsupported,
 };
 use crate::{
     auth::{ARRIVE_PATH, BLOB_PATH, Permission::*, RUNNING_PATH},
@@ -38,7 +43,7 @@ pub fn all() -> Vec<Route> {
         Post "/sandboxes-compose", Key, node(CreateCold, compose::create), "Start a Compose project as one sandbox";
         Get "/sandboxes", Key, anywhere(sandboxes::list_running), "List all running sandboxes, as old SDKs do";
         Get "/v2/sandboxes", Key, anywhere(sandboxes::list), "List running and paused sandboxes";
-        Get "/sandboxes-ended", Key, anywhere(observation::ended), "List the sandboxes that ended in the last day";
+        Get "/sandboxes-ended", Key, anywhere(observation::ended), "List the sandboxes that have ended, and are still remembered";
         Get "/sandboxes/metrics", Key, each(observation::latest_metrics, nodes::latest_metrics), "The latest sample of several sandboxes";
 
         Get "/sandboxes/{id}", Key, anywhere(sandboxes::get), "Describe a sandbox, or say why it has ended";
@@ -58,23 +63,39 @@ pub fn all() -> Vec<Route> {
         Get "/sandboxes/{id}/ports/{port}", Key, node(Owner, traffic::tunnel), "Upgrade to a TCP connection to a port";
         Get "/sandboxes/{id}/metrics", Key, node(Owner, observation::metrics), "A sandbox's use of CPU, memory and disk";
         Get "/sandboxes/{id}/logs", Key, node(Owner, observation::log_with_lines), "A sandbox's log, as old SDKs read it";
-        Get "/v2/sandboxes/{id}/logs", Key, node(Owner, observation::log), "A sandbox's events, its services' output and the end of its console";
+        Get "/v2/sandboxes/{id}/logs", Key, node(Owner, observation::log), "A sandbox's events and record, its services' output and the end of its console";
+        Get "/sandboxes/{id}/record", Key, node(Owner, observation::record), "What a sandbox has run, been refused and used";
         Get "/sandboxes/{id}/services", Key, node(Owner, compose::services), "List a sandbox's Compose services, or its entrypoint";
         Post "/sandboxes/{id}/services/{name}/stop", Key, node(Owner, compose::stop_service), "Stop one service";
         Get "/sandboxes/{id}/storage", Key, node(Owner, storage::of_sandbox), "Whether a paused sandbox is in the store";
 
+        Post "/checkpoints", Key, each(checkpoints::create::<Node>, checkpoints::create::<OnGateway>), "Save all the sandboxes that have some metadata";
+        Get "/checkpoints", Key, anywhere(checkpoints::list), "List checkpoints";
+        Get "/checkpoints/{name}", Key, anywhere(checkpoints::get), "Describe a checkpoint";
+        Post "/checkpoints/{name}/restore", Key, each(checkpoints::restore::<Node>, checkpoints::restore::<OnGateway>), "Bring a checkpoint's sandboxes back";
+        Delete "/checkpoints/{name}", Key, node(AnyNewerNode, checkpoints::delete), "Delete a checkpoint";
+        Post fleet::SAVE_PATH, Peer, node(Owner, fleet::save);
+        Post fleet::RECALL_PATH, Peer, node(Resume, fleet::recall);
+        Post fleet::DRAFT_PATH, Peer, node(AnyNewerNode, fleet::seal);
+        Delete fleet::DRAFT_PATH, Peer, node(AnyNewerNode, fleet::discard);
+
         Get "/snapshots", Key, anywhere(templates::list_snapshots), "List snapshots";
         Delete "/snapshots/{name}", Key, node(AnyNode, templates::delete_snapshot), "Delete snapshots, and no template's own build";
-        Get "/templates", Key, anywhere(templates::list), "List templates, as old SDKs do";
-        Get "/v2/templates", Key, anywhere(templates::list), "List templates";
+        Get "/templates", Key, anywhere(datasets::templates), "List templates, as old SDKs do";
+        Get "/v2/templates", Key, anywhere(datasets::templates), "List templates";
         Get "/v2/templates/{name}", Key, anywhere(builds::detail), "Describe a template";
         Get "/templates/aliases/{name}", Key, anywhere(builds::alias), "Find a template by name";
         Post "/templates/pull", Key, node(Pull, templates::pull), "Make a template of an image in a registry";
         Post "/templates/import", Key, node(Import, templates::import), "Make a template of the OCI layout or `docker save` archive in the body";
-        Delete "/templates/{name}", Key, node(AnyNode, templates::delete), "Delete a template, a tag or a snapshot";
+        Delete "/templates/{name}", Key, node(AnyNode, templates::delete), "Delete a template, a tag, a snapshot or an image";
         // A template can have any name, these two included.
         Delete "/templates/pull", Key, node(AnyNode, |node, call| templates::delete_named(node, call, "pull"));
         Delete "/templates/import", Key, node(AnyNode, |node, call| templates::delete_named(node, call, "import"));
+        Put "/templates/{name}/labels", Key, node(AnyNewerNode, datasets::change_labels), "Set or remove a template's labels";
+        Get "/images", Key, anywhere(datasets::images), "List the images that were started by name";
+        Put "/pulls/{pull}", Key, node(AnyNewerNode, datasets::pull), "Make templates of a list of images, in the background";
+        Get "/pulls/{pull}", Key, anywhere(datasets::pull_status), "How far a list's pull is, and each image's outcome";
+        Delete "/pulls/{pull}", Key, anywhere(datasets::cancel_pull), "Stop pulling a list";
         Get "/templates/{name}/tags", Key, anywhere(builds::tags), "List a template's tags";
         Post "/templates/tags", Key, node(AnyNode, builds::assign_tags), "Tag a build";
         Delete "/templates/tags", Key, node(AnyNode, builds::remove_tags), "Remove tags";
@@ -95,6 +116,7 @@ pub fn all() -> Vec<Route> {
 
         Post "/store/import", Key, node(AnyNode, storage::import), "Add what the store holds to the catalog";
         Post "/store/gc", Key, node(AnyNode, storage::collect), "Remove what nothing refers to from the store";
+        Get "/store/usage", Key, anywhere(datasets::store_use), "What takes the store's space";
         Get "/cache", Key, each(nodes::own_cache, nodes::cache), "The cache's use and counts";
         Get "/usage", Key, each(nodes::own_usage, nodes::usage), "What the running sandboxes take of their hosts";
         Get "/nodes", Key, each(nodes::own_entry, nodes::list), "List the nodes";

@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
-    extract::{Body, Query, SandboxId, decode, paging},
+    extract::{Body, Query, SandboxId, metadata_filter, paging},
     shared::Shared,
 };
 
@@ -34,7 +34,7 @@ const LONGEST_TIMEOUT: u64 = 10 * 365 * 24 * 3600;
 /// Seconds that a refresh gives when it names no duration.
 const DEFAULT_REFRESH: u64 = 15;
 
-fn timeout(seconds: Option<u64>) -> Result<Duration> {
+pub(super) fn timeout(seconds: Option<u64>) -> Result<Duration> {
     match seconds.unwrap_or(DEFAULT_TIMEOUT) {
         seconds @ ..=LONGEST_TIMEOUT => Ok(Duration::from_secs(seconds)),
         _ => Err(Error::invalid(format!("timeout is in seconds, and at most {LONGEST_TIMEOUT}"))),
@@ -357,10 +357,8 @@ fn filter(query: ListQuery) -> Result<SandboxFilter> {
     if let Some(state) = states.iter().find(|state| !matches!(**state, "running" | "paused")) {
         return Err(Error::invalid(format!("'{state}' is not a state; use running or paused")));
     }
-    let pairs = query.metadata.iter().flat_map(|pairs| form_urlencoded::parse(pairs.as_bytes()));
     Ok(SandboxFilter {
-        // The SDKs encode each side once more than a form needs.
-        metadata: pairs.map(|(key, value)| (decode(&key), decode(&value))).collect(),
+        metadata: metadata_filter(query.metadata.as_deref()),
         state: match (states.contains(&"running"), states.contains(&"paused")) {
             (true, false) => Some(wire::State::Running),
             (false, true) => Some(wire::State::Paused),

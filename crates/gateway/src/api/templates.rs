@@ -5,7 +5,7 @@ use aenv_api::{
     sandbox::ENVD_VERSION,
     template::{self as wire, NewTemplate, PullEvent, TemplateQuery},
 };
-use aenv_catalog::{Build, Catalog, Reference, Template, displaced_tag};
+use aenv_catalog::{Build, Catalog, Reference, Starts, Template, displaced_tag};
 use aenv_node::{Node, Source};
 use axum::{extract::State, response::NoContent};
 use futures::TryStreamExt;
@@ -27,7 +27,7 @@ use crate::{
 /// Twice the size of an image's filesystem, since layers can replace what lower ones hold.
 const LARGEST_ARCHIVE: u64 = 128 << 30;
 
-fn describe(Template { id, name, created_at, tags, build_count, build }: Template) -> wire::Template {
+pub(super) fn describe(Template { id, name, created_at, tags, build_count, build }: Template) -> wire::Template {
     let manifest = build.snapshot.manifest;
     wire::Template {
         template_id: id,
@@ -51,6 +51,11 @@ fn describe(Template { id, name, created_at, tags, build_count, build }: Templat
     }
 }
 
+pub(super) fn with_starts(template: wire::Template, starts: Option<&Starts>) -> wire::Template {
+    let (spawn_count, last_spawned_at) = starts.map(|starts| (starts.count, starts.last)).unzip();
+    wire::Template { spawn_count: spawn_count.unwrap_or(0), last_spawned_at, ..template }
+}
+
 async fn describe_snapshot(catalog: &Catalog, build: Build) -> Result<wire::Snapshot> {
     let mut names = Vec::new();
     if let Some((_, name)) = &build.template {
@@ -68,23 +73,6 @@ async fn describe_snapshot(catalog: &Catalog, build: Build) -> Result<wire::Snap
         disk_size_mb: manifest.disk.size >> 20,
         created_at: build.created_at,
     })
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct TemplateListQuery {
-    name: Option<String>,
-    limit: Option<u32>,
-    next_token: Option<String>,
-}
-
-pub async fn list(
-    State(catalog): State<Catalog>,
-    Query(query): Query<TemplateListQuery>,
-) -> Result<Page<wire::Template>> {
-    let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
-    let found = catalog.templates(query.name.as_deref(), after, limit).await?;
-    Ok(Page(found.items.into_iter().map(describe).collect(), found.next))
 }
 
 pub async fn delete(node: State<Node>, call: Call, Path(name): Path<String>) -> Result<NoContent> {
@@ -194,7 +182,8 @@ pub async fn describe_build(catalog: &Catalog, build: Build) -> Result<wire::Tem
     let found = catalog.templates(build.template.as_ref().map(|(id, _)| id.as_str()), None, 1).await?;
     let template = found.items.into_iter().next();
     let template = template.ok_or_else(|| Error::new(StatusCode::CONFLICT, "the template was deleted meanwhile"))?;
-    Ok(describe(Template { build, ..template }))
+    let starts = catalog.starts(&[&template.id]).await?.remove(&template.id);
+    Ok(with_starts(describe(Template { build, ..template }), starts.as_ref()))
 }
 
 fn make(node: Node, source: Source, template: WithEntrypoint<NewTemplate>) -> Events<PullEvent> {

@@ -70,7 +70,11 @@ impl Class {
             return self == Self::AnyNewerNode;
         }
         let body = serde_json::from_slice::<Value>(body).unwrap_or_default();
-        body["runEntrypoint"] == true || body["compose"].is_string() || body["imageConfig"].is_object()
+        let mut allowed = body["network"]["allowOut"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        allowed.any(|entry| entry.starts_with("endpoint:"))
+            || body["runEntrypoint"] == true
+            || body["compose"].is_string()
+            || body["imageConfig"].is_object()
     }
 
     /// The node says what is wrong with a body that names nothing.

@@ -24,6 +24,7 @@ use http::{
 };
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
+use serde::de::DeserializeOwned;
 
 use super::{
     class::{Class, Goal, Purpose},
@@ -136,10 +137,23 @@ impl Cluster {
 
     /// A request of the gateway's own about a sandbox.
     async fn order(&self, method: Method, route: &str, id: &str, purpose: Purpose) -> Result<Response> {
-        let request = Request::builder().method(method).uri(route.replace("{id}", id)).body(());
+        self.send_own(method, &route.replace("{id}", id), &Goal::Sandbox(id.to_owned(), purpose), false).await
+    }
+
+    /// A request of the gateway's own, to a route that the first release lacks. Gives the reply's JSON, or its error.
+    pub async fn call<T: DeserializeOwned>(&self, method: Method, uri: &str, goal: &Goal) -> Result<T> {
+        let response = self.send_own(method, uri, goal, true).await?;
+        match response.status() {
+            status if status.is_success() => read(response).await,
+            status => Err(Error::new(status, read::<ErrorBody>(response).await?.message)),
+        }
+    }
+
+    async fn send_own(&self, method: Method, uri: &str, goal: &Goal, needs_services: bool) -> Result<Response> {
+        let request = Request::builder().method(method).uri(uri).body(());
         let request = request.map_err(|error| Error::invalid(error.to_string()))?;
-        let sender = Sender { caller: Caller::Gateway, kept: None, needs_services: false };
-        self.pass(&Goal::Sandbox(id.to_owned(), purpose), request, Payload::Whole(Bytes::new()), sender).await
+        let sender = Sender { caller: Caller::Gateway, kept: None, needs_services };
+        self.pass(goal, request, Payload::Whole(Bytes::new()), sender).await
     }
 
     /// Answers a fork once all its children run, wherever that is.

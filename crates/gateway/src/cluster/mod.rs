@@ -17,7 +17,7 @@ mod view;
 mod watch;
 
 pub use self::{
-    class::Class,
+    class::{Class, Goal, Purpose},
     forward::intercept,
     peer_blobs::PeerBlobs,
     state::Cluster,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_catalog::{Reference, Sandbox as Record, State, Whereabouts};
+use aenv_catalog::{Sandbox as Record, State, Whereabouts};
 use aenv_node::Room;
 
 use super::{
@@ -127,7 +127,7 @@ impl Cluster {
 
     async fn needs_of(&self, source: &str) -> Result<Arc<Needs>> {
         let catalog = &self.shared.catalog;
-        let snapshot = catalog.build(Reference::parse(source)).await?.map(|build| build.snapshot);
+        let snapshot = catalog.build_named(source).await?.map(|build| build.snapshot);
         let source = snapshot.as_ref().map_or(source.to_owned(), |snapshot| snapshot.id.to_string());
         Ok(Arc::new(Needs::new(snapshot.map(|snapshot| snapshot.manifest), catalog.whereabouts(&source).await?)))
     }

@@ -1,5 +1,6 @@
 //! Requests that are for a port of a sandbox, and not for the API. They need no API key.
 
+mod commands;
 mod cut;
 mod proxy;
 mod target;

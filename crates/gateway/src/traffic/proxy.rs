@@ -3,7 +3,8 @@
 use std::{io, sync::Arc};
 
 use aenv_api::{
-    agent::{HEALTH_PATH, connect::STREAM_CONTENT_TYPE},
+    ACCESS_TOKEN_HEADER,
+    agent::{HEALTH_PATH, connect::STREAM_CONTENT_TYPE, process},
     control,
     link::AGENT_PORT,
     network::{TRAFFIC_TOKEN_HEADER, TUNNEL_PROTOCOL},
@@ -31,6 +32,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    commands,
     cut::{self, for_traffic},
     target::{Target, parse_port},
     tls,
@@ -88,6 +90,10 @@ async fn forward(node: &Node, shared: &Shared, target: &Target, mut request: Req
         headers.insert("x-forwarded-host", original);
     }
 
+    if port == AGENT_PORT && request.uri().path() == process::START && has_token(request.headers(), &record) {
+        request = commands::noting(request, link.clone());
+    }
+
     let response = match record.options.network.https_ports.iter().flatten().any(|listed| *listed == port) {
         true => tls::send(&link, port, request).await,
         false => link.send(port, request).await,
@@ -119,6 +125,11 @@ async fn forward(node: &Node, shared: &Shared, target: &Target, mut request: Req
             frame
         }))
     }))
+}
+
+/// Whether the agent will take the request. Whoever lacks the token must not be able to add to the sandbox's record.
+fn has_token(headers: &HeaderMap, record: &Record) -> bool {
+    headers.get(ACCESS_TOKEN_HEADER).is_some_and(|given| given.as_bytes().ct_eq(record.access_token.as_bytes()).into())
 }
 
 /// `GET /sandboxes/{id}/ports/{port}`: turns the client's connection into one to that port.

@@ -46,6 +46,8 @@ pub struct Launch<'a> {
 
 pub struct Child {
     pub pid: u32,
+    /// The name of the user that it runs as.
+    pub user: String,
     pub ends: AgentEnds,
     /// Why its program could not be executed. It then exits as a shell would.
     pub complaint: Option<String>,
@@ -69,9 +71,9 @@ impl Launch<'_> {
         let spawned = spawn::spawn(&command, &user, &theirs, cgroup, confinement.as_ref());
         let (pid, failure) = spawned.or_reply("start a process")?;
         match failure {
-            None => Ok(Child { pid, ends, complaint: None }),
+            None => Ok(Child { pid, user: user.name, ends, complaint: None }),
             Some(Failure::Execute(error)) => {
-                Ok(Child { pid, ends, complaint: Some(format!("{}: {error}\n", process.cmd)) })
+                Ok(Child { pid, user: user.name, ends, complaint: Some(format!("{}: {error}\n", process.cmd)) })
             }
             Some(Failure::Directory(error)) => {
                 Err(invalid(format!("cannot use {:?} as the working directory: {error}", command.directory)))

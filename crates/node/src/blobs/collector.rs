@@ -17,9 +17,6 @@ use uuid::Uuid;
 use super::locator::Blobs;
 use crate::{background::Background, error::Result};
 
-/// How long the cause of a sandbox's end can be asked for, and one that failed can be restored.
-const REMEMBER_ENDED: Duration = Duration::from_secs(24 * 3600);
-
 pub struct Collector {
     catalog: Catalog,
     blobs: Arc<Blobs>,
@@ -40,7 +37,7 @@ impl Collector {
     }
 
     /// Runs until [`Self::finish`].
-    pub async fn run(self: Arc<Self>) {
+    pub async fn run(self: Arc<Self>, ended_retention: Duration) {
         let mut candidates = self.candidates.lock().await;
         let mut hourly = tokio::time::interval(Duration::from_secs(3600));
         loop {
@@ -48,7 +45,7 @@ impl Collector {
                 biased;
                 Some(blob) = candidates.recv() => self.background.track(self.collect(blob)).await,
                 () = self.finishing.cancelled() => return,
-                _ = hourly.tick() => self.forget_ended().await,
+                _ = hourly.tick() => self.forget_ended(ended_retention).await,
             };
             warn_of(result);
         }
@@ -63,8 +60,9 @@ impl Collector {
         }
     }
 
-    async fn forget_ended(&self) -> Result<()> {
-        self.blobs.release(self.catalog.forget_ended(Timestamp::now() - REMEMBER_ENDED).await?);
+    async fn forget_ended(&self, retention: Duration) -> Result<()> {
+        let before = Timestamp::now().checked_sub(retention).unwrap_or(Timestamp::UNIX_EPOCH);
+        self.blobs.release(self.catalog.forget_ended(before).await?);
         Ok(())
     }
 

@@ -35,13 +35,14 @@ pub async fn import(catalog: &Catalog, store: &Store, blobs: &Blobs) -> Result<I
 async fn import_root(catalog: &Catalog, blobs: &Blobs, name: &str, root: Root, imported: &mut Imported) -> Result<()> {
     let id = name.rsplit('/').next().and_then(|id| id.parse().ok());
     let id = id.ok_or_else(|| Error::damaged("its name is not a snapshot's ID"))?;
-    let Body::Entry(entry) = Body::of(root)? else {
+    let Body::Entry(full) = Body::of(root)? else {
         // The publisher removes what is left of a deleted snapshot, once it hears of it.
         return Ok(catalog.mark_unstored(id).await?);
     };
+    let entry = &full.entry;
     let manifest = Manifest::parse(&entry.manifest).map_err(anyhow::Error::from)?;
     let snapshot = pin_when_possible(blobs, Snapshot { id, manifest }).await;
-    if catalog.import(&snapshot, &entry).await? {
+    if catalog.import_full(&snapshot, &full).await? {
         imported.paused_sandboxes += entry.paused.len() as u64;
         match &entry.build {
             Some(build) if build.sandbox_id.is_some() => imported.snapshots += 1,

@@ -14,7 +14,7 @@ use std::{
 };
 
 use aenv_api::template::RegistryCredentials;
-use aenv_catalog::{Build, Catalog, Reference, Released, Snapshot};
+use aenv_catalog::{Build, Catalog, Released, Snapshot};
 use aenv_store::{Doomed, LocalBlobs, Location, Pin, Pins};
 use futures::{FutureExt, future::join_all};
 use parking_lot::Mutex;
@@ -101,7 +101,7 @@ impl Blobs {
     pub async fn find_build(&self, name: &str) -> Result<(Build, Arc<Pinned>)> {
         let mut damaged = None;
         loop {
-            let build = self.catalog.build(Reference::parse(name)).await?.ok_or_else(|| Error::no_template(name))?;
+            let build = self.catalog.build_named(name).await?.ok_or_else(|| Error::no_template(name))?;
             match self.open_snapshot(build.snapshot.clone()).await {
                 Ok(snapshot) => return Ok((build, snapshot)),
                 Err(error) if !error.is_damage() => return Err(error),

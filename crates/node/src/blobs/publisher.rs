@@ -11,7 +11,7 @@ use std::{
 };
 
 use aenv_api::storage::{Storage, StorageStatus};
-use aenv_catalog::{Catalog, Entry, Snapshot, Unstored};
+use aenv_catalog::{Catalog, FullEntry, Snapshot, Unstored};
 use aenv_store::{Location, Root, Store};
 use futures::{FutureExt, StreamExt, TryStreamExt, stream::FuturesUnordered};
 use parking_lot::Mutex;
@@ -41,7 +41,7 @@ type Locations = BTreeMap<Uuid, Location>;
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Body {
-    Entry(Box<Entry>),
+    Entry(Box<FullEntry>),
     /// What is left of a deleted snapshot: blobs that this host still needs and that no other root holds yet.
     Held(Locations),
 }
@@ -202,8 +202,8 @@ impl Publisher {
         let uploads = futures::stream::iter(blobs.into_iter().filter(|blob| !known.contains_key(blob)).map(Ok));
         uploads.try_for_each_concurrent(BLOBS_AT_ONCE, |blob| self.upload(blob, None)).await?;
 
-        let entry = self.catalog.entry(&snapshot).await?;
-        let locations = entry.locations.clone();
+        let entry = self.catalog.full_entry(&snapshot).await?;
+        let locations = entry.entry.locations.clone();
         let root = self.root(&locations, Body::Entry(Box::new(entry))).await?;
         let written = self.store.put_root(name, &root).await;
         // Collection takes a blob that waits too long for its first root. Its local file is still here then, so it is
@@ -235,7 +235,7 @@ impl Publisher {
         let named = match &remembered {
             Some(held) => held.clone(),
             None => match self.store.get_root(name).await?.map(Body::of).transpose()? {
-                Some(Body::Entry(entry)) => entry.locations,
+                Some(Body::Entry(full)) => full.entry.locations,
                 Some(Body::Held(held)) => held,
                 None => return Ok(true),
             },

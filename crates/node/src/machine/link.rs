@@ -3,12 +3,12 @@
 use std::{
     error::Error as _,
     io,
-    sync::Arc,
+    sync::{Arc, Weak},
     task::{Context, Poll},
     time::{Duration, Instant},
 };
 
-use aenv_api::{ACCESS_TOKEN_HEADER, agent::HEALTH_PATH, link::AGENT_PORT};
+use aenv_api::{ACCESS_TOKEN_HEADER, activity::Command, agent::HEALTH_PATH, link::AGENT_PORT};
 use aenv_net::Namespace;
 use axum::body::{Body, Bytes};
 use futures::future::BoxFuture;
@@ -18,10 +18,15 @@ use hyper_util::{
     client::legacy::Client,
     rt::{TokioIo, TokioTimer},
 };
+use jiff::Timestamp;
 use parking_lot::Mutex;
-use tokio::{net::TcpStream, sync::Semaphore};
+use tokio::{
+    net::TcpStream,
+    sync::{Notify, Semaphore},
+};
 use tokio_util::sync::CancellationToken;
 
+use super::unconfirmed::Unconfirmed;
 use crate::{
     capacity::Withheld,
     error::{Error, ErrorKind, Result},
@@ -43,6 +48,9 @@ pub struct Link {
     /// Has a weak reference for each reply of the agent that is still being passed on.
     replies: Arc<()>,
     streams: Arc<Semaphore>,
+    unconfirmed: Arc<Unconfirmed>,
+    /// Wakes whoever keeps the record.
+    stirred: Arc<Notify>,
     /// See [`Self::at_next_stream`].
     preparation: Arc<Mutex<Option<Preparation>>>,
     withheld: Arc<Withheld>,
@@ -68,6 +76,8 @@ impl Link {
             cut,
             replies: Arc::default(),
             streams: Arc::new(Semaphore::new(MOST_STREAMS)),
+            unconfirmed: Arc::default(),
+            stirred: Arc::default(),
             preparation: Arc::default(),
             withheld,
             agent_timeout,
@@ -135,12 +145,34 @@ impl Link {
 
     /// The agent's answer to a `GET`, if it is prompt, short and a success.
     pub(crate) async fn ask_agent(&self, path: &str, token: &str) -> Option<Bytes> {
+        let reply = tokio::time::timeout(AGENT_PATIENCE, self.fetch(path, token, LONGEST_ANSWER)).await.ok()??;
+        reply.status().is_success().then(|| reply.into_body())
+    }
+
+    /// The agent's reply to a `GET`, unless it breaks off or has more than `longest` bytes.
+    pub(crate) async fn fetch(&self, path: &str, token: &str, longest: usize) -> Option<Response<Bytes>> {
         let request = Request::get(path).header(ACCESS_TOKEN_HEADER, token).body(Body::empty()).ok()?;
-        let answer = async {
-            let response = self.send(AGENT_PORT, request).await.ok().filter(|reply| reply.status().is_success())?;
-            axum::body::to_bytes(Body::new(response), LONGEST_ANSWER).await.ok()
-        };
-        tokio::time::timeout(AGENT_PATIENCE, answer).await.ok()?
+        let (head, body) = self.send(AGENT_PORT, request).await.ok()?.into_parts();
+        Some(Response::from_parts(head, axum::body::to_bytes(Body::new(body), longest).await.ok()?))
+    }
+
+    /// Notes, for the sandbox's record, a command that a client is sending to the agent.
+    pub fn note_command(&self, call_id: Option<String>, command: Command) {
+        self.unconfirmed.add(call_id, command);
+        self.stirred.notify_one();
+    }
+
+    pub(crate) fn confirm(&self, asked_at: Timestamp, journal: &[Command]) {
+        self.unconfirmed.confirm(asked_at, journal);
+    }
+
+    pub(crate) fn take_unconfirmed(&self) -> Vec<Command> {
+        self.unconfirmed.take()
+    }
+
+    /// Returns once a command has been sent, or a reply of the agent has ended, since the last call.
+    pub(crate) async fn stirred(&self) {
+        self.stirred.notified().await;
     }
 
     /// To be held for as long as a client's request or connection into the guest lasts.
@@ -160,7 +192,7 @@ impl Link {
 
     /// To be held while a reply of the agent is passed on.
     pub fn open_reply(&self) -> impl Send + Sync + use<> {
-        Arc::downgrade(&self.replies)
+        OpenReply { _counted: Arc::downgrade(&self.replies), stirred: self.stirred.clone() }
     }
 
     pub(crate) fn has_open_replies(&self) -> bool {
@@ -170,6 +202,17 @@ impl Link {
     /// Cancelled when the run is over.
     pub fn cut(&self) -> CancellationToken {
         self.cut.child_token()
+    }
+}
+
+struct OpenReply {
+    _counted: Weak<()>,
+    stirred: Arc<Notify>,
+}
+
+impl Drop for OpenReply {
+    fn drop(&mut self) {
+        self.stirred.notify_one();
     }
 }
 

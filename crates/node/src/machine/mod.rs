@@ -12,6 +12,7 @@ mod pool;
 mod process;
 mod resources;
 pub mod services;
+mod unconfirmed;
 pub mod wake_trace;
 
 pub use self::{

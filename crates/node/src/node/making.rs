@@ -8,7 +8,10 @@ use super::{
 };
 use crate::{
     config::{Config, Tuning},
-    template::{Builder, Builds, Finder, Images, Origins, Projects, Pusher, Templates, Uploads, Workshop},
+    template::{
+        Builder, Builds, Finder, Images, ListPuller, Origins, Projects, Pusher, StartCounts, Sweeper, Templates,
+        Uploads, Workshop,
+    },
 };
 
 pub(super) async fn wire_making(
@@ -20,7 +23,7 @@ pub(super) async fn wire_making(
 ) -> Making {
     let Base { host: Host { home, block, .. }, catalog, lease, background } = base;
     let blobs = &storage.blobs;
-    let Tuning { warm_after, run_entrypoint, .. } = *tuning;
+    let Tuning { warm_after, run_entrypoint, snapshot_retention, .. } = *tuning;
     let tuning = &tuning.registries;
     let settings = tuning.client_settings();
     if !config.stopping
@@ -62,15 +65,8 @@ pub(super) async fn wire_making(
     let uploads =
         Uploads::open(home.root().join("uploads"), lease.secret().map(|secret| (storage.store.clone(), secret)));
     let builder = Builder::new(images.clone(), workshop.clone(), templates.clone(), uploads);
-    let builds = Builds::open(
-        catalog.clone(),
-        builder,
-        templates.clone(),
-        background.clone(),
-        config.build_limits,
-        tuning.image_retention,
-    )
-    .await;
+    let builds =
+        Builds::open(catalog.clone(), builder, templates.clone(), background.clone(), config.build_limits).await;
     let builds = Arc::new(builds);
     let projects =
         Projects::new(builds.clone(), images.clone(), workshop.clone(), templates.clone(), background.clone());
@@ -83,5 +79,34 @@ pub(super) async fn wire_making(
         guests.admission.clone(),
         home.local(),
     );
-    Making { images, workshop, templates, origins, builds, projects: Arc::new(projects), pusher }
+    let lists = Arc::new(ListPuller {
+        catalog: catalog.clone(),
+        lease: lease.clone(),
+        images: images.clone(),
+        workshop: workshop.clone(),
+        templates: templates.clone(),
+        concurrency: tuning.pull_concurrency,
+        queued: Default::default(),
+    });
+    let starts = Arc::new(StartCounts::new(catalog.clone(), tuning.image_retention));
+    let sweeper = Arc::new(Sweeper {
+        catalog: catalog.clone(),
+        builds: builds.clone(),
+        templates: templates.clone(),
+        background: background.clone(),
+        image_retention: tuning.image_retention,
+        snapshot_retention,
+    });
+    Making {
+        images,
+        workshop,
+        templates,
+        origins,
+        builds,
+        projects: Arc::new(projects),
+        pusher,
+        lists,
+        starts,
+        sweeper,
+    }
 }

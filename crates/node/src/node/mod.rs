@@ -1,6 +1,7 @@
 //! [`Node`]: all that other crates call. It holds the owners of the layers below, and passes each call to one of them.
 
 mod catalog;
+mod checkpoints;
 mod cluster;
 mod host;
 mod making;

@@ -30,11 +30,13 @@ use crate::{
     preparation::Upkeep,
     run::{Bases, LayerStore, MemorySavers, Orphanage, RunFactory, Runner},
     sandbox::{Ender, Handover, Reclaimer, Records, Roles, Sandboxes, Saver, Starter, recover},
-    template::Builds,
+    template::{ListPuller, StartCounts, Sweeper},
 };
 
 /// The longest that a request waits for its sandbox's guest to be adopted.
 const ADOPTION_PATIENCE: Duration = Duration::from_secs(30);
+/// How long a server that stops waits to store its last counts of starts.
+const COUNTS_WITHIN: Duration = Duration::from_secs(2);
 
 impl Node {
     /// Opens a home, and takes over the sandboxes that an earlier server left running in it.
@@ -79,10 +81,11 @@ impl Node {
             admission.clone(),
             base.background.clone(),
         ));
-        let parts = Parts { base, storage, making, admission, pool, records, ender, sandboxes, governor, member };
-        start_loops(&parts, &allocator, config.stopping);
+        let parts =
+            Parts { base, storage, making, network, admission, pool, records, ender, sandboxes, governor, member };
+        start_loops(&parts, &allocator, &tuning, config.stopping);
         let Base { host, background, .. } = &parts.base;
-        supervise(background, "firewall", &network, Network::keep_connected);
+        supervise(background, "firewall", &parts.network, Network::keep_connected);
         if let Some(upkeep) = Upkeep::new(&host.home, &config, &tuning.host).filter(|_| !config.stopping) {
             supervise(background, "kernel settings", &upkeep, Upkeep::run);
         }
@@ -92,11 +95,12 @@ impl Node {
     /// Finishes the requests under way. Running sandboxes carry on, for the next server to take over; if there are
     /// none, nothing is left on the host. Returns how many there are.
     pub async fn close(self) -> Result<usize> {
-        let Parts { base, storage, pool, sandboxes, .. } = &*self.0;
+        let Parts { base, storage, making, pool, sandboxes, .. } = &*self.0;
         base.background.start_closing();
         let left_running = sandboxes.finished().await;
         pool.close();
         base.background.wait_for_jobs().await;
+        let _ = tokio::time::timeout(COUNTS_WITHIN, making.starts.store()).await;
         storage.collector.finish().await;
         base.lease.end(&base.catalog, left_running == 0).await;
         base.catalog.close().await;
@@ -140,7 +144,7 @@ async fn open_base(home: Home, config: &Config, tuning: &Tuning) -> Result<(Base
     let catalog = open_catalog(&database, &tuning.cluster).await?;
     let background = Background::default();
     if config.cluster.is_some() && !config.stopping {
-        check_store(&catalog, &store).await?;
+        check_store(&catalog, &store, &config.store, &home.root().join("checked-store")).await?;
     }
     if config.cluster.is_none() {
         remember_used_store(&catalog, &store).await?;
@@ -252,19 +256,21 @@ fn wire_roles(
 }
 
 /// A node that `is_stopping` only pauses what runs, so it leaves the store and its cluster alone.
-fn start_loops(parts: &Parts, allocator: &Arc<Allocator>, is_stopping: bool) {
+fn start_loops(parts: &Parts, allocator: &Arc<Allocator>, tuning: &Tuning, is_stopping: bool) {
     let Parts { base: Base { catalog, background, .. }, storage, making, pool, sandboxes, governor, member, .. } =
         parts;
-    let collector = storage.collector.clone();
-    background.supervise_to_its_end("collector", move || collector.clone().run());
+    let (collector, ended_retention) = (storage.collector.clone(), tuning.ended_retention);
+    background.supervise_to_its_end("collector", move || collector.clone().run(ended_retention));
     supervise(background, "pool", pool, Pool::expire);
     supervise(background, "disk check", allocator, Allocator::end_those_with_faults);
-    supervise(background, "build clean-up", &making.builds, Builds::sweep_periodically);
     let expiry = (catalog.clone(), sandboxes.clone());
     supervise(background, "expiry", &expiry, |(catalog, sandboxes)| expire_paused(catalog, sandboxes));
     if is_stopping {
         return;
     }
+    supervise(background, "clean-up", &making.sweeper, Sweeper::run);
+    supervise(background, "list pulls", &making.lists, ListPuller::run);
+    supervise(background, "start counts", &making.starts, StartCounts::keep_storing);
     supervise(background, "governor", governor, Governor::run);
     supervise(background, "publisher", &storage.publisher, Publisher::run);
     let collection = (catalog.clone(), storage.store.clone());

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use aenv_catalog::Catalog;
+use aenv_net::Network;
 use aenv_store::Store;
 
 use super::host::Host;
@@ -16,7 +17,7 @@ use crate::{
     machine::{Allocator, Machines, Pool},
     run::{Orphanage, Runner},
     sandbox::{Ender, Records, Sandboxes},
-    template::{Builds, Images, Origins, Projects, Pusher, Templates, Workshop},
+    template::{Builds, Images, ListPuller, Origins, Projects, Pusher, StartCounts, Sweeper, Templates, Workshop},
 };
 
 /// Every operation, once begun, runs to its end even if its caller goes away.
@@ -27,6 +28,7 @@ pub(super) struct Parts {
     pub base: Base,
     pub storage: Storage,
     pub making: Making,
+    pub network: Network,
     pub admission: Arc<Admission>,
     pub pool: Arc<Pool>,
     pub records: Records,
@@ -60,6 +62,9 @@ pub(super) struct Making {
     pub builds: Arc<Builds>,
     pub projects: Arc<Projects>,
     pub pusher: Pusher,
+    pub lists: Arc<ListPuller>,
+    pub starts: Arc<StartCounts>,
+    pub sweeper: Arc<Sweeper>,
 }
 
 /// What starts and runs guests.

@@ -2,8 +2,14 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use aenv_api::{agent::HEALTH_PATH, compose::ComposeProject, network::NetworkUpdate, observation::Metric};
+use aenv_api::{
+    agent::HEALTH_PATH,
+    compose::ComposeProject,
+    network::{Egress, NetworkUpdate},
+    observation::Metric,
+};
 use aenv_catalog::{Build, OnTimeout, Options, Sandbox as Record};
+use aenv_net::Policy;
 use futures::future::join_all;
 use jiff::Timestamp;
 
@@ -68,6 +74,7 @@ impl Node {
         names::check_environment(&request.env)?;
         names::check_metadata(&request.metadata)?;
         options::check(&request.options)?;
+        self.check_endpoints(&request.options.network.egress, request.options.internet)?;
         let Making { origins, projects, .. } = &self.0.making;
         let origin = match further.project {
             Some(project) => projects.resolve(project, request.cpus, request.memory_mib).await?,
@@ -82,7 +89,17 @@ impl Node {
         }
         let guest =
             NewGuest { snapshot: origin.snapshot, kin: Kin::Template, timeout: request.timeout, phases, ticket };
-        self.0.sandboxes.start(record, guest).await
+        let record = self.0.sandboxes.start(record, guest).await?;
+        if let Some(started) = origin.started {
+            self.0.making.starts.add(started, 1);
+        }
+        Ok(record)
+    }
+
+    /// A sandbox keeps its policy if the operator later takes an endpoint away, so only a client's request is checked.
+    fn check_endpoints(&self, egress: &Egress, internet: Option<bool>) -> Result<()> {
+        let checked = Policy::new(egress, internet).and_then(|policy| self.0.network.check(&policy));
+        checked.map_err(|error| Error::invalid(error.to_string()))
     }
 
     /// Resumes a sandbox if it is paused, and says whether it was.
@@ -182,6 +199,7 @@ impl Node {
 
     /// Replaces the egress policy of a running or a paused sandbox.
     pub async fn set_network(&self, id: &str, update: NetworkUpdate) -> Result<()> {
+        self.check_endpoints(&update.egress, update.allow_internet_access)?;
         self.tell(id, Request::SetNetwork(update)).await
     }
 

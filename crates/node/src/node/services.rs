@@ -1,8 +1,8 @@
-//! What clients can learn of a sandbox's services and do with them, and the log that has their output.
+//! What clients can learn of a sandbox's services and do with them, and the log that has their output and its record.
 
 use std::time::Duration;
 
-use aenv_api::{observation::LogEntry, service::ServiceInfo};
+use aenv_api::{activity::Activity, observation::LogEntry, service::ServiceInfo};
 use aenv_catalog::State;
 
 use super::parts::Node;
@@ -14,6 +14,8 @@ use crate::{
 
 /// The rest of the log is wanted most when the guest is stuck, so it does not wait long for the services' part.
 const LOG_PATIENCE: Duration = Duration::from_secs(30);
+/// Likewise for a change of state to end, before the record is read.
+const CHANGE_PATIENCE: Duration = Duration::from_secs(10);
 
 impl Node {
     /// Its Compose project's services, or its entrypoint. The sandbox must be running.
@@ -51,12 +53,28 @@ impl Node {
         self.entrance_if_running(id).await?.ok_or_else(paused)
     }
 
+    /// What a sandbox has run, been refused and used. It can be read for as long as the cause of the sandbox's end.
+    pub async fn activity(&self, id: &str) -> Result<Activity> {
+        if let Some(entrance) = self.0.sandboxes.entrance(id) {
+            return entrance.reader.activity().await;
+        }
+        let record = self.catalog().sandbox(id).await?.ok_or_else(|| Error::no_sandbox(id, None))?;
+        // A guest that is being adopted or paused knows more than the catalog does.
+        if matches!(record.state, State::Running { .. })
+            && let Ok(Ok(Some(entrance))) = tokio::time::timeout(CHANGE_PATIENCE, self.entrance_if_running(id)).await
+        {
+            return entrance.reader.activity().await;
+        }
+        Ok(self.catalog().activity(id, Vec::new()).await?)
+    }
+
     /// The log, oldest first, which can be read for as long as the cause of the sandbox's end. The services' part is in
     /// the guest, so only a running sandbox's log has it.
     pub async fn log(&self, id: &str) -> Result<Vec<LogEntry>> {
         let mut record = self.catalog().sandbox(id).await?.ok_or_else(|| Error::no_sandbox(id, None))?;
+        let activity = self.activity(id).await?;
         if !matches!(record.state, State::Running { .. }) {
-            return Ok(log::entries(&record, "", Vec::new()));
+            return Ok(log::entries(&record, &activity, "", Vec::new()));
         }
         let console = self.ask(id, Request::Console).await.map(Answer::into_console).unwrap_or_default();
         let mut lines = Vec::new();
@@ -66,6 +84,6 @@ impl Node {
                 _ => log::warn(&mut record, "the output of its services cannot be read now; try again"),
             }
         }
-        Ok(log::entries(&record, &console, lines))
+        Ok(log::entries(&record, &activity, &console, lines))
     }
 }

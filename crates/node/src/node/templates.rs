@@ -1,8 +1,11 @@
 //! What clients can do with templates, builds and named snapshots.
 
+use std::collections::BTreeMap;
+
 use aenv_api::{
     build::{BuildPlan, NewBuild, Plan},
     compose::{ComposeBuild, ComposeEvent},
+    dataset::{Labels, ListPull},
     image::{ConfigRequest, ImageConfig, WithEntrypoint},
     storage::Push,
     template::{NewTemplate, PullEvent},
@@ -40,6 +43,16 @@ impl Node {
         self.0.base.background.detach(pulled).await
     }
 
+    /// Queues a list of images for the cluster's nodes, or joins or repeats the pull that has this ID.
+    pub async fn pull_list(&self, id: &str, request: ListPull) -> Result<()> {
+        self.0.making.lists.queue(id, request).await
+    }
+
+    /// Sets a template's labels, removes those that have no value, and returns all that it then has.
+    pub async fn change_labels(&self, name: &str, changes: &BTreeMap<String, Option<String>>) -> Result<Labels> {
+        self.0.making.templates.change_labels(name, changes).await
+    }
+
     /// Fetches and builds a project's images. With a name, it also saves the healthy project as a template.
     pub async fn build_project(
         &self,
@@ -65,7 +78,7 @@ impl Node {
         self.0.making.pusher.push(name, request).await
     }
 
-    /// Deletes a template or a snapshot. Sandboxes that came from it are unaffected.
+    /// Deletes a template, a snapshot, or an image that was started by name. Sandboxes that came from it are unaffected.
     pub async fn delete_template(&self, name: &str) -> Result<()> {
         let templates = self.0.making.templates.clone();
         let name = name.to_owned();

@@ -118,6 +118,7 @@ impl Run {
         };
         let mut extension = self.origin.manifest.extension();
         extension.is_workload_pending = false;
+        extension.is_rolled_back = false;
         manifest.set_extension(&extension);
         self.layers.describe_disks(&mut manifest);
         if let Some(saved) = saved {

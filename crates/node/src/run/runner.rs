@@ -139,7 +139,7 @@ impl Runner {
         let ticket = self.admission.admit(BUILD_PATIENCE).await?;
         let phases = &Phases::start();
         self.start(
-            Launch { origin, supply, policy: Policy::default(), interrupt: &Interrupt::default(), phases },
+            Launch { origin, supply, policy: Policy::for_build(), interrupt: &Interrupt::default(), phases },
             ticket,
         )
         .await

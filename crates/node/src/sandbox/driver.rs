@@ -34,6 +34,8 @@ use crate::{
 const RETRY: Duration = Duration::from_secs(30);
 /// How often the requests that wait for an adoption are checked for having waited too long.
 const ADOPTION_TICK: Duration = Duration::from_millis(500);
+/// How long a server that stops waits to add to a sandbox's record.
+const STORE_WITHIN: Duration = Duration::from_secs(2);
 
 /// What all of a node's drivers work with.
 pub struct Roles {
@@ -98,6 +100,10 @@ impl Driver {
                     if let Ok(run) = self.sandbox.run() {
                         let _ = run.unpark().await;
                     }
+                    // The next server reads the guest's journal again, but not what only this one knows.
+                    let recorder = self.sandbox.recorder();
+                    Box::pin(recorder.read_counters()).await;
+                    let _ = tokio::time::timeout(STORE_WITHIN, Box::pin(recorder.store())).await;
                     self.sandbox.abandon();
                     return None;
                 }
@@ -266,6 +272,7 @@ impl Driver {
             Request::Wake => starter.wake(sandbox, asked_at).await?,
             Request::Restore(timeout, phases) => starter.restore(sandbox, timeout, asked_at, &phases).await?,
             Request::Rollback(snapshot, phases) => starter.roll_back(sandbox, snapshot, asked_at, &phases).await?,
+            Request::Recall(recall, phases) => starter.recall(sandbox, *recall, asked_at, &phases).await?,
             Request::Arrive => starter.arrive(sandbox, asked_at).await?,
             Request::Adopt(Adopted::Running(run)) => starter.adopt(sandbox, run).await?,
             Request::Adopt(Adopted::Saved(snapshot)) => reclaimer.move_to_new_machine(sandbox, snapshot).await?,
@@ -274,6 +281,10 @@ impl Driver {
             Request::Pause(contents, phases) => saver.suspend(sandbox, Suspension::Pause(contents), &phases).await?,
             Request::Capture(phases) => {
                 return Ok(Product::Snapshot(saver.snapshot(sandbox, Contents::Everything, asked_at, &phases).await?));
+            }
+            Request::Checkpoint(checkpoint, phases) => {
+                let snapshot = saver.snapshot(sandbox, Contents::Everything, asked_at, &phases).await?;
+                saver.add_to_checkpoint(sandbox, &snapshot, &checkpoint).await?;
             }
             Request::Publish { name, contents, phases } => {
                 let snapshot = saver.snapshot(sandbox, contents, asked_at, &phases).await?;

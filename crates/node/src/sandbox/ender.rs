@@ -1,6 +1,7 @@
 //! Ending sandboxes, and deciding whether one that met a failure must end.
 //!
-//! Nothing here waits for a guest or reads a snapshot before an end is recorded, so ending works whatever is wrong.
+//! Nothing here reads a snapshot before an end is recorded, or waits for a guest beyond a moment for its journal. So ending
+//! works whatever is wrong.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -33,6 +34,10 @@ impl Ender {
 
     /// If the end cannot be recorded, nothing has changed.
     pub(super) async fn end(&self, sandbox: &mut Sandbox, ending: Ending, cause: &str) -> Result<()> {
+        match ending.is_intended() {
+            true => sandbox.recorder().read_last().await,
+            false => sandbox.recorder().read_host().await,
+        }
         let mut record = sandbox.record().ended(ending, cause.to_owned());
         if !ending.is_intended() {
             record.history.push(Event { time: record.end_at, text: sandbox.console(), is_console: true });

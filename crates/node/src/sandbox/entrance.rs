@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use aenv_catalog::Sandbox as Record;
 
-use super::meter::Meter;
+use super::{meter::Meter, recorder::Reader};
 use crate::{capacity::Withheld, machine::Link};
 
 /// What traffic needs of a running sandbox.
@@ -14,6 +14,7 @@ pub struct Entrance {
     /// As it was when the entrance opened. Its tokens and its rules for ports never change.
     pub record: Arc<Record>,
     pub(crate) meter: Arc<Meter>,
+    pub(crate) reader: Reader,
     pub(crate) withheld: Arc<Withheld>,
     pub(crate) has_services: bool,
 }

@@ -43,6 +43,10 @@ pub enum Call {
     Snapshot,
     Rollback,
     Restore,
+    /// Puts it back to its state in a checkpoint.
+    Recall {
+        as_paused: bool,
+    },
     Delete,
     SetTimeout,
     SetNetwork,
@@ -115,6 +119,9 @@ fn on_call(phase: Phase, call: Call) -> Move {
         (Phase::Elsewhere, _) => Refuse(Refusal::Elsewhere),
         (_, Call::Delete) => To(Phase::Ended),
         (Phase::Failed, Call::Restore) => To(Phase::Running),
+        (Phase::Failed | Phase::Paused | Phase::Running, Call::Recall { as_paused }) => {
+            To(if as_paused { Phase::Paused } else { Phase::Running })
+        }
         (Phase::Failed, _) => Refuse(Refusal::Ended),
         (_, Call::Restore) => Refuse(Refusal::NotFailed),
         (Phase::Paused, Call::Expire { is_due: true }) => To(Phase::Ended),
@@ -204,6 +211,9 @@ mod tests {
             match call {
                 Call::Delete => (self != Self::Gone).then_some(Self::Gone),
                 Call::Restore => (self == Self::Restorable).then_some(Self::Running),
+                Call::Recall { as_paused } => {
+                    (self != Self::Gone).then_some(if as_paused { Self::Paused } else { Self::Running })
+                }
                 _ if !is_live => None,
                 Call::Connect { accepts_running } => (accepts_running || !is_running).then_some(Self::Running),
                 Call::Traffic { resumes } => (resumes || is_running).then_some(Self::Running),
@@ -228,6 +238,7 @@ mod tests {
         calls.extend([Call::SetTimeout, Call::SetNetwork, Call::SetRetention, Call::Expire { is_due: false }]);
         calls.extend([true, false].map(|accepts_running| Call::Connect { accepts_running }));
         calls.extend([true, false].map(|resumes| Call::Traffic { resumes }));
+        calls.extend([true, false].map(|as_paused| Call::Recall { as_paused }));
         let mut duties = vec![Duty::Start, Duty::Adopt, Duty::Lose, Duty::Reclaim, Duty::Depart, Duty::Arrive];
         duties.extend([Duty::LetGo, Duty::Reconcile, Duty::Peek, Duty::Deadline { pauses: true }]);
         let endings = vec![

@@ -15,6 +15,7 @@ mod meter;
 pub mod options;
 mod queue;
 mod reclaimer;
+mod recorder;
 mod records;
 mod recovery;
 mod registry;
@@ -32,7 +33,7 @@ pub use self::{
     records::{Records, child_record, unstarted},
     recovery::recover,
     registry::Sandboxes,
-    request::{Answer, Connect, Kin, NewGuest, Reclaim, Request},
+    request::{Answer, Connect, Kin, NewGuest, Recall, Reclaim, Request},
     saver::Saver,
     starter::Starter,
 };

@@ -35,6 +35,7 @@ impl Reclaimer {
     }
 
     async fn shrink(&self, sandbox: &mut Sandbox) -> Result<()> {
+        sandbox.recorder().read_counters().await;
         let run = sandbox.run()?;
         run.check_capture()?;
         let snapshot = match run.save_for_shrink().await {

@@ -7,6 +7,7 @@ use std::{sync::Arc, time::Duration};
 
 use aenv_api::{network::NetworkUpdate, observation::Ending};
 use aenv_catalog::{Catalog, Options, Sandbox as Record, State};
+use futures::future::OptionFuture;
 use jiff::Timestamp;
 
 use super::{lifecycle::Phase, options, state::Sandbox};
@@ -46,6 +47,10 @@ impl Records {
         Self { catalog, blobs }
     }
 
+    pub(super) fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
     pub(super) fn node(&self) -> &str {
         self.catalog.node()
     }
@@ -75,8 +80,19 @@ impl Records {
     }
 
     pub(super) async fn commit(&self, sandbox: &mut Sandbox, record: Record, snapshot: Option<&Pinned>) -> Result<()> {
-        self.store(&record, snapshot).await?;
+        // What a guest has done is stored as it stops, since the task that holds it is about to end.
+        let is_stopping = sandbox.has_guest() && !matches!(record.state, State::Running { .. });
+        let activity = OptionFuture::from(is_stopping.then(|| Box::pin(sandbox.recorder().store())));
+        let (stored, _) = tokio::join!(self.store(&record, snapshot), activity);
+        stored?;
         sandbox.set_record(record);
+        Ok(())
+    }
+
+    /// Adds a snapshot of the sandbox to a checkpoint, together with its record.
+    pub(super) async fn add_to_checkpoint(&self, checkpoint: &str, snapshot: &Pinned, record: &Record) -> Result<()> {
+        let released = self.catalog.add_to_checkpoint(checkpoint, snapshot, record).await?;
+        self.blobs.release(released.ok_or_else(|| Error::unavailable("its checkpoint has been given up; try again"))?);
         Ok(())
     }
 

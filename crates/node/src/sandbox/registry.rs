@@ -152,18 +152,19 @@ impl Registration {
     async fn begin(&self, beginning: Beginning, gate: watch::Sender<Option<Entrance>>) -> Result<Driver> {
         let roles = &self.shared.roles;
         let interrupt = self.queue.interrupt().clone();
+        let catalog = roles.records.catalog().clone();
         let sandbox = match beginning {
             Beginning::Adopt(found) => {
                 let (record, orphan) = *found;
                 let adoption = Adoption::start(orphan, interrupt.clone(), &roles.background);
-                Sandbox::new(record, State::Adopting(adoption), gate, interrupt)
+                Sandbox::new(record, State::Adopting(adoption), gate, interrupt, catalog)
             }
             _ if roles.background.is_closing() => return Err(Error::closing()),
-            Beginning::New(record) => Sandbox::new(*record, State::New, gate, interrupt),
+            Beginning::New(record) => Sandbox::new(*record, State::New, gate, interrupt, catalog),
             Beginning::Load => {
                 let record = roles.records.load(&self.id).await?;
                 let state = State::without_guest(&record);
-                let mut sandbox = Sandbox::new(record, state, gate, interrupt);
+                let mut sandbox = Sandbox::new(record, state, gate, interrupt, catalog);
                 // A sandbox that runs here has had a task all along, unless its end could not be recorded.
                 if sandbox.phase() == Phase::Elsewhere && roles.records.is_ours(sandbox.record()) {
                     let cause = "its guest was lost; see the server's log".to_owned();

@@ -40,6 +40,14 @@ pub struct NewGuest {
     pub ticket: Ticket,
 }
 
+/// A sandbox as a checkpoint has it.
+pub struct Recall {
+    pub record: Record,
+    pub snapshot: Arc<Pinned>,
+    /// How long it then runs, if it was running.
+    pub timeout: Duration,
+}
+
 /// What a new sandbox comes from.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kin {
@@ -71,6 +79,9 @@ pub enum Request {
     },
     /// Takes the snapshot that a fork's children start from.
     Capture(Phases),
+    /// Saves a snapshot into the checkpoint with this ID.
+    Checkpoint(String, Phases),
+    Recall(Box<Recall>, Phases),
     Rollback(Arc<Pinned>, Phases),
     Restore(Duration, Phases),
     Delete,
@@ -107,7 +118,8 @@ impl Request {
             Self::Wake => Event::Client(Call::Traffic { resumes: record.auto_resume && record.paused_with_memory }),
             Self::Look => Event::Client(Call::Look),
             Self::Pause(..) => Event::Client(Call::Pause),
-            Self::Publish { .. } | Self::Capture(_) => Event::Client(Call::Snapshot),
+            Self::Publish { .. } | Self::Capture(_) | Self::Checkpoint(..) => Event::Client(Call::Snapshot),
+            Self::Recall(recall, _) => Event::Client(Call::Recall { as_paused: recall.record.is_paused() }),
             Self::Rollback(..) => Event::Client(Call::Rollback),
             Self::Restore(..) => Event::Client(Call::Restore),
             Self::Delete => Event::Client(Call::Delete),
@@ -133,7 +145,7 @@ impl Request {
 
     /// Whether a client that sent it in time may count on the sandbox outliving its present deadline.
     pub(super) fn may_avert_deadline(&self) -> bool {
-        matches!(self, Self::Connect(..) | Self::Pause(..) | Self::SetTimeout(_) | Self::Extend(_))
+        matches!(self, Self::Connect(..) | Self::Pause(..) | Self::Recall(..) | Self::SetTimeout(_) | Self::Extend(_))
     }
 
     /// Whether it is queued however many wait. The node sends few of these, and must not have them refused.

@@ -57,6 +57,8 @@ impl Saver {
         // A guest is not frozen for a pause that could not be recorded.
         self.records.check().await?;
         sandbox.close_entrance();
+        sandbox.recorder().read_last().await;
+        phases.mark("record");
         let snapshot = match self.capture_and_commit(sandbox, suspension, phases).await {
             Ok(snapshot) => snapshot,
             Err(error) => return Err(advise(self.ender.carry_on(sandbox, "pause", error).await)),
@@ -164,6 +166,29 @@ impl Saver {
         let build = self.templates.put(&snapshot, name, Some(&record)).await?;
         sandbox.set_record(record);
         Ok(build)
+    }
+
+    /// Makes a snapshot a member of a checkpoint. A running sandbox can then be restored from it.
+    pub(super) async fn add_to_checkpoint(
+        &self,
+        sandbox: &mut Sandbox,
+        snapshot: &Pinned,
+        checkpoint: &str,
+    ) -> Result<()> {
+        let mut record = sandbox.draft();
+        if let State::Running { origin, .. } = &mut record.state {
+            *origin = snapshot.id;
+            self.records.add_to_checkpoint(checkpoint, snapshot, &record).await?;
+            sandbox.set_record(record);
+            return Ok(());
+        }
+        // A paused member comes back paused, so only its snapshot can tell the next resume that this was a rollback.
+        let (mut manifest, mut extension) = (snapshot.manifest.clone(), snapshot.manifest.extension());
+        extension.is_rolled_back = true;
+        manifest.set_extension(&extension);
+        let copy = Pinned::create(self.blobs.pins(), manifest)?;
+        record.state = State::Paused { snapshot: copy.id };
+        self.records.add_to_checkpoint(checkpoint, &copy, &record).await
     }
 }
 

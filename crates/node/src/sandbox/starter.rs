@@ -1,4 +1,4 @@
-//! Giving a sandbox a guest: for a create, a fork, a resume, a restore, a rollback, an arrival or an adoption.
+//! Giving a sandbox a guest: for a create, a fork, a resume, a restore, a rollback, a recall, an arrival or an adoption.
 //!
 //! A start that fails leaves the sandbox as it was. Its ticket is taken here, in the sandbox's own task, so it lasts as
 //! long as the start does, whatever the client does meanwhile.
@@ -6,7 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use aenv_api::{observation::Ending, sandbox::DEFAULT_TIMEOUT};
-use aenv_catalog::{Sandbox as Record, State};
+use aenv_catalog::{Options, Sandbox as Record, State};
 use jiff::Timestamp;
 
 use super::{
@@ -14,7 +14,7 @@ use super::{
     lifecycle::Phase,
     log, options,
     records::Records,
-    request::{Connect, Kin, NewGuest},
+    request::{Connect, Kin, NewGuest, Recall},
     state::Sandbox,
 };
 use crate::{
@@ -40,6 +40,7 @@ enum Reason {
     Resume,
     Restore,
     Rollback,
+    Recall,
     Arrival,
 }
 
@@ -48,7 +49,7 @@ impl Reason {
         match self {
             Self::New(Kin::Template) | Self::Rollback => Supply::Repeated,
             Self::Resume => Supply::Sole,
-            Self::New(Kin::Fork) | Self::Restore | Self::Arrival => Supply::Shared,
+            Self::New(Kin::Fork) | Self::Restore | Self::Recall | Self::Arrival => Supply::Shared,
         }
     }
 }
@@ -196,20 +197,54 @@ impl Starter {
         asked_at: Timestamp,
         phases: &Phases,
     ) -> Result<()> {
-        let reason = Reason::Rollback;
         let record = sandbox.draft();
-        if sandbox.phase() == Phase::Paused {
-            let ticket = self.admit(sandbox, asked_at).await?;
-            return self
-                .start(sandbox, Start { reason, record, snapshot, timeout: Some(DEFAULT), ticket, phases })
-                .await;
+        let timeout = (sandbox.phase() == Phase::Paused).then_some(DEFAULT);
+        let ticket = self.room_to_go_back(sandbox, asked_at).await?;
+        self.go_back(sandbox, Start { reason: Reason::Rollback, record, snapshot, timeout, ticket, phases }).await
+    }
+
+    /// Puts a sandbox back to its state in a checkpoint, with the settings that it had then.
+    pub(super) async fn recall(
+        &self,
+        sandbox: &mut Sandbox,
+        Recall { record: saved, snapshot, timeout }: Recall,
+        asked_at: Timestamp,
+        phases: &Phases,
+    ) -> Result<()> {
+        let Record { state, history, node, generation, options: Options { idempotency, .. }, .. } = sandbox.draft();
+        let options = Options { idempotency, ..saved.options.clone() };
+        let mut record = Record { options, history, node, generation, ..saved };
+        if !record.is_paused() {
+            let ticket = self.room_to_go_back(sandbox, asked_at).await?;
+            let start = Start { reason: Reason::Recall, record, snapshot, timeout: Some(timeout), ticket, phases };
+            return self.go_back(sandbox, start).await;
+        }
+        record.end_at = Timestamp::now();
+        record.note("it was restored from a checkpoint, in which it was paused");
+        sandbox.recorder().read_last().await;
+        self.records.commit(sandbox, record, Some(&snapshot)).await?;
+        if let State::Paused { snapshot } = state {
+            self.runner.cancel_reservation(snapshot);
+        }
+        Ok(())
+    }
+
+    /// A guest that replaces another takes its room.
+    async fn room_to_go_back(&self, sandbox: &Sandbox, asked_at: Timestamp) -> Result<Ticket> {
+        if sandbox.has_guest() { Ok(self.admission.replacement()) } else { self.admit(sandbox, asked_at).await }
+    }
+
+    /// Starts an earlier state of a sandbox, in place of any guest that it has.
+    async fn go_back(&self, sandbox: &mut Sandbox, start: Start<'_>) -> Result<()> {
+        if !sandbox.has_guest() {
+            return self.start(sandbox, start).await;
         }
         // The two guests never run together, so nothing outside hears from both.
         sandbox.close_entrance();
+        sandbox.recorder().read_last().await;
         let mut result = sandbox.run()?.freeze_cpus().await;
         if result.is_ok() {
-            let ticket = self.admission.replacement();
-            result = self.start(sandbox, Start { reason, record, snapshot, timeout: None, ticket, phases }).await;
+            result = self.start(sandbox, start).await;
         }
         match result {
             Ok(()) => Ok(()),
@@ -275,7 +310,8 @@ impl Starter {
         }
         let greeted = match reason {
             Reason::New(_) => self.greet_while_storing(sandbox, &mut run, &record, &snapshot).await,
-            Reason::Restore | Reason::Rollback => run.greet_after_rollback(&record).await,
+            Reason::Restore | Reason::Rollback | Reason::Recall => run.greet_after_rollback(&record).await,
+            Reason::Resume if extension.is_rolled_back => run.greet_after_rollback(&record).await,
             Reason::Resume | Reason::Arrival => run.greet(Some(&record)).await,
         };
         greeted.inspect_err(|error| self.runner.note_failed_greeting(&run, error))?;
@@ -335,6 +371,7 @@ impl Starter {
                 format!("it was restored from snapshot {} after it ended: {cause}", snapshot.id)
             }
             (Reason::Restore | Reason::Rollback, _) => format!("it was rolled back to snapshot {}", snapshot.id),
+            (Reason::Recall, _) => "it was restored from a checkpoint".to_owned(),
             (Reason::Arrival, _) => format!("it arrived on node {}", self.records.node()),
         }
     }

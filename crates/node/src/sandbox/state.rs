@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use aenv_catalog::{Sandbox as Record, State as Recorded};
+use aenv_catalog::{Catalog, Sandbox as Record, State as Recorded};
 use tokio::sync::watch;
 use uuid::Uuid;
 
@@ -15,6 +15,7 @@ use super::{
     entrance::Entrance,
     lifecycle::Phase,
     meter::{Meter, Series},
+    recorder::Recorder,
 };
 use crate::{
     error::{Error, Result},
@@ -52,12 +53,24 @@ pub struct Sandbox {
     state: State,
     entrance: watch::Sender<Option<Entrance>>,
     series: Series,
+    recorder: Recorder,
     interrupt: Interrupt,
 }
 
 impl Sandbox {
-    pub fn new(record: Record, state: State, entrance: watch::Sender<Option<Entrance>>, interrupt: Interrupt) -> Self {
-        Self { record: Arc::new(record), state, entrance, series: Series::default(), interrupt }
+    pub fn new(
+        record: Record,
+        state: State,
+        entrance: watch::Sender<Option<Entrance>>,
+        interrupt: Interrupt,
+        catalog: Catalog,
+    ) -> Self {
+        let recorder = Recorder::new(catalog, record.id.clone());
+        Self { record: Arc::new(record), state, entrance, series: Series::default(), recorder, interrupt }
+    }
+
+    pub fn recorder(&mut self) -> &mut Recorder {
+        &mut self.recorder
     }
 
     pub fn id(&self) -> &str {
@@ -129,6 +142,7 @@ impl Sandbox {
     /// Kills any guest, whatever the record says.
     pub fn drop_guest(&mut self, record: Record) {
         self.close_entrance();
+        self.recorder.detach();
         self.state = State::without_guest(&record);
         self.record = Arc::new(record);
     }
@@ -136,6 +150,7 @@ impl Sandbox {
     /// Takes on a guest, and kills any that it replaces. The entrance stays closed until the guest has been greeted.
     pub fn set_guest(&mut self, record: Record, run: Box<Run>) {
         self.close_entrance();
+        self.recorder.detach();
         self.state = State::Running(run);
         self.record = Arc::new(record);
     }
@@ -145,14 +160,15 @@ impl Sandbox {
     }
 
     /// Lets traffic into a running guest, and samples it for as long as that lasts.
-    pub fn open_entrance(&self) {
-        let State::Running(run) = &self.state else { return };
+    pub fn open_entrance(&mut self) {
+        let State::Running(run) = &mut self.state else { return };
+        let reader = self.recorder.attach(run, &self.record.access_token);
         let link = run.link().clone();
         let hypervisor = run.machine().vm().process().id();
         let meter = Arc::new(Meter::start(link.clone(), self.record.clone(), hypervisor, self.series.clone()));
         let withheld = run.withheld().clone();
         let entrance =
-            Entrance { link, record: self.record.clone(), meter, withheld, has_services: run.has_workload() };
+            Entrance { link, record: self.record.clone(), meter, reader, withheld, has_services: run.has_workload() };
         self.entrance.send_replace(Some(entrance));
     }
 

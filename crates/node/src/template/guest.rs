@@ -13,6 +13,8 @@ use aenv_api::{
     link::AGENT_PORT,
     service::{self, Container, Service, Workload},
 };
+use aenv_net::Observer;
+use aenv_vm::ExitReason;
 use axum::body::{Body, Bytes};
 use http::{
     Request, Response, StatusCode,
@@ -36,6 +38,8 @@ pub const ROOT: &str = "root";
 const LONGEST_REPLY: usize = 32 << 20;
 const LONGEST_LINE: usize = 2048;
 const LONGEST_COMPLAINT: usize = 1000;
+/// How many refused connections a failure names.
+const MOST_REFUSALS: usize = 3;
 
 /// Takes each line of a command's output.
 pub type Output<'a> = &'a (dyn Fn(&str) + Send + Sync);
@@ -43,6 +47,7 @@ pub type Output<'a> = &'a (dyn Fn(&str) + Send + Sync);
 pub struct Guest {
     run: Run,
     scratch: PathBuf,
+    observer: Option<Observer>,
 }
 
 /// A command for `program`, which is a shell.
@@ -51,8 +56,24 @@ pub fn shell(program: &str, command: &str) -> ProcessConfig {
 }
 
 impl Guest {
-    pub fn new(run: Run, scratch: PathBuf) -> Self {
-        Self { run, scratch }
+    pub fn new(mut run: Run, scratch: PathBuf) -> Self {
+        Self { observer: run.slot().ok().map(|slot| slot.observer()), run, scratch }
+    }
+
+    /// Adds to the cause of a failure the connections that the guest was refused, which its programs cannot tell from a
+    /// server that is down.
+    async fn with_refusals(&self, cause: String) -> String {
+        let Some(observer) = &self.observer else { return cause };
+        let mut refusals = observer.traffic().await.map(|traffic| traffic.refusals).unwrap_or_default();
+        if refusals.is_empty() {
+            return cause;
+        }
+        refusals.sort_by_key(|refusal| std::cmp::Reverse(refusal.time));
+        let latest = Vec::from_iter(refusals.iter().take(MOST_REFUSALS).map(ToString::to_string)).join(", and ");
+        format!(
+            "{cause}; the server refused {latest}, since private addresses are closed to builds unless its setting \
+             build_endpoints has them"
+        )
     }
 
     pub fn into_run(self) -> Run {
@@ -125,7 +146,10 @@ impl Guest {
                         Frame::Message(EventResponse { event: Event::End(end) }) => {
                             streams.iter_mut().for_each(Lines::end);
                             let cause = shortened(&end.error.unwrap_or(end.status));
-                            return Ok(if end.exit_code == 0 { Ok(()) } else { Err(format!("it ended with {cause}")) });
+                            return Ok(match end.exit_code {
+                                0 => Ok(()),
+                                _ => Err(self.with_refusals(format!("it ended with {cause}")).await),
+                            });
                         }
                         Frame::End(Err(error)) => return Ok(Err(shortened(&error.message))),
                         _ => {}
@@ -237,9 +261,13 @@ impl Guest {
         }
     }
 
-    /// A step that crashes its guest is the client's to mend, but a fault of the guest's disk is not.
+    /// A step that crashes its guest is the client's to mend, but a fault of the guest's disk or hypervisor is not.
     async fn death(&self) -> Error {
-        let cause = Error::invalid(self.run.machine().vm().exit().await.to_string());
+        let exit = self.run.machine().vm().exit().await;
+        let cause = match exit.reason {
+            ExitReason::Crash | ExitReason::Killed => Error::unavailable(exit.to_string()).advise("try again"),
+            _ => Error::invalid(exit.to_string()),
+        };
         self.run.machine().resources().explain(cause).await.context("its sandbox ended")
     }
 }

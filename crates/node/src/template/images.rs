@@ -30,6 +30,7 @@ use crate::{
 
 /// The disk space for layers that are downloaded ahead of their conversion, for all images together.
 const SPOOL_SIZE: u32 = 2 << 30;
+const IMAGE_LAYERS: &str = "image layers";
 
 pub struct Images {
     finder: Finder,
@@ -83,7 +84,7 @@ impl Images {
     ) -> Result<Pinned> {
         let snapshot = self.snapshot(image, shape, report).await?;
         if image.is_some() {
-            self.keep("image layers", snapshot.manifest.disk.clone()).await;
+            self.keep(IMAGE_LAYERS, snapshot.manifest.disk.clone()).await;
         }
         Ok(snapshot)
     }
@@ -98,8 +99,7 @@ impl Images {
 
     /// Makes a cached step of a disk whose layers are pinned. The catalog chooses its retention by `label`.
     async fn keep(&self, label: &str, disk: Disk) {
-        let ids = Vec::from_iter(disk.layers.iter().flat_map(|layer| layer.id.into_bytes()));
-        let input = format!("{label} {:032x}", XxHash3_128::oneshot(&ids));
+        let input = input_of(label, &disk);
         let _turn = self.converting.take(input.clone()).await;
         let keep = async {
             if self.catalog.cached_step(&input).await?.is_none() {
@@ -253,6 +253,16 @@ impl Images {
         self.catalog.put_conversion(&input, layer.id()).await?;
         Ok((layer, false))
     }
+}
+
+/// The input of the cached step by which [`Images::kept_snapshot`] keeps a disk.
+pub(super) fn kept_as(disk: &Disk) -> String {
+    input_of(IMAGE_LAYERS, disk)
+}
+
+fn input_of(label: &str, disk: &Disk) -> String {
+    let ids = Vec::from_iter(disk.layers.iter().flat_map(|layer| layer.id.into_bytes()));
+    format!("{label} {:032x}", XxHash3_128::oneshot(&ids))
 }
 
 fn disk_of(layers: &[Pin], size: u64) -> Disk {

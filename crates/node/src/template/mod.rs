@@ -10,12 +10,15 @@ mod finder;
 mod finish;
 mod guest;
 mod images;
+mod list_pull;
 mod mask;
 mod origin;
 mod popularity;
 mod pull;
 mod push;
+mod starts;
 mod startup;
+mod sweeper;
 mod templates;
 mod tuning;
 mod workshop;
@@ -24,9 +27,12 @@ pub use self::{
     build::{BuildLimits, Builder, Builds, LARGEST_UPLOAD, Projects, Uploads},
     finder::Finder,
     images::Images,
+    list_pull::ListPuller,
     origin::{Cold, Origin, Origins, Resolved},
     pull::{Source, pull},
     push::Pusher,
+    starts::StartCounts,
+    sweeper::Sweeper,
     templates::Templates,
     tuning::RegistryTuning,
     workshop::Workshop,

@@ -8,7 +8,7 @@ use std::{
 };
 
 use aenv_api::{storage::AttachedDrive, template::RegistryCredentials};
-use aenv_catalog::Build;
+use aenv_catalog::{Build, Started};
 use aenv_image::Image;
 use aenv_store::{
     Manifest,
@@ -20,8 +20,13 @@ use parking_lot::Mutex;
 use twox_hash::XxHash3_128;
 
 use super::{
-    entrypoint, finder::Purpose, images::Images, popularity::Popularity, startup::make_warm_template,
-    templates::Templates, workshop::Workshop,
+    entrypoint,
+    finder::Purpose,
+    images::{Images, kept_as},
+    popularity::Popularity,
+    startup::make_warm_template,
+    templates::Templates,
+    workshop::Workshop,
 };
 use crate::{
     background::Background,
@@ -68,6 +73,8 @@ pub struct Resolved {
     pub alias: Option<String>,
     /// What its client should be told.
     pub notice: Option<String>,
+    /// What its start counts for.
+    pub started: Option<Started>,
 }
 
 pub struct Origins {
@@ -230,11 +237,19 @@ impl Origins {
         let credentials = cold.as_ref().and_then(|cold| cold.credentials.clone());
         let image = self.images.finder().find(&name, credentials, Purpose::Start).await?;
         let template_id = image.reference().unwrap_or_default();
-        let snapshot = match cold {
-            Some(cold) => Arc::new(self.boot_disk(&image, &cold, shape).await?),
-            None => self.image_template(image, shape, needs_command).await?,
+        let (snapshot, input, warm_input) = match cold {
+            Some(cold) => {
+                let snapshot = self.boot_disk(&image, &cold, shape).await?;
+                let input = kept_as(&snapshot.manifest.disk);
+                (Arc::new(snapshot), input, String::new())
+            }
+            None => {
+                let (key, warm_key) = self.image_keys(&image, shape);
+                (self.image_template(image, shape, needs_command).await?, key, warm_key)
+            }
         };
-        Ok(Resolved { snapshot, template_id, alias: Some(name), notice: None })
+        let started = Some(Started::Image { name: name.clone(), input, warm_input });
+        Ok(Resolved { snapshot, template_id, alias: Some(name), notice: None, started })
     }
 
     async fn resolve_build(self: &Arc<Self>, build: Build, snapshot: Arc<Pinned>, shape: Shape) -> Result<Resolved> {
@@ -252,20 +267,22 @@ impl Origins {
         }
         self.templates.note_warm(build.snapshot.id.to_string());
         let (template_id, alias) = build.template.unzip();
-        Ok(Resolved {
-            snapshot,
-            template_id: template_id.unwrap_or(build.snapshot.id.to_string()),
-            alias,
-            notice: None,
-        })
+        let template_id = template_id.unwrap_or(build.snapshot.id.to_string());
+        let started = Some(Started::Source(template_id.clone()));
+        Ok(Resolved { snapshot, template_id, alias, notice: None, started })
     }
 
-    async fn image_template(self: &Arc<Self>, image: Image, shape: Shape, needs_command: bool) -> Result<Arc<Pinned>> {
+    /// The inputs of the cached steps that hold an image's disk, and any memory that it earns.
+    fn image_keys(&self, image: &Image, shape: Shape) -> (String, String) {
         // Layers that are read in place stay tied to the registry or the mirror that served them.
         let source = if image.overlaybd_layers().is_some() { image.reference() } else { image.identity() };
         let input = format!("image {}", source.unwrap_or_default());
-        let warm_key = self.warm_key(&input, shape);
         let key = format!("{input} as a disk and its settings, for {} CPUs and {} MiB", shape.cpus, shape.memory_mib);
+        (key, self.warm_key(&input, shape))
+    }
+
+    async fn image_template(self: &Arc<Self>, image: Image, shape: Shape, needs_command: bool) -> Result<Arc<Pinned>> {
+        let (key, warm_key) = self.image_keys(&image, shape);
         if let Some(disk) = self.templates.find_cached(&key).await? {
             return self.warmest(warm_key, disk).await;
         }

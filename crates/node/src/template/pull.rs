@@ -17,6 +17,7 @@ use tokio::sync::mpsc;
 
 use super::{entrypoint, finder::Purpose, images::Images, startup, templates::Templates, workshop::Workshop};
 use crate::{
+    blobs::Pinned,
     error::{Error, Result},
     names::{self, DEFAULT_SHAPE},
 };
@@ -38,6 +39,20 @@ pub async fn pull(
     request: WithEntrypoint<NewTemplate>,
     events: mpsc::Sender<PullEvent>,
 ) -> Result<Build> {
+    let (name, tag, snapshot) = prepare(images, workshop, source, request, events).await?;
+    let build = templates.put(&snapshot, Some((&name, &tag)), None).await?;
+    templates.warm_up(snapshot);
+    Ok(build)
+}
+
+/// Makes a template's snapshot, and returns it with the name and the tag that it is to have.
+pub(super) async fn prepare(
+    images: &Images,
+    workshop: &Workshop,
+    source: Source,
+    request: WithEntrypoint<NewTemplate>,
+    events: mpsc::Sender<PullEvent>,
+) -> Result<(String, String, Arc<Pinned>)> {
     let WithEntrypoint { request, run_entrypoint, .. } = request;
     // A client that is slow or gone misses some progress, and holds nothing up.
     let report = |event| drop(events.try_send(event));
@@ -65,11 +80,7 @@ pub async fn pull(
         step(&format!("warning: {warning}"));
     }
     step(if is_started { "Starting it, and waiting until it is ready" } else { "Getting ready for its first start" });
-    let snapshot = Arc::new(startup::make_template(workshop, manifest, &step).await?);
-
-    let build = templates.put(&snapshot, Some((&name, &tag)), None).await?;
-    templates.warm_up(snapshot);
-    Ok(build)
+    Ok((name, tag, Arc::new(startup::make_template(workshop, manifest, &step).await?)))
 }
 
 async fn open_archive(file: std::fs::File, scratch: PathBuf) -> Result<Image> {

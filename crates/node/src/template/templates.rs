@@ -2,10 +2,13 @@
 //!
 //! Every change to them passes through [`Templates::release`], so that the pool never keeps machines of one that is gone.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
-use aenv_api::template::DEFAULT_TAG;
-use aenv_catalog::{Build, Catalog, Reference, Released, Sandbox as Record};
+use aenv_api::{
+    dataset::{Labels, check_labels},
+    template::DEFAULT_TAG,
+};
+use aenv_catalog::{Build, Catalog, Reference, Released, Sandbox as Record, template_name_of};
 use uuid::Uuid;
 
 use crate::{
@@ -63,11 +66,44 @@ impl Templates {
         Ok(())
     }
 
+    /// Deletes what a start by this name would find. Of an image's name, that is its template and also the image.
     pub async fn delete(&self, name: &str) -> Result<()> {
-        let released = self.catalog.delete_builds(Reference::parse(name)).await?;
+        if self.delete_builds(Reference::parse(name)).await? {
+            return Ok(());
+        }
+        let had_template = self.delete_builds(Reference::Template(&template_name_of(name), None)).await?;
+        match self.catalog.delete_started_image(name).await? {
+            Some(released) => self.release(released),
+            None if had_template => {}
+            None => return Err(Error::no_template(name)),
+        }
+        Ok(())
+    }
+
+    /// Says whether there were any.
+    async fn delete_builds(&self, reference: Reference<'_>) -> Result<bool> {
+        let released = self.catalog.delete_builds(reference).await?;
         let was_found = !released.builds.is_empty();
         self.release(released);
-        if was_found { Ok(()) } else { Err(Error::no_template(name)) }
+        Ok(was_found)
+    }
+
+    /// Returns all the labels that the template then has.
+    pub async fn change_labels(&self, name: &str, changes: &BTreeMap<String, Option<String>>) -> Result<Labels> {
+        let template = self.catalog.template_named(name).await?.ok_or_else(|| Error::no_template(name))?;
+        let mut labels = self.catalog.labels(&[&template.id]).await?.remove(&template.id).unwrap_or_default();
+        for (name, value) in changes {
+            match value {
+                Some(value) => labels.insert(name.clone(), value.clone()),
+                None => labels.remove(name),
+            };
+        }
+        check_labels(&labels).map_err(Error::invalid)?;
+        if !changes.is_empty() && !self.catalog.change_labels(&template.id, changes).await? {
+            return Err(Error::no_template(name));
+        }
+        self.blobs.note_catalog_change();
+        Ok(labels)
     }
 
     pub async fn delete_snapshots(&self, name: &str) -> Result<()> {

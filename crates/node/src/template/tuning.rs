@@ -19,6 +19,8 @@ pub struct RegistryTuning {
     pub image_retention: Duration,
     /// How long a start waits for its image to be converted, if not to the end.
     pub image_wait: Option<Duration>,
+    /// The most images of lists that are pulled from one registry at once, by all nodes together.
+    pub pull_concurrency: u32,
 }
 
 impl Default for RegistryTuning {
@@ -30,6 +32,7 @@ impl Default for RegistryTuning {
             tag_check_interval: Duration::from_secs(60),
             image_retention: Duration::from_secs(21 * 24 * 3600),
             image_wait: None,
+            pull_concurrency: 8,
         }
     }
 }

@@ -8,11 +8,10 @@ use std::{
 };
 
 use aenv_api::build::{BuildPlan, Level, NewBuild, Reason, Status};
-use aenv_catalog::{Catalog, Job, Released, Snapshot};
+use aenv_catalog::{Catalog, Job, Snapshot};
 use aenv_store::manifest::Startup;
 use aenv_vm::Shape;
 use futures::{FutureExt, future::BoxFuture};
-use jiff::Timestamp;
 use tokio::sync::Semaphore;
 
 use super::{builder::Builder, log::Log, plan, uploads::Uploads};
@@ -27,11 +26,6 @@ use crate::{
     },
 };
 
-/// How long cached steps, uploads and builds without a tag are kept once nothing uses them.
-const RETENTION: Duration = Duration::from_secs(24 * 3600);
-/// How long a client has between announcing a build and starting it.
-const START_WITHIN: Duration = Duration::from_secs(2 * 3600);
-const SWEEP_INTERVAL: Duration = Duration::from_secs(600);
 /// How many builds may be running or queued, for each that may run.
 const QUEUE_FACTOR: usize = 32;
 const INTERRUPTED: &str = "the server stopped during the build; build it again, and finished steps come from the cache";
@@ -66,8 +60,6 @@ pub struct Builds {
     templates: Arc<Templates>,
     background: Background,
     limits: BuildLimits,
-    /// How long what was made from an image alone is kept once nothing uses it.
-    image_retention: Duration,
     turns: Semaphore,
 }
 
@@ -79,20 +71,11 @@ impl Builds {
         templates: Arc<Templates>,
         background: Background,
         limits: BuildLimits,
-        image_retention: Duration,
     ) -> Self {
         if let Err(error) = catalog.fail_jobs(None, &Reason { message: INTERRUPTED.into(), step: None }).await {
             tracing::error!("cannot end the unfinished builds: {error}");
         }
-        Self {
-            catalog,
-            builder,
-            templates,
-            background,
-            limits,
-            image_retention,
-            turns: Semaphore::new(limits.concurrency),
-        }
+        Self { catalog, builder, templates, background, limits, turns: Semaphore::new(limits.concurrency) }
     }
 
     pub fn builder(&self) -> &Builder {
@@ -192,47 +175,5 @@ impl Builds {
             self.templates.warm_up(template);
         }
         Ok(())
-    }
-
-    /// Keeps clearing away what has expired.
-    pub async fn sweep_periodically(self: Arc<Self>) {
-        loop {
-            if let Err(error) = self.background.track(self.sweep()).await {
-                tracing::warn!("cannot remove what old builds left: {error}");
-            }
-            tokio::time::sleep(SWEEP_INTERVAL).await;
-        }
-    }
-
-    async fn sweep(&self) -> Result<()> {
-        let now = Timestamp::now();
-        self.uploads().expire(RETENTION).await?;
-        if self.catalog.is_shared() && !self.catalog.is_my_turn("builds", SWEEP_INTERVAL).await? {
-            return Ok(());
-        }
-        self.catalog.fail_waiting_jobs(now - START_WITHIN, "its client never started it; build it again").await?;
-        self.release_all(|| self.catalog.expire_jobs(now - RETENTION)).await?;
-        self.release_all(|| self.catalog.expire_build_steps(now - RETENTION)).await?;
-        let unused_since = now.checked_sub(self.image_retention).unwrap_or(Timestamp::UNIX_EPOCH);
-        self.release_all(|| self.catalog.expire_image_steps(unused_since)).await?;
-        // Times of use are kept only to the hour, and a template is of no use in an outage without its image's facts.
-        let unused_since = unused_since.checked_sub(RETENTION).unwrap_or(Timestamp::UNIX_EPOCH);
-        while !self.background.is_closing() && self.catalog.expire_image_facts(unused_since).await? {}
-        self.uploads().expire_shared().await
-    }
-
-    /// The catalog lets go of one batch at a time, so that no transaction is long.
-    async fn release_all<F>(&self, expire_batch: impl Fn() -> F) -> Result<()>
-    where
-        F: Future<Output = aenv_catalog::Result<Released>>,
-    {
-        loop {
-            let released = expire_batch().await?;
-            let is_done = released.builds.is_empty() || self.background.is_closing();
-            self.templates.release(released);
-            if is_done {
-                return Ok(());
-            }
-        }
     }
 }

@@ -74,7 +74,13 @@ impl Projects {
             let (nobody, _) = mpsc::channel(1);
             let snapshot = Arc::new(projects.assemble(&project, &request, shape, &nobody).await?);
             let notice = Some(project.notices.join("; ")).filter(|notice| !notice.is_empty());
-            Ok(Resolved { snapshot, template_id: TEMPLATE_ID.to_owned(), alias: Some(project.name), notice })
+            Ok(Resolved {
+                snapshot,
+                template_id: TEMPLATE_ID.to_owned(),
+                alias: Some(project.name),
+                notice,
+                started: None,
+            })
         };
         self.background.detach(Box::pin(resolve)).await
     }

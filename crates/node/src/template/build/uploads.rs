@@ -117,12 +117,12 @@ impl Uploads {
         Ok(partial.persist(path).map_err(io::Error::from)?)
     }
 
-    pub(super) async fn expire_shared(&self) -> Result<()> {
+    pub async fn expire_shared(&self) -> Result<()> {
         let Some(store) = &self.store else { return Ok(()) };
         Ok(store.expire_files(2 * SHARED_LIFE).await?)
     }
 
-    pub(super) async fn expire(&self, age: Duration) -> io::Result<()> {
+    pub async fn expire(&self, age: Duration) -> io::Result<()> {
         let Ok(mut entries) = tokio::fs::read_dir(&self.directory).await else { return Ok(()) };
         while let Some(entry) = entries.next_entry().await? {
             if entry.metadata().await?.modified()?.elapsed().is_ok_and(|elapsed| elapsed > age) {

@@ -1,0 +1,163 @@
+//! Pulling lists of images. A list goes into the catalog's queue, and each node takes images from there while it has room.
+
+use std::{collections::HashSet, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+use aenv_api::{
+    dataset::{LONGEST_IMAGE, ListPull, ListedImage, MOST_IMAGES, check_labels},
+    template::NewTemplate,
+};
+use aenv_catalog::{Catalog, Outcome, QueuedImage, Reference, Turn, template_name_of};
+use futures::FutureExt;
+use sha2::{Digest, Sha256};
+use tokio::{
+    sync::{Notify, mpsc},
+    task::JoinSet,
+    time::sleep,
+};
+
+use super::{
+    images::Images,
+    pull::{Source, prepare},
+    startup,
+    templates::Templates,
+    workshop::Workshop,
+};
+use crate::{
+    cluster_lease::ClusterLease,
+    error::{Error, ErrorKind, Result},
+    names::{self, DEFAULT_SHAPE},
+};
+
+/// How often the queue is looked at while images wait, or another node may have been given some.
+const INTERVAL: Duration = Duration::from_secs(1);
+const MOST_ATTEMPTS: u32 = 5;
+/// The wait before an image's second attempt. It doubles for each further one.
+const FIRST_WAIT: Duration = Duration::from_secs(2);
+/// How long all nodes leave a registry alone once it has asked for fewer requests.
+const RESPITE: Duration = Duration::from_secs(60);
+
+pub struct ListPuller {
+    pub catalog: Catalog,
+    pub lease: ClusterLease,
+    pub images: Arc<Images>,
+    pub workshop: Arc<Workshop>,
+    pub templates: Arc<Templates>,
+    /// The most images that the whole cluster pulls from one registry at once.
+    pub concurrency: u32,
+    pub queued: Notify,
+}
+
+impl ListPuller {
+    /// Refuses what is wrong with the request as a whole. What is wrong with one image fails only that one.
+    pub async fn queue(&self, id: &str, mut request: ListPull) -> Result<()> {
+        if !(1..=64).contains(&id.len()) || !id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
+            return Err(Error::invalid("a pull's ID is 1 to 64 letters, digits or hyphens"));
+        }
+        let NewTemplate { name, cpu_count, memory_mb, start_cmd, ready_cmd, probe } = request.template.request.clone();
+        if name.is_some() {
+            return Err(Error::invalid("the images cannot all have one name; give each its own `name`"));
+        }
+        names::shape_or(cpu_count, memory_mb, DEFAULT_SHAPE)?;
+        startup::checked(start_cmd, ready_cmd, probe)?;
+        check_labels(&request.labels).map_err(Error::invalid)?;
+        let content = serde_json::json!([request.images, request.template, request.labels]);
+        let digest = hex::encode(Sha256::digest(content.to_string()));
+        let images = queued(std::mem::take(&mut request.images))?;
+        if !self.catalog.put_pull(id, &digest, &request, &images).await? {
+            return Err(Error::conflict(format!("pull {id} is of another list, or has other settings; use a new ID")));
+        }
+        self.queued.notify_one();
+        Ok(())
+    }
+
+    pub async fn run(self: Arc<Self>) {
+        // Converting an image keeps about one CPU busy.
+        let most = std::thread::available_parallelism().map_or(1, usize::from).max(2);
+        let mut pulls = JoinSet::new();
+        let mut has_given_back = false;
+        let mut round = 0;
+        loop {
+            round += 1;
+            let registries = self.catalog.pull_registries().await;
+            let may_have_work = self.catalog.is_shared() || !registries.as_ref().is_ok_and(Vec::is_empty);
+            let mut registries = registries.unwrap_or_default();
+            // What an earlier server was pulling goes first. It must be put back before this one takes anything.
+            has_given_back = has_given_back || !registries.is_empty() && self.catalog.give_back_turns().await.is_ok();
+            // Each registry is first in its turn, so that a long list keeps no other waiting.
+            let first = round % registries.len().max(1);
+            registries.rotate_left(first);
+            for registry in registries.iter().filter(|_| has_given_back) {
+                while pulls.len() < most
+                    && !self.lease.is_draining()
+                    && let Ok(Some(turn)) = self.catalog.take_turn(registry, self.concurrency).await
+                {
+                    pulls.spawn(self.clone().serve(turn));
+                }
+            }
+            tokio::select! {
+                Some(_) = pulls.join_next() => {}
+                () = self.queued.notified() => {}
+                () = sleep(INTERVAL), if may_have_work => {}
+            }
+        }
+    }
+
+    async fn serve(self: Arc<Self>, turn: Turn) {
+        let pulled = match turn.attempts {
+            ..=MOST_ATTEMPTS => AssertUnwindSafe(Box::pin(self.pull(&turn))).catch_unwind().await,
+            _ => Ok(Err(Error::internal("its servers kept stopping while they pulled it; see their logs"))),
+        };
+        let outcome = match pulled.unwrap_or_else(|_| Err(Error::internal("the server has a fault; see its log"))) {
+            Ok(()) => Outcome::Ready,
+            Err(error) if error.is_rate_limit() => Outcome::Limited(RESPITE),
+            Err(Error { kind: ErrorKind::Unavailable | ErrorKind::TooMany, .. }) if turn.attempts < MOST_ATTEMPTS => {
+                Outcome::Later(FIRST_WAIT * (1 << (turn.attempts - 1)))
+            }
+            Err(error) => Outcome::Failed(error.message),
+        };
+        while let Err(error) = self.catalog.end_turn(&turn, &outcome).await {
+            tracing::warn!(image = turn.image.image, "cannot record the end of its pull: {error}");
+            sleep(5 * INTERVAL).await;
+        }
+    }
+
+    async fn pull(&self, Turn { image: QueuedImage { image, name, registry, .. }, settings, .. }: &Turn) -> Result<()> {
+        // A wrong image makes a wrong name too, and is the cause.
+        aenv_image::registry_of(image)?;
+        let mut request = settings.template.clone();
+        request.request.name = Some(name.clone());
+        let source =
+            Source::Registry { image: image.clone(), credentials: settings.credentials.get(registry).cloned() };
+        let (unheard, _) = mpsc::channel(1);
+        let (name, tag, snapshot) = prepare(&self.images, &self.workshop, source, request, unheard).await?;
+
+        // An image that has not changed keeps its build, with the memory that it may have earned.
+        let present = self.catalog.build(Reference::Template(&name, Some(&tag))).await?;
+        if present.is_none_or(|build| build.snapshot.manifest != snapshot.manifest) {
+            self.templates.put(&snapshot, Some((&name, &tag)), None).await?;
+            self.templates.note_warm(snapshot.id.to_string());
+        }
+        let labels = settings.labels.iter().map(|(name, value)| (name.clone(), Some(value.clone())));
+        self.templates.change_labels(&name, &labels.collect()).await.map(drop)
+    }
+}
+
+fn queued(images: Vec<ListedImage>) -> Result<Vec<QueuedImage>> {
+    if !(1..=MOST_IMAGES).contains(&images.len()) {
+        return Err(Error::invalid(format!("a pull has from 1 to {MOST_IMAGES} images; send a longer list in parts")));
+    }
+    let mut names = HashSet::new();
+    let mut queued = Vec::new();
+    for ListedImage { image, name, .. } in images {
+        if image.len().max(name.as_ref().map_or(0, String::len)) > LONGEST_IMAGE {
+            return Err(Error::invalid(format!("{image:.60}… is too long; use at most {LONGEST_IMAGE} bytes")));
+        }
+        let name = name.unwrap_or_else(|| template_name_of(&image));
+        if !names.insert(name.clone()) {
+            return Err(Error::invalid(format!("two images would both be named '{name}'; give each its own name")));
+        }
+        let registry = aenv_image::registry_of(&image).unwrap_or_default();
+        queued.push(QueuedImage::new(image, name, registry));
+    }
+    Ok(queued)
+}
