@@ -37,7 +37,7 @@ ACTIONS = [
 
 async def prepare(client: Client, image: str) -> str:
     """Sets the task up once, and gives the snapshot from which its rollouts start."""
-    async with await client.create(image, memory_mib=512) as sandbox:
+    async with await client.create(image) as sandbox:
         await sandbox.write_file("/tmp/add.sh", BROKEN)
         return await sandbox.snapshot()
 

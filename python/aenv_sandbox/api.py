@@ -17,6 +17,7 @@ from .transport import SILENCE, Interrupted, Params, Reply, Transport
 CHANGE_TIMEOUT = 900
 # How many seconds a cancelled call, or a client that is closing, waits for its cleaning up.
 CLEANUP_PATIENCE = 10.0
+PAGE_SIZE = 1000
 
 T = TypeVar("T")
 logger = logging.getLogger("aenv_sandbox")
@@ -83,6 +84,17 @@ class Api:
             lambda: self.attempt(method, path, body, params=params), is_repeatable=is_repeatable
         )
         return reply
+
+    async def pages(self, path: str, params: Params) -> list[dict[str, Any]]:
+        """Every entry of a list."""
+        query = {**params, "limit": PAGE_SIZE}
+        entries = []
+        while True:
+            page, headers = await self.repeat(lambda: self.attempt("GET", path, params=query))
+            entries += page
+            query["nextToken"] = headers.get("X-Next-Token")
+            if not query["nextToken"]:
+                return entries
 
     async def clean_up(self, work: Coroutine[None, None, object], what: str) -> None:
         """Undoes what a failed or cancelled call began. The work goes on if it is slow, or the caller is cancelled."""

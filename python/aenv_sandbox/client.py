@@ -3,13 +3,13 @@
 import asyncio
 import builtins
 import contextlib
-import functools
 import uuid
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any, Self
 from urllib.parse import quote, urlencode
 
 from .api import Api, logger
+from .checkpoints import Checkpoints
 from .errors import AenvError, NotFound, RequestError, SandboxLost
 from .login import find_login
 from .retry import giving_up
@@ -39,6 +39,7 @@ class Client:
         self.url = login.url
         self.api_key = login.api_key
         self._api = Api(login, wait=wait, room_wait=room_wait, lease=lease)
+        self.checkpoints = Checkpoints(self._api)
 
     async def __aenter__(self) -> Self:
         return self
@@ -118,19 +119,14 @@ class Client:
             raise NotFound(str(error), code=error.code, status=error.status) from None
         return Sandbox(self._api, description, self._api.lease)
 
-    async def list(self, metadata: Mapping[str, str] | None = None) -> builtins.list[dict[str, Any]]:
-        """The API's entry, with `sandboxID` and `state`, for each sandbox whose metadata has all of these pairs."""
+    async def list(
+        self, metadata: Mapping[str, str] | None = None, *, ended: bool = False
+    ) -> builtins.list[dict[str, Any]]:
+        """The API's entry for each live sandbox, or each ended one, whose metadata has all of these pairs."""
         # Each side is percent-encoded once more than a form needs.
         pairs = {quote(key, safe=""): quote(value, safe="") for key, value in (metadata or {}).items()}
-        params: dict[str, str | int | None] = {"metadata": urlencode(pairs) or None, "limit": 1000}
-        fetch_page = functools.partial(self._api.attempt, "GET", "/v2/sandboxes", params=params)
-        entries = []
-        while True:
-            page, headers = await self._api.repeat(fetch_page)
-            entries += page
-            params["nextToken"] = headers.get("X-Next-Token")
-            if not params["nextToken"]:
-                return entries
+        path = "/sandboxes-ended" if ended else "/v2/sandboxes"
+        return await self._api.pages(path, {"metadata": urlencode(pairs) or None})
 
     async def delete_snapshot(self, name: str) -> None:
         """Deletes a snapshot by its ID, or all that have a name, if there are any. Their sandboxes go on."""

@@ -140,6 +140,8 @@ class Command:
         self._interrupted_at: int | None = None
         self._has_all_input = not stdin
         self._was_input_delayed = False
+        # Once the agent has refused the stream there is no process, or one that a rollback has put in its place.
+        self._is_disowned = False
 
     async def run(self) -> Result:
         if len(self._start) > frames.MAX_MESSAGE_SIZE:
@@ -148,8 +150,7 @@ class Command:
         try:
             end = await (self._follow_and_feed() if self._stdin else self._follow())
         except BaseException as error:
-            was_refused = isinstance(error, RequestError) and not self._has_started.is_set()
-            if not was_refused and not isinstance(error, SandboxLost | GeneratorExit):
+            if not self._is_disowned and not isinstance(error, SandboxLost | GeneratorExit):
                 await self._agent.api.clean_up(self._kill(), f"stop a command in sandbox {self._agent.sandbox_id}")
             raise
         return self._conclude(end)
@@ -211,6 +212,7 @@ class Command:
             try:
                 event = parse_event(frame)
             except RequestError as error:
+                self._is_disowned = True
                 raise self._explain(error) from None
             if isinstance(event, Started):
                 self._has_started.set()

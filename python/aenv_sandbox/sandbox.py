@@ -147,6 +147,10 @@ class Sandbox:
         """What `GET /sandboxes/{id}` answers, such as `state` and `metadata`."""
         return dict(await self._api.call("GET", self._path))
 
+    async def record(self) -> dict[str, Any]:
+        """Its `commands`, `refusals`, `memoryKills` and `usage`, also after it has ended."""
+        return dict(await self._api.call("GET", f"{self._path}/record"))
+
     async def pause(self) -> None:
         """Saves it and frees its memory, unless it is paused already. Running commands wait for it."""
         try:
@@ -209,8 +213,11 @@ class Sandbox:
 
 
 def new_sandbox(api: Api, description: Mapping[str, Any], timeout: float | None) -> Sandbox:
-    """A sandbox that this client has just made, and so keeps alive unless it has a timeout."""
+    """A sandbox that this client has just made or restored, and so keeps alive unless it has a timeout."""
     sandbox = Sandbox(api, description, timeout)
     if timeout is None:
         sandbox.keep_alive()
+    else:
+        # A checkpoint can bring back one that this client was renewing.
+        api.stop_renewing(sandbox._path)
     return sandbox

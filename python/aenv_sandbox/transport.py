@@ -20,6 +20,8 @@ SILENCE = 90
 CONNECT_TIMEOUT = 10.0
 # A guest writes the replies of its agent, so none is taken into memory without a bound.
 MAX_ERROR_SIZE = 1 << 20
+# With these, a later attempt may succeed.
+PASSING_STATUSES = (429, 502, 503, 504)
 
 Body = bytes | AsyncIterable[bytes]
 Params = Mapping[str, str | int | None]
@@ -190,7 +192,7 @@ def _refusal(status: int, headers: Mapping[str, str], body: bytes) -> Exception:
     if isinstance(details.get("code"), str):
         return agent_error(details["code"], message)
     code = str(details["error_code"]) if details.get("error_code") else None
-    if status in (429, 502, 503, 504):
+    if status in PASSING_STATUSES:
         had_no_effect = status == 429 or headers.get("Should-Retry") == "true"
         return Interrupted(message, code=code, status=status, may_have_arrived=not had_no_effect)
     if status == 404 and code and code.startswith("sandbox_"):

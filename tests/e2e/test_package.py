@@ -324,6 +324,48 @@ async def test_forks_snapshots_policies_and_ports(server, client):
     assert len(await client.list()) == 5
 
 
+async def test_a_checkpoint_brings_sandboxes_back_and_voids_the_commands_that_it_undoes(server, client):
+    job = {"job": "saved"}
+    running, paused, deleted = [await client.create("base", metadata=job) for _ in range(3)]
+    await asyncio.gather(*(each.write_file("state", each.id) for each in (running, paused, deleted)))
+    await paused.pause()
+    begun_before = await begun(running, TREE)
+    with Cutter(server, b"POST /checkpoints", lambda: None, received=1) as cutter:
+        async with Client(cutter.url, server.key) as far:
+            made = await far.checkpoints.create("step-1", job)
+    assert (cutter.has_cut.is_set(), made["sandboxCount"]) == (True, 3)
+    await client.checkpoints.wait_until_stored("step-1")
+    assert [(entry["name"], entry["storage"]) for entry in await client.checkpoints.list()] == [("step-1", "stored")]
+    with pytest.raises(RequestError, match="exists"):
+        await client.checkpoints.create("step-1", job)
+
+    begun_after = await begun(running, f"rm state; {TREE}")
+    await deleted.delete()
+    restored = await client.checkpoints.restore("step-1")
+    for task in (begun_before, begun_after):
+        with pytest.raises(ResultUnknown):
+            await task
+    assert (await paused.info())["state"] == "paused"
+    await paused.resume()
+    for sandbox in (running, paused, deleted):
+        assert await sandbox.read_file("state") == await restored[sandbox.id].read_file("state") == sandbox.id.encode()
+    # The older command is a part of the restored state, which its failed call must leave alone.
+    assert len((await running.run(SURVIVORS)).stdout.splitlines()) >= 3
+
+    await client.checkpoints.delete("step-1")
+    with pytest.raises(NotFound):
+        await client.checkpoints.restore("step-1")
+
+
+async def test_a_record_outlives_its_sandbox(client):
+    async with await client.create("base", metadata={"kept": "a record"}) as sandbox:
+        await sandbox.run(["sh", "-c", "exit 3"], user="root")
+    [entry] = await client.list({"kept": "a record"}, ended=True)
+    assert (entry["sandboxID"], entry["code"]) == (sandbox.id, "sandbox_deleted")
+    [ran] = (await sandbox.record())["commands"]
+    assert (ran["argv"], ran["user"], ran["exit"]["code"]) == (["sh", "-c", "exit 3"], "root", 3)
+
+
 async def test_files_and_trees_arrive_whole_over_cut_connections(server, sandbox, tmp_path):
     data = seeded("file").randbytes(3 * MIB // 2)
     name = "new/a b&c#d%2F+é"

@@ -210,6 +210,22 @@ async def test_lists_are_read_to_their_last_page_and_events_to_their_last_line()
         assert [event async for event in client.events("/route", json={})] == [{"step": 1}, {"step": 2}]
 
 
+@pytest.mark.parametrize(("statuses", "error"), [([503, 429], None), ([503, 500], PlatformError)])
+async def test_a_restore_is_repeated_while_its_failures_may_pass(statuses, error):
+    left = list(statuses)
+
+    async def handler(request):
+        if request.method == "GET":
+            return web.json_response(DESCRIPTION)
+        outcome = {"error": {"code": left.pop(0), "message": "the cause"}} if left else {}
+        return web.json_response([DESCRIPTION | outcome])
+
+    async with client_of(handler) as client:
+        with pytest.raises(error, match=r"1 of 1 .* the cause") if error else contextlib.nullcontext():
+            assert list(await client.checkpoints.restore("name")) == ["one"]
+    assert left == []
+
+
 def test_a_key_goes_only_to_the_server_that_it_is_for(tmp_path, monkeypatch):
     def login(*arguments):
         client = Client(*arguments)

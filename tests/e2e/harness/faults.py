@@ -56,7 +56,6 @@ class Faults:
         self.kinds = kinds
         self.counts = collections.Counter()
         self._is_over = threading.Event()
-        self._store_is_up = threading.Lock()
         self._threads = ThreadPoolExecutor()
 
     def __enter__(self):
@@ -101,12 +100,12 @@ class Faults:
     def _strike_node(self, dice):
         """Kills only the node's server, and starts the next one, which takes its sandboxes over."""
         node = dice.choice(self.cluster.nodes)
-        self._outage("node", node.crash, lambda: self._start_node(node), dice.uniform(0, 2))
+        self._outage("node", node.crash, node.start, dice.uniform(0, 2))
 
     def _strike_power(self, dice):
         """Kills all that runs on a node, which returns before or after its lease has expired."""
         node = dice.choice(self.cluster.nodes)
-        self._outage("power", node.lose_power, lambda: self._start_node(node), dice.uniform(0, 2 * LEASE))
+        self._outage("power", node.lose_power, node.start, dice.uniform(0, 2 * LEASE))
         self.cluster.wait_until_whole()
 
     def _strike_gateway(self, dice):
@@ -115,18 +114,12 @@ class Faults:
 
     def _strike_store(self, dice):
         store = self.cluster.store
-        with self._store_is_up:
-            self._outage("store", store.stop, store.start, dice.uniform(0.5, 2) * self.period)
+        self._outage("store", store.stop, store.start, dice.uniform(0.5, 2) * self.period)
 
     def _strike_drain(self, dice):
         self.cluster.wait_until_whole()
         with self.cluster.drained(dice.choice(self.cluster.nodes)):
             self.counts["drain"] += 1
-
-    def _start_node(self, node):
-        # A node refuses to start without its store, and a service manager would try until that is back.
-        with self._store_is_up:
-            node.start()
 
     def _outage(self, kind, kill, start, seconds):
         kill()
