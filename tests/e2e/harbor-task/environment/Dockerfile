@@ -1,4 +1,5 @@
-FROM e2bdev/base
+FROM registry.test/debian
+USER root
 ENV ANSWER=/task/answer
 WORKDIR /task
 COPY data data

@@ -1,0 +1,3 @@
+FROM registry.test/debian
+USER root
+COPY test.sh /tests/
