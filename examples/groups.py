@@ -60,9 +60,10 @@ async def rollout(client: Client, snapshot: str, action: str) -> int | None:
     """Begins again after a failure of the platform. None means that there is no reward, which is not a zero."""
     for _ in range(TRIES):
         try:
-            async with await client.create(
+            sandbox = await client.create(
                 snapshot, network=OFFLINE, metadata={"job": "groups"}
-            ) as sandbox:
+            )
+            async with sandbox:
                 return await play(sandbox, action)
         except PlatformError as error:
             print(f"a rollout was lost: {error}", file=sys.stderr)
@@ -99,5 +100,6 @@ if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     lines = Path(sys.argv[1]).read_text(encoding="utf-8-sig").splitlines()
-    names = (line.partition("#")[0].strip() for line in lines)
-    asyncio.run(main([name for name in dict.fromkeys(names) if name]))
+    # A second word on a line is the name that its image was given.
+    entries = (line.partition("#")[0].split() for line in lines)
+    asyncio.run(main(list(dict.fromkeys(words[-1] for words in entries if words))))

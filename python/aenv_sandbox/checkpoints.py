@@ -40,9 +40,11 @@ class Checkpoints:
         return dict(await self._api.call("GET", f"/checkpoints/{segment(name)}"))
 
     async def wait_until_stored(self, name: str) -> None:
-        """Returns once it would outlast the loss of a node, however long that takes."""
+        """Returns once it would outlast the loss of a node, however long that takes. Raises if a node is lost first."""
         backoff = self._api.backoff()
-        while (await self.get(name))["storage"] != "stored":
+        while (checkpoint := await self.get(name))["storage"] != "stored":
+            if error := checkpoint.get("error"):
+                raise PlatformError(f"checkpoint {name} is not in the store: {error}", code="checkpoint_not_stored")
             await backoff.sleep()
 
     async def list(self) -> builtins.list[dict[str, Any]]:

@@ -85,7 +85,6 @@ def test_a_crash_at_any_sync_leaves_a_whole_checkpoint_or_none(server, group):
     ids = group(2)
     # Each commit of the catalog is one of these.
     steps = Steps(server.program, calls=(74, 75), file="catalog")
-    outcomes = set()
     for step in range(100):
         server.terminate()
         server.start(within=steps)
@@ -95,13 +94,13 @@ def test_a_crash_at_any_sync_leaves_a_whole_checkpoint_or_none(server, group):
             break
         server.crash()
         server.start()
-        is_whole = server.api("GET", f"/checkpoints/step-{step}").status_code == 200
-        outcomes.add(is_whole)
-        if is_whole:
+        if server.api("GET", f"/checkpoints/step-{step}").status_code == 200:
             assert [marks.add(server, sandbox_id, 2) for sandbox_id in ids] == [{1, 2}] * 2
             assert len(server.json("checkpoint", "restore", f"step-{step}")) == 2
         assert [marks.add(server, sandbox_id) for sandbox_id in ids] == [{1}, {1}]
-    assert outcomes == {False, True}
+    # It is begun, each sandbox is added, and it is sealed.
+    assert 3 <= step < 99
+    assert server.json("checkpoint", "list")[0]["name"] == f"step-{step}"
 
     catalog.query(server, "UPDATE checkpoints SET expires_at = 1 WHERE expires_at IS NOT NULL")
     server.restart()

@@ -26,6 +26,10 @@ def tasks(registry):
     return [registry.image(tag) for tag in TAGS]
 
 
+def backdate_counts(server):
+    catalog.query(server, "UPDATE facts SET value = '0' WHERE name = 'starts_counted_since'")
+
+
 def listed(server, *selectors):
     return {entry["names"][0]: entry for entry in server.json("template", "list", *selectors)}
 
@@ -71,6 +75,7 @@ def test_a_list_is_pulled_labelled_sized_and_deleted(server, tasks, registry, tm
         "UPDATE builds SET created_at = created_at - ? WHERE template_id IN (SELECT template_id FROM labels)",
         day,
     )
+    backdate_counts(server)
     assert len(listed(server, *selected, "--older-than", "1h")) == 4
 
     server.settle()
@@ -106,6 +111,16 @@ def test_a_pull_keeps_to_its_limit_and_outlasts_its_client_and_its_server(server
         wait_for(lambda: len(listed(server, "--label", "dataset=held")) == 3, "the rest of the list")
         assert not any("manifests/0" in request for request in front.requests)
 
+        # Only a refresh asks about an image that is ready.
+        front.set(lambda _: None)
+        built = listed(server, "--label", "dataset=held")
+        server.cli(*pull)
+        assert front.requests == []
+        server.cli(*pull, "--refresh")
+        assert (front.count("HEAD", "/manifests/"), front.pulls) == (3, 0)
+        for name, entry in listed(server, "--label", "dataset=held").items():
+            assert (entry["buildID"], True) == (built[name]["buildID"], entry["updatedAt"] > built[name]["updatedAt"])
+
         # A registry that asks for fewer requests is waited for, and fails nothing.
         front.set(lambda _: 429)
         path.write_text(front.image(TAGS[3]))
@@ -117,15 +132,17 @@ def test_a_pull_keeps_to_its_limit_and_outlasts_its_client_and_its_server(server
 
 
 def test_snapshots_without_a_name_can_expire(server, sandbox):
-    old, used, named = (sandbox.create_snapshot(name).snapshot_id for name in (None, None, "kept"))
+    old, used, returned_to, named = (sandbox.create_snapshot(name).snapshot_id for name in (None, None, None, "kept"))
+    backdate_counts(server)
+    server.cli("rollback", sandbox.sandbox_id, returned_to)
     catalog.query(server, "UPDATE builds SET created_at = 0 WHERE sandbox_id = ?", sandbox.sandbox_id)
     server.start_sandbox(used)
     server.kill_sandboxes()
 
     def remaining():
-        return {entry["snapshotID"] for entry in server.json("snapshot", "list")} & {old, used, named}
+        return {entry["snapshotID"] for entry in server.json("snapshot", "list")} & {old, used, returned_to, named}
 
     with server.configured(AENV_SNAPSHOT_RETENTION="1"):
         wait_for(lambda: old not in remaining(), "the sweep")
-        assert remaining() == {used, named}
-        server.cli("snapshot", "delete", used, named)
+        assert remaining() == {used, returned_to, named}
+        server.cli("snapshot", "delete", used, returned_to, named)

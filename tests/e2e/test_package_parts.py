@@ -226,6 +226,17 @@ async def test_a_restore_is_repeated_while_its_failures_may_pass(statuses, error
     assert left == []
 
 
+async def test_the_wait_for_a_checkpoint_ends_when_a_node_is_lost_with_its_part():
+    replies = [{"storage": "local"}, {"storage": "local", "error": "node n was lost"}]
+
+    async def handler(_):
+        return web.json_response(replies.pop(0))
+
+    async with client_of(handler) as client:
+        with pytest.raises(PlatformError, match="node n was lost"):
+            await client.checkpoints.wait_until_stored("name")
+
+
 def test_a_key_goes_only_to_the_server_that_it_is_for(tmp_path, monkeypatch):
     def login(*arguments):
         client = Client(*arguments)

@@ -4,7 +4,7 @@
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 
 /// `GET` answers a [`Journal`] of what has changed since the query's `after`. Older agents answer 404.
 pub const JOURNAL_PATH: &str = "/journal";
@@ -38,6 +38,7 @@ pub struct Command {
     #[schemars(with = "crate::Time")]
     pub started_at: Timestamp,
     /// The program and its arguments. If they were cut short, the last ends in `…`.
+    #[serde(deserialize_with = "at_most::<_, _, { LONGEST_COMMAND + 1 }>")]
     pub argv: Vec<String>,
     /// Empty if the guest never said, and the client named none.
     pub user: String,
@@ -113,7 +114,9 @@ pub struct Journal {
     /// The `after` of the next request.
     pub position: u64,
     /// A command appears again once it has ended.
+    #[serde(deserialize_with = "at_most::<_, _, MOST_COMMANDS>")]
     pub commands: Vec<Command>,
+    #[serde(deserialize_with = "at_most::<_, _, MOST_INCIDENTS>")]
     pub memory_kills: Vec<MemoryKill>,
     pub is_truncated: bool,
     pub memory_bytes: u64,
@@ -203,6 +206,29 @@ impl Activity {
     }
 }
 
+/// Stops at the first entry too many. An empty entry takes far more memory than JSON, and a guest may send any number.
+fn at_most<'de, D: Deserializer<'de>, T: Deserialize<'de>, const MOST: usize>(input: D) -> Result<Vec<T>, D::Error> {
+    struct List<T>(usize, Vec<T>);
+    impl<'de, T: Deserialize<'de>> de::Visitor<'de> for List<T> {
+        type Value = Vec<T>;
+
+        fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+            write!(formatter, "a list of at most {} entries", self.0)
+        }
+
+        fn visit_seq<A: de::SeqAccess<'de>>(mut self, mut entries: A) -> Result<Vec<T>, A::Error> {
+            while let Some(entry) = entries.next_element()? {
+                if self.1.len() == self.0 {
+                    return Err(de::Error::invalid_length(self.0 + 1, &self));
+                }
+                self.1.push(entry);
+            }
+            Ok(self.1)
+        }
+    }
+    input.deserialize_seq(List(MOST, Vec::new()))
+}
+
 fn head(text: &str, bytes: usize) -> &str {
     &text[..text.floor_char_boundary(bytes)]
 }
@@ -221,6 +247,15 @@ mod tests {
             ..Command::default()
         };
         Activity { commands: vec![command], ..Activity::default() }
+    }
+
+    #[test]
+    fn a_journal_with_more_entries_than_an_agent_keeps_is_refused() {
+        let journal = |commands| serde_json::from_value::<Journal>(serde_json::json!({"commands": commands}));
+        let longest = Command::new(Timestamp::UNIX_EPOCH, &vec![String::new(); 9999], "", None);
+        assert!(journal(vec![longest; MOST_COMMANDS]).is_ok());
+        assert!(journal(vec![Command::default(); MOST_COMMANDS + 1]).is_err());
+        assert!(journal(vec![Command { argv: vec![String::new(); 9999], ..Command::default() }]).is_err());
     }
 
     proptest! {

@@ -38,6 +38,9 @@ pub struct Checkpoint {
     pub sandbox_count: u32,
     /// It outlasts the loss of a node once this is `stored`.
     pub storage: Storage,
+    /// Why it cannot become `stored` as things are.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
     /// Left out of lists.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sandboxes: Option<Vec<SavedSandbox>>,

@@ -37,7 +37,7 @@ pub fn check_labels(labels: &Labels) -> Result<(), String> {
 
 /// `PUT /pulls/{id}`, answered with a [`PullStatus`]. The client chooses the ID.
 ///
-/// Sent again, it joins a pull that is under way. Of one that has ended it repeats the failures, or else all.
+/// Sent again, it queues only the images that have failed, and those whose templates have been deleted.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct ListPull {
@@ -50,11 +50,14 @@ pub struct ListPull {
     /// By registry, as in `docker.io`. They are kept in the catalog until the pull ends.
     #[serde(default)]
     pub credentials: BTreeMap<String, RegistryCredentials>,
+    /// Also queues the images that are ready, in case their tags have moved.
+    #[serde(default)]
+    pub refresh: bool,
 }
 
 impl ListPull {
     pub fn new(images: Vec<ListedImage>, template: WithEntrypoint<NewTemplate>, labels: Labels) -> Self {
-        Self { images, template, labels, credentials: BTreeMap::new() }
+        Self { images, template, labels, credentials: BTreeMap::new(), refresh: false }
     }
 }
 

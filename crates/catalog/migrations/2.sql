@@ -77,6 +77,8 @@ CREATE TABLE pull_images (
     position BIGINT NOT NULL,
     image TEXT NOT NULL,
     name TEXT NOT NULL,
+    -- The name without any tag.
+    template TEXT NOT NULL,
     registry TEXT NOT NULL,
     -- waiting, running, ready or failed
     status TEXT NOT NULL,

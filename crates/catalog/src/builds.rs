@@ -8,7 +8,7 @@ use uuid::Uuid;
 use crate::{
     Catalog, Cursor, Page, Released, Result, Sandbox, Snapshot, State,
     change::Change,
-    image_names::template_name_of,
+    image_names::{are_alike, template_name_of},
     query::{Query, Value, first, parsed, time},
     reserve::Need,
 };
@@ -106,7 +106,19 @@ impl Catalog {
         if found.is_some() || of_image == text {
             return Ok(found);
         }
-        self.build(Reference::Template(&of_image, None)).await
+        // A user's own template may happen to have that name.
+        let is_of_it = |build: &Build| {
+            build.sandbox_id.is_none()
+                && build.snapshot.manifest.image.as_ref().is_some_and(|image| are_alike(image, text))
+        };
+        Ok(self.build(Reference::Template(&of_image, None)).await?.filter(is_of_it))
+    }
+
+    /// Has a build count as made just now, since making it again gave the same.
+    pub async fn renew_build(&self, build: Uuid) -> Result<()> {
+        self.change(|| sql!("UPDATE builds SET created_at = $2 WHERE snapshot_id = $1", build, Timestamp::now()))
+            .await
+            .map(drop)
     }
 
     /// Lets users start from `snapshot`, under a name and tag if given.
@@ -233,6 +245,11 @@ impl Catalog {
         after: Option<Cursor>,
         limit: u32,
     ) -> Result<Page<Template>> {
+        if let Some(time) = filter.unused_since
+            && !self.knows_starts_since(time).await?
+        {
+            return Ok(Page { items: Vec::new(), next: None });
+        }
         let mut query = sql!(
             "SELECT b.*, s.manifest, t.name, t.created_at AS first_created_at,
                (SELECT string_agg(tag, ' ') FROM tags WHERE template_id = t.id) AS tags,

@@ -166,6 +166,14 @@ impl Catalog {
         Ok(!self.finds(sql!(behind, id)).await?)
     }
 
+    /// A node that has gone with data of this checkpoint that it had yet to upload.
+    pub async fn lost_holder_of_checkpoint(&self, id: &str) -> Result<Option<String>> {
+        let query = "SELECT u.node FROM checkpoint_members m JOIN unstored u ON u.snapshot_id = m.snapshot_id
+            JOIN nodes n ON n.id = u.node AND n.state = 'gone' JOIN snapshot_blobs b ON b.snapshot_id = m.snapshot_id
+            WHERE checkpoint_id = $1 AND NOT EXISTS (SELECT 1 FROM locations l WHERE l.blob_id = b.blob_id) LIMIT 1";
+        self.one(sql!(query, id), first).await
+    }
+
     /// Makes a member that is over for good, or forgotten, into a sandbox that has failed. A node can then claim it.
     pub async fn revive(&self, member: &CheckpointMember) -> Result<()> {
         let id = &member.sandbox.id;

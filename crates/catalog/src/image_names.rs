@@ -19,6 +19,14 @@ pub fn template_name_of(image: &str) -> String {
     name
 }
 
+/// Whether two images' repositories end in the same name. The rest of a name may be left out, or be a mirror's.
+pub fn are_alike(one: &str, other: &str) -> bool {
+    fn repository(image: &str) -> Option<&str> {
+        image.rsplit('/').next()?.split([':', '@']).next()
+    }
+    repository(one) == repository(other)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

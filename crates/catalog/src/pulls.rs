@@ -57,18 +57,15 @@ const IS_MINE: &str = "pull_id = $1 AND position = $2 AND status = 'running' AND
 impl Catalog {
     /// Queues a list, or joins or repeats the pull that has this ID. False means that its `digest` is another.
     pub async fn put_pull(&self, id: &str, digest: &str, settings: &ListPull, images: &[QueuedImage]) -> Result<bool> {
-        let known = "SELECT * FROM pulls WHERE id = $1";
         let add_registry = "INSERT INTO pull_registries VALUES ($1, 0) ON CONFLICT DO NOTHING";
         let registries = std::collections::BTreeSet::from_iter(images.iter().map(|image| &image.registry));
-        let settings = to_json(settings)?;
         let (is_same, _) = transact!(self, |change| {
-            let known =
-                change.one(sql!(known, id), |row| Ok((row.try_get::<String, _>("digest")?, counts(row)?))).await?;
-            let is_same = known.as_ref().is_none_or(|(known, _)| known == digest);
+            let known: Option<String> = change.one(sql!("SELECT digest FROM pulls WHERE id = $1", id), first).await?;
+            let is_same = known.as_ref().is_none_or(|known| known == digest);
             if is_same {
                 match known {
-                    None => change.queue(id, digest, &settings, images).await?,
-                    Some((_, status)) => change.repeat(id, &settings, &status).await?,
+                    None => change.queue(id, digest, &to_json(settings)?, images).await?,
+                    Some(_) => change.repeat(id, settings).await?,
                 }
                 for registry in &registries {
                     change.run(sql!(add_registry, *registry)).await?;
@@ -152,22 +149,37 @@ impl Change<'_> {
         let mut insert = sql!("INSERT INTO pull_images VALUES", id, now);
         for (QueuedImage { image, name, registry }, position) in images.iter().zip(0_i64..) {
             insert.push(if position == 0 { "" } else { "," }, []);
-            let values = [position.into(), image.into(), name.into(), registry.into()];
-            insert.push("($1, ?, ?, ?, ?, 'waiting', NULL, 0, $2, NULL)", values);
+            let template = name.split(':').next().unwrap_or_default();
+            let values = [position.into(), image.into(), name.into(), template.into(), registry.into()];
+            insert.push("($1, ?, ?, ?, ?, ?, 'waiting', NULL, 0, $2, NULL)", values);
         }
         self.run(insert).await.map(drop)
     }
 
-    /// Queues the failures again, and the images whose templates have gone. If all went well, it queues all.
-    async fn repeat(&mut self, id: &str, settings: &str, status: &PullStatus) -> Result<()> {
+    async fn repeat(&mut self, id: &str, settings: &ListPull) -> Result<()> {
         let again = "UPDATE pull_images SET status = 'waiting', attempts = 0, not_before = $2, error = NULL
             WHERE pull_id = $1 AND (status = 'failed' OR status = 'ready' AND ($3 <> 0 OR NOT EXISTS
-              (SELECT 1 FROM templates t WHERE t.name = pull_images.name)))";
+              (SELECT 1 FROM templates t WHERE t.name = pull_images.template)))";
         let recount = "UPDATE pulls SET settings = $2, asked_at = $3, failed = 0,
-            ready = (SELECT COUNT(*) FROM pull_images WHERE pull_id = $1 AND status = 'ready') WHERE id = $1";
+            ready = (SELECT COUNT(*) FROM pull_images WHERE pull_id = $1 AND status = 'ready') WHERE id = $1 RETURNING *";
         let now = Timestamp::now();
-        self.run(sql!(again, id, now, status.ready == status.total)).await?;
-        self.run(sql!(recount, id, settings, now)).await.map(drop)
+        self.run(sql!(again, id, now, settings.refresh)).await?;
+        let counted = self.one(sql!(recount, id, &to_json(settings)?, now), counts).await?;
+        self.forget_logins_if_ended(id, counted, settings).await
+    }
+
+    async fn forget_logins_if_ended(
+        &mut self,
+        id: &str,
+        status: Option<PullStatus>,
+        settings: &ListPull,
+    ) -> Result<()> {
+        if status.is_some_and(|status| status.has_ended()) {
+            let mut settings = settings.clone();
+            settings.credentials.clear();
+            self.run(sql!("UPDATE pulls SET settings = $2 WHERE id = $1", id, &to_json(&settings)?)).await?;
+        }
+        Ok(())
     }
 
     async fn take_turn(&mut self, registry: &str, limit: usize, share: usize) -> Result<Option<Turn>> {
@@ -231,11 +243,6 @@ impl Change<'_> {
         }
         let count = "UPDATE pulls SET ready = ready + $2, failed = failed + $3 WHERE id = $1 RETURNING *";
         let counted = self.one(sql!(count, pull_id, error.is_none(), error.is_some()), counts).await?;
-        if counted.is_some_and(|status| status.has_ended()) {
-            let mut settings = turn.settings.clone();
-            settings.credentials.clear();
-            self.run(sql!("UPDATE pulls SET settings = $2 WHERE id = $1", pull_id, &to_json(&settings)?)).await?;
-        }
-        Ok(())
+        self.forget_logins_if_ended(pull_id, counted, &turn.settings).await
     }
 }

@@ -12,6 +12,7 @@ use crate::{
     Error, Result,
     pool::{Pool, Transaction},
     query::{convert, first},
+    starts::count_from_now,
 };
 
 /// Entry `n` takes the schema from version `n` to `n + 1`. A released entry never changes.
@@ -19,6 +20,9 @@ const MIGRATIONS: &[Migration] = &[
     Migration { sql: include_str!("../migrations/1.sql"), oldest_to_run: 1 },
     Migration { sql: include_str!("../migrations/2.sql"), oldest_to_run: 1 },
 ];
+
+/// The first version that counts starts.
+const COUNTS_STARTS: usize = 2;
 
 /// One process migrates at a time, and keeps the others waiting only while it is there to do so. All queries of a table
 /// queue behind a migration that waits for it, so that wait is short, and is repeated.
@@ -81,6 +85,9 @@ async fn migrate(mut transaction: Transaction<'_>, later: &[Migration]) -> Resul
     }
     for (migration, version) in known.into_iter().zip(1_usize..).skip(applied) {
         transaction.script(migration.sql).await?;
+        if version == COUNTS_STARTS {
+            transaction.run(&count_from_now()).await?;
+        }
         // SQLite refuses an older release's `INSERT` that has too few values, and a single server has no rollout.
         let is_sqlite = matches!(transaction, Transaction::Sqlite(_));
         let oldest_to_run = if is_sqlite { version } else { migration.oldest_to_run };

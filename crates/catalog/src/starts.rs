@@ -7,7 +7,7 @@ use sqlx::{Row, any::AnyRow};
 
 use crate::{
     Catalog, Cursor, Page, Released, Result, Snapshot, TemplateFilter,
-    query::{convert, first, time},
+    query::{Query, convert, first, time},
     reserve::Need,
 };
 
@@ -45,7 +45,22 @@ impl Starts {
     }
 }
 
+/// Of the time before this fact, in microseconds, nothing is known: starts were not counted, or the counts were not imported.
+const SET_COUNTED_SINCE: &str =
+    "INSERT INTO facts VALUES ('starts_counted_since', $1) ON CONFLICT (name) DO UPDATE SET value = $1";
+
+/// Notes that earlier starts are unknown, so that nothing passes for unused on that account.
+pub(crate) fn count_from_now() -> Query {
+    sql!(SET_COUNTED_SINCE, &Timestamp::now().as_microsecond().to_string())
+}
+
 impl Catalog {
+    /// Whether every start since `time` has been counted.
+    pub(crate) async fn knows_starts_since(&self, time: Timestamp) -> Result<bool> {
+        let since = self.fact("starts_counted_since").await?.and_then(|since| since.parse().ok());
+        Ok(since.is_some_and(|since: i64| since <= time.as_microsecond()))
+    }
+
     /// Adds to the counts of those that still exist. An image is kept for `image_retention` from now.
     pub async fn count_starts(&self, counts: &HashMap<Started, u32>, image_retention: Duration) -> Result<()> {
         let of_source = "INSERT INTO starts SELECT $1, $2, $3
@@ -139,6 +154,9 @@ impl Catalog {
 
     /// Deletes up to a thousand of the snapshots without a name that were neither taken nor started since `before`.
     pub async fn expire_unnamed_snapshots(&self, before: Timestamp) -> Result<Released> {
+        if !self.knows_starts_since(before).await? {
+            return Ok(Released::default());
+        }
         let unused = "snapshot_id IN (SELECT snapshot_id FROM builds b
             WHERE sandbox_id IS NOT NULL AND template_id IS NULL AND created_at < $1
             AND NOT EXISTS (SELECT 1 FROM starts WHERE source = b.snapshot_id AND used_at >= $1) LIMIT 1000)";

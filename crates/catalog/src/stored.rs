@@ -14,6 +14,7 @@ use crate::{
     change::Change,
     checkpoints::StoredMember,
     query::{first, parsed, to_json},
+    starts::count_from_now,
 };
 
 /// All that the catalog knows of one snapshot. This is a stored format: fields are only ever added, with defaults.
@@ -198,6 +199,7 @@ impl Change<'_> {
             return Ok(false);
         }
         self.put_snapshot(snapshot).await?;
+        self.run(count_from_now()).await?;
         self.put_locations(&entry.locations).await?;
         for (input, blob) in &entry.conversions {
             self.run(sql!("INSERT INTO conversions VALUES ($1, $2) ON CONFLICT DO NOTHING", input, *blob)).await?;

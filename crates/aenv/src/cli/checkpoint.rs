@@ -7,7 +7,7 @@ use aenv_api::{
     storage::Storage,
 };
 use aenv_client::Client;
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use clap::Subcommand;
 
 use super::{auth::Server, report, store::Common, template::delete_each, values};
@@ -86,7 +86,7 @@ impl Command {
                         checkpoint.name.clone(),
                         checkpoint.sandbox_count.to_string(),
                         values::pairs(&checkpoint.metadata),
-                        checkpoint.storage.to_string(),
+                        checkpoint.error.as_ref().map_or(checkpoint.storage.to_string(), |_| "on a lost node".into()),
                         values::relative(checkpoint.created_at),
                     ]
                 })?;
@@ -99,8 +99,11 @@ impl Command {
     }
 }
 
-async fn until_stored(client: &Client, mut checkpoint: Checkpoint) -> aenv_client::Result<Checkpoint> {
+async fn until_stored(client: &Client, mut checkpoint: Checkpoint) -> Result<Checkpoint> {
     while checkpoint.storage == Storage::Local {
+        if let Some(error) = &checkpoint.error {
+            bail!("checkpoint {} is not in the store: {error}", checkpoint.name);
+        }
         tokio::time::sleep(STORAGE_INTERVAL).await;
         checkpoint = client.checkpoint(&checkpoint.name).await?;
     }

@@ -13,7 +13,7 @@ mod key;
 mod network_policy;
 pub mod node;
 mod pull;
-pub mod pull_list;
+mod pull_list;
 mod retry;
 mod sandbox;
 mod selection;

@@ -47,8 +47,11 @@ pub struct Pull {
     /// Send the list and return; the same command without this shows how it goes
     #[arg(short, long, conflicts_with = "image")]
     detach: bool,
+    /// Pull the images of the list that are ready too, in case their tags have moved
+    #[arg(long, conflicts_with = "image")]
+    refresh: bool,
     /// Stop pulling the list, and keep what is ready
-    #[arg(long, conflicts_with_all = ["image", "detach"])]
+    #[arg(long, conflicts_with_all = ["image", "detach", "refresh"])]
     cancel: bool,
     #[command(flatten)]
     settings: Settings,
@@ -76,7 +79,7 @@ impl Pull {
             note("Cancelled. The images that were ready stay.");
             return Ok(ExitCode::SUCCESS);
         }
-        list.send(&client).await?;
+        list.send(&client, self.refresh).await?;
         note(&format!("Pulling {} images. That goes on if this command ends; add --cancel to stop it.", list.len()));
         if self.detach { Ok(ExitCode::SUCCESS) } else { summarise(&list.watch(&client).await?, self.output) }
     }

@@ -42,7 +42,7 @@ impl List {
         Ok(Self::new(&images, template, labels))
     }
 
-    pub fn new(images: &[ListedImage], template: &WithEntrypoint<NewTemplate>, labels: &Labels) -> Self {
+    fn new(images: &[ListedImage], template: &WithEntrypoint<NewTemplate>, labels: &Labels) -> Self {
         let part = |images: &[ListedImage]| {
             let request = ListPull::new(images.to_vec(), template.clone(), labels.clone());
             (hex::encode(&Sha256::digest(serde_json::json!(request).to_string())[..16]), request)
@@ -51,10 +51,11 @@ impl List {
     }
 
     /// Queues it, with this user's Docker logins for its registries.
-    pub async fn send(&self, client: &Client) -> Result<()> {
+    pub async fn send(&self, client: &Client, refresh: bool) -> Result<()> {
         let mut logins = std::collections::HashMap::new();
         for (id, request) in &self.0 {
             let mut request = request.clone();
+            request.refresh = refresh;
             for registry in BTreeSet::from_iter(request.images.iter().map(|listed| pull::registry(&listed.image))) {
                 if let Some(login) = logins.entry(registry.to_owned()).or_insert_with(|| pull::credentials(registry)) {
                     let host = if registry == pull::HUB { "docker.io" } else { registry };

@@ -38,6 +38,10 @@ async fn a_checkpoint_is_seen_only_when_whole_and_keeps_its_snapshots(database: 
     assert_eq!(catalog.checkpoints(None, 9).await.unwrap().items, [catalog.checkpoint("a").await.unwrap().unwrap()]);
     assert!(!catalog.is_checkpoint_stored(&id).await.unwrap());
 
+    assert_eq!(catalog.lost_holder_of_checkpoint(&id).await.unwrap(), None);
+    database.execute("INSERT INTO nodes VALUES ('n', 'gone', 0, 0, 0, 0, ''); UPDATE unstored SET node = 'n'").await;
+    assert_eq!(catalog.lost_holder_of_checkpoint(&id).await.unwrap().as_deref(), Some("n"));
+
     database.execute("UPDATE checkpoints SET expires_at = 1 WHERE expires_at IS NOT NULL").await;
     assert_eq!(catalog.abandoned_checkpoints().await.unwrap(), std::slice::from_ref(&rival));
     assert_eq!(catalog.delete_checkpoint(&rival).await.unwrap().builds.len(), 2);

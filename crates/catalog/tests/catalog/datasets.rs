@@ -114,6 +114,10 @@ async fn templates_and_images_are_selected_counted_and_sized(database: &Empty) {
     assert_eq!(select(&|filter| filter.made_before = Some(made)).await, ["a_1", "ab"]);
     assert_eq!(select(&|filter| filter.unused_since = Some(made)).await, ["ab"]);
 
+    // Whether it was started before the counts began is unknown.
+    database.execute("UPDATE builds SET created_at = 0").await;
+    assert!(select(&|filter| filter.unused_since = Some(made - HOUR)).await.is_empty());
+
     let size = catalog.template_sizes(&[&ids[0]]).await.unwrap()[&ids[0]];
     assert_eq!((size.own_bytes, size.shared_bytes, size.storage), (10, 1000, Storage::Stored));
     let uses = catalog.store_use().await.unwrap();
@@ -125,6 +129,15 @@ async fn templates_and_images_are_selected_counted_and_sized(database: &Empty) {
     let imported = other.open("local").await;
     imported.import_full(&labelled, &catalog.full_entry(&labelled).await.unwrap()).await.unwrap();
     assert_eq!(imported.labels(&[&ids[1]]).await.unwrap()[&ids[1]]["k"], "v");
+
+    let mut listed = on_one_base(&catalog).await;
+    listed.manifest.image = Some("docker.io/library/task@sha256:00".to_owned());
+    for (name, image, is_found) in [("task--v1", "task:v1", true), ("own--v1", "own:v1", false)] {
+        listed.id = Uuid::new_v4();
+        let _ = catalog.put_build(&listed, Some((name, "default")), None).await.unwrap();
+        assert_eq!(catalog.build_named(image).await.unwrap().is_some(), is_found);
+        let _ = catalog.delete_builds(Reference::parse(name)).await.unwrap();
+    }
 
     assert_eq!(catalog.delete_started_image("r/x").await.unwrap().unwrap().builds.len(), 1);
     let _ = catalog.delete_builds(Reference::parse("a_1")).await.unwrap();

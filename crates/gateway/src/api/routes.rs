@@ -114,7 +114,7 @@ pub fn all() -> Vec<Route> {
         Get "/templates/{name}/builds", Key, anywhere(builds::list), "List a template's builds";
         Get "/templates/{name}/builds/{build}/status", Key, anywhere(builds::progress), "A build's status and log";
 
-        Post "/store/import", Key, node(AnyNode, storage::import), "Add what the store holds to the catalog";
+        Post "/store/import", Key, node(AnyNewerNode, storage::import), "Add what the store holds to the catalog";
         Post "/store/gc", Key, node(AnyNode, storage::collect), "Remove what nothing refers to from the store";
         Get "/store/usage", Key, anywhere(datasets::store_use), "What takes the store's space";
         Get "/cache", Key, each(nodes::own_cache, nodes::cache), "The cache's use and counts";

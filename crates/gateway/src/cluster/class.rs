@@ -11,7 +11,7 @@ const LONGEST_SOURCE: usize = 512;
 pub enum Class {
     /// Any that is alive.
     AnyNode,
-    /// Likewise, but the first release did not have the route.
+    /// Likewise, but the first release did not have the route, or would do harm with it.
     AnyNewerNode,
     /// One with room for a sandbox, and best one that caches the template that the body names.
     Create,

@@ -8,7 +8,7 @@ use aenv_api::{
     network::{Egress, NetworkUpdate},
     observation::Metric,
 };
-use aenv_catalog::{Build, OnTimeout, Options, Sandbox as Record};
+use aenv_catalog::{Build, OnTimeout, Options, Sandbox as Record, Started};
 use aenv_net::Policy;
 use futures::future::join_all;
 use jiff::Timestamp;
@@ -185,7 +185,11 @@ impl Node {
         if build.sandbox_id.is_none() && self.runs_entrypoint(id).await? {
             snapshot = self.0.making.origins.with_any_entrypoint(snapshot)?;
         }
-        Ok(self.ask(id, Request::Rollback(snapshot, phases)).await?.into_record())
+        let record = self.ask(id, Request::Rollback(snapshot, phases)).await?.into_record();
+        // It is no start, but it is a use, and must keep the snapshot from expiring.
+        let source = build.template.map_or(build.snapshot.id.to_string(), |(template_id, _)| template_id);
+        self.0.making.starts.add(Started::Source(source), 0);
+        Ok(record)
     }
 
     pub async fn set_timeout(&self, id: &str, timeout: Duration) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Keeping a sandbox's record: its commands and kills from the agent, and its refusals and use from the host.
 //!
-//! The agent is asked only after traffic to it, so an idle guest is never woken. What is read waits here for a while,
-//! and a sandbox that lives for less than that costs the catalog one write.
+//! The agent is asked only around traffic to it, so a guest that is left alone is never woken. What is read waits here
+//! for a while, and a sandbox that lives for less than that costs the catalog one write.
 
 use std::{sync::Arc, time::Duration};
 
@@ -20,7 +20,9 @@ use crate::{capacity::Withheld, error::Result, machine::Link, run::Run};
 
 /// A burst of commands costs the guest one request in this time.
 const READ_AFTER: Duration = Duration::from_secs(1);
-/// A node that is lost takes at most this much of a record with it.
+/// How often the record is read while a client follows a command.
+const DURING_COMMANDS: Duration = Duration::from_secs(60);
+/// How long what has been read waits for more.
 const STORE_AFTER: Duration = Duration::from_secs(10);
 /// The longest that a stuck guest holds up its own pause or end.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -136,7 +138,11 @@ impl Reader {
 impl Source {
     async fn watch(self: Arc<Self>) {
         loop {
-            self.link.stirred().await;
+            if self.link.has_open_replies() {
+                let _ = timeout(DURING_COMMANDS, self.link.stirred()).await;
+            } else {
+                self.link.stirred().await;
+            }
             let store_at = Instant::now() + STORE_AFTER;
             loop {
                 sleep(READ_AFTER).await;

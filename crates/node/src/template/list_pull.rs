@@ -6,7 +6,7 @@ use aenv_api::{
     dataset::{LONGEST_IMAGE, ListPull, ListedImage, MOST_IMAGES, check_labels},
     template::NewTemplate,
 };
-use aenv_catalog::{Catalog, Outcome, QueuedImage, Reference, Turn, template_name_of};
+use aenv_catalog::{Build, Catalog, Outcome, QueuedImage, Reference, Turn, template_name_of};
 use futures::FutureExt;
 use sha2::{Digest, Sha256};
 use tokio::{
@@ -74,24 +74,28 @@ impl ListPuller {
         // Converting an image keeps about one CPU busy.
         let most = std::thread::available_parallelism().map_or(1, usize::from).max(2);
         let mut pulls = JoinSet::new();
-        let mut has_given_back = false;
+        // The catalog may count images as this node's that it is not pulling: an earlier server's, or one that was taken
+        // although the reply was lost. They are put back once nothing else is under way.
+        let mut has_strays = true;
         let mut round = 0;
         loop {
             round += 1;
             let registries = self.catalog.pull_registries().await;
             let may_have_work = self.catalog.is_shared() || !registries.as_ref().is_ok_and(Vec::is_empty);
             let mut registries = registries.unwrap_or_default();
-            // What an earlier server was pulling goes first. It must be put back before this one takes anything.
-            has_given_back = has_given_back || !registries.is_empty() && self.catalog.give_back_turns().await.is_ok();
+            if has_strays && pulls.is_empty() && !registries.is_empty() {
+                has_strays = self.catalog.give_back_turns().await.is_err();
+            }
             // Each registry is first in its turn, so that a long list keeps no other waiting.
             let first = round % registries.len().max(1);
             registries.rotate_left(first);
-            for registry in registries.iter().filter(|_| has_given_back) {
-                while pulls.len() < most
-                    && !self.lease.is_draining()
-                    && let Ok(Some(turn)) = self.catalog.take_turn(registry, self.concurrency).await
-                {
-                    pulls.spawn(self.clone().serve(turn));
+            for registry in &registries {
+                while !has_strays && pulls.len() < most && !self.lease.is_draining() {
+                    match self.catalog.take_turn(registry, self.concurrency).await {
+                        Ok(Some(turn)) => drop(pulls.spawn(self.clone().serve(turn))),
+                        Ok(None) => break,
+                        Err(_) => has_strays = true,
+                    }
                 }
             }
             tokio::select! {
@@ -132,10 +136,14 @@ impl ListPuller {
         let (name, tag, snapshot) = prepare(&self.images, &self.workshop, source, request, unheard).await?;
 
         // An image that has not changed keeps its build, with the memory that it may have earned.
-        let present = self.catalog.build(Reference::Template(&name, Some(&tag))).await?;
-        if present.is_none_or(|build| build.snapshot.manifest != snapshot.manifest) {
-            self.templates.put(&snapshot, Some((&name, &tag)), None).await?;
-            self.templates.note_warm(snapshot.id.to_string());
+        match self.catalog.build(Reference::Template(&name, Some(&tag))).await? {
+            Some(Build { snapshot: present, .. }) if present.manifest == snapshot.manifest => {
+                self.catalog.renew_build(present.id).await?;
+            }
+            _ => {
+                self.templates.put(&snapshot, Some((&name, &tag)), None).await?;
+                self.templates.note_warm(snapshot.id.to_string());
+            }
         }
         let labels = settings.labels.iter().map(|(name, value)| (name.clone(), Some(value.clone())));
         self.templates.change_labels(&name, &labels.collect()).await.map(drop)

@@ -8,7 +8,7 @@ use aenv_api::{
     dataset::{Labels, check_labels},
     template::DEFAULT_TAG,
 };
-use aenv_catalog::{Build, Catalog, Reference, Released, Sandbox as Record, template_name_of};
+use aenv_catalog::{Build, Catalog, Reference, Released, Sandbox as Record};
 use uuid::Uuid;
 
 use crate::{
@@ -71,7 +71,10 @@ impl Templates {
         if self.delete_builds(Reference::parse(name)).await? {
             return Ok(());
         }
-        let had_template = self.delete_builds(Reference::Template(&template_name_of(name), None)).await?;
+        let had_template = match self.catalog.build_named(name).await? {
+            Some(listed) => self.delete_builds(Reference::Build(listed.snapshot.id)).await?,
+            None => false,
+        };
         match self.catalog.delete_started_image(name).await? {
             Some(released) => self.release(released),
             None if had_template => {}

@@ -203,8 +203,12 @@ pub async fn delete(State(node): State<Node>, call: Call, Path(name): Path<Strin
 
 async fn describe(catalog: &Catalog, checkpoint: Checkpoint) -> Result<wire::Checkpoint> {
     let mut described = wire::Checkpoint::default();
-    described.storage =
-        if catalog.is_checkpoint_stored(&checkpoint.id).await? { Storage::Stored } else { Storage::Local };
+    if !catalog.is_checkpoint_stored(&checkpoint.id).await? {
+        described.storage = Storage::Local;
+        described.error = catalog.lost_holder_of_checkpoint(&checkpoint.id).await?.map(|node| {
+            format!("node {node} was lost before it had uploaded its part; bring it back, or use another checkpoint")
+        });
+    }
     described.name = checkpoint.name;
     described.metadata = checkpoint.metadata;
     described.created_at = checkpoint.created_at;
