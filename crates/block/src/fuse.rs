@@ -4,6 +4,7 @@
 //! or the kernel takes on a hypervisor's behalf, and it means the same to the next worker.
 
 use std::{
+    cell::Cell,
     ffi::OsStr,
     io,
     sync::{
@@ -18,11 +19,13 @@ use fuser::{
     KernelConfig, LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite, Request,
     TimeOrNow, WriteFlags,
 };
+use rustix::mm::{Advice, madvise};
 
 use crate::{Kind, counters::count_fuse_request, export::Export, exports::Exports, owners::Requester};
 
 /// Names and attributes never change, so the kernel may keep them.
 const FOREVER: Duration = Duration::from_secs(u32::MAX as u64);
+const LONGEST_WRITE: u32 = 1 << 20;
 
 pub struct Files {
     exports: Arc<Exports>,
@@ -95,10 +98,26 @@ fn errno(error: &io::Error) -> Errno {
     }
 }
 
+/// Gives pages to as much of this thread's request buffer as the longest write needs.
+///
+/// A thread that has been killed can still take one more request, but can no longer fault a page in. The kernel then
+/// fails that request, where it would otherwise keep it for the next worker, and a guest sees an I/O error.
+fn populate_buffer(request: &Request) {
+    thread_local!(static IS_POPULATED: Cell<bool> = const { Cell::new(false) });
+    if IS_POPULATED.replace(true) {
+        return;
+    }
+    // `fuser` lends a request from the start of its buffer, and has no other way to tell where that is.
+    let page = rustix::param::page_size();
+    let start = std::ptr::from_ref(request).cast_mut().map_addr(|address| address - address % page);
+    // SAFETY: this advice changes no byte and no mapping, and fails if the range is not writable memory.
+    let _ = unsafe { madvise(start.cast(), LONGEST_WRITE as usize + 2 * page, Advice::LinuxPopulateWrite) };
+}
+
 impl Filesystem for Files {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
         // Each falls back on the kernel's default.
-        let _ = config.set_max_write(1 << 20);
+        let _ = config.set_max_write(LONGEST_WRITE);
         // Page faults count as background requests, and must not wait for a place behind reads of a stalled store.
         let _ = config.set_max_background(u16::MAX);
         // Lets a hypervisor that uses io_uring go on while its request waits.
@@ -170,7 +189,7 @@ impl Filesystem for Files {
 
     fn read(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         handle: FileHandle,
         offset: u64,
@@ -180,6 +199,7 @@ impl Filesystem for Files {
         reply: ReplyData,
     ) {
         count_fuse_request();
+        populate_buffer(request);
         let Some(export) = self.exports.get(ino.0) else { return reply.error(Errno::EIO) };
         let length = u64::from(size).min(export.size.saturating_sub(offset)) as usize;
         let offset = offset.min(export.size);
@@ -200,7 +220,7 @@ impl Filesystem for Files {
 
     fn write(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         handle: FileHandle,
         offset: u64,
@@ -211,6 +231,7 @@ impl Filesystem for Files {
         reply: ReplyWrite,
     ) {
         count_fuse_request();
+        populate_buffer(request);
         let Some(export) = self.exports.get(ino.0) else { return reply.error(Errno::EIO) };
         let length = data.len() as u32;
         let target = export.clone();

@@ -235,6 +235,21 @@ async fn what_a_disk_has_read_is_not_cached_again(server: &Server) {
     });
 }
 
+/// The kernel fails a request for which a worker that is being killed would have to fault a page in.
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn one_short_request_readies_its_thread_for_the_longest() {
+    let Some(server) = Server::start(Transport::Fuse).await else { return };
+    // With these, a thread's first page maps its whole buffer.
+    let setting = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled").unwrap_or_default();
+    let has_huge_pages = setting.contains("[always]");
+    let disk = server.disk("a", Some(Vec::new())).await;
+    let before = server.worker_kib();
+    disk.file.read_exact_at(&mut [0; 512], 0).unwrap();
+    let after = server.worker_kib();
+    assert!(has_huge_pages || after >= before + 512, "from {before} to {after} KiB");
+    server.stop().await;
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn the_host_does_not_parse_a_partition_table() {
     let Some(server) = Server::start(Transport::Ublk).await else { return };

@@ -128,6 +128,13 @@ impl Server {
         Pid::from_raw(fs::read_to_string(self.path(name)).ok()?.parse().ok()?)
     }
 
+    /// The worker's resident anonymous memory.
+    pub fn worker_kib(&self) -> u64 {
+        let worker = self.pid("worker").unwrap().as_raw_nonzero();
+        let sums = fs::read_to_string(format!("/proc/{worker}/smaps_rollup")).unwrap();
+        sums.split_whitespace().skip_while(|word| *word != "Anonymous:").nth(1).unwrap().parse().unwrap()
+    }
+
     /// Returns once the next worker answers.
     pub async fn kill_worker(&self) {
         let worker = self.pid("worker").unwrap();
