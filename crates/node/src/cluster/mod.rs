@@ -142,15 +142,18 @@ impl Member {
     }
 
     pub async fn accept_for(&self, id: &str, generation: i64, as_running: bool, room: Option<Room>) -> Result<()> {
+        let has_task = self.sandboxes.has_task(id);
         match self.sandboxes.entrance(id) {
             Some(entrance) if entrance.record.generation == generation => return Ok(()),
-            None if !as_running || self.sandboxes.has_task(id) => {}
+            None if !as_running || has_task => {}
             _ => return Err(Error::moved(id)),
         }
-        // It may be on its way out, and a body that is streamed cannot follow it afterwards.
-        if self.lease.is_draining() && self.sandboxes.has_task(id) {
-            let record = self.sandboxes.ask(id, Request::Peek).await?.record;
-            if record.is_moving && record.node.as_deref() != Some(self.catalog.node()) {
+        if self.lease.is_draining() && has_task {
+            let answer = self.sandboxes.ask(id, Request::Peek).await?;
+            // It may be on its way out, and a body that is streamed cannot follow it afterwards.
+            let has_left = answer.record.is_moving && answer.record.node.as_deref() != Some(self.catalog.node());
+            // A gateway that takes it for running asks for no room, so its request would start it here.
+            if has_left || as_running && !answer.has_guest {
                 return Err(Error::moved(id));
             }
         }
