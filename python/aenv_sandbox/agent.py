@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from .api import Api
-from .errors import PlatformError, RequestError, SandboxLost, SandboxPaused
+from .errors import AenvError, RequestError, SandboxLost, SandboxPaused
 from .retry import Backoff
 from .transport import MAX_ERROR_SIZE, SILENCE, Body, Interrupted, Params, Reply, segment
 
@@ -33,6 +33,8 @@ class Agent:
     token: str
     user: str | None
     service: str | None
+    # Called whenever a command finds the agent out of reach.
+    note_interruption: Callable[[], None]
 
     def send(
         self,
@@ -64,8 +66,16 @@ class Agent:
         call_id = uuid.uuid4().hex
         # A command must wait for its client for longer than the client may take to notice an outage and sit it out.
         message = {"id": call_id, "waitSeconds": math.ceil(min(2 * (self.api.wait + SILENCE), 2**31))}
+
+        async def attempt() -> None:
+            try:
+                await self.call("Reserve", message)
+            except Interrupted:
+                self.note_interruption()
+                raise
+
         try:
-            await self.repeat(lambda: self.call("Reserve", message))
+            await self.repeat(attempt)
         except RequestError as error:
             if error.code != "unimplemented":
                 raise
@@ -103,6 +113,6 @@ class Agent:
             info, _ = await self.api.attempt("GET", f"/sandboxes/{segment(self.sandbox_id)}")
         except SandboxLost:
             raise
-        except (Interrupted, PlatformError):
+        except (Interrupted, AenvError):
             return False
         return bool(info["state"] == "paused")

@@ -1,14 +1,13 @@
 """Calls to the server's own routes, and the work that goes on behind the caller's back."""
 
 import asyncio
-import contextlib
 import json
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
 
-from .errors import AenvError
+from .errors import AenvError, SandboxLost
 from .login import Login
 from .retry import Backoff, giving_up
 from .transport import SILENCE, Interrupted, Params, Reply, Transport
@@ -125,11 +124,10 @@ class Api:
             await asyncio.sleep(period)
             try:
                 # One request that hangs must not use up the lease.
-                with contextlib.suppress(Interrupted, TimeoutError):
-                    async with asyncio.timeout(2 * period):
-                        await self.attempt("POST", f"{path}/refreshes", {"duration": self.lease})
-            except AenvError as error:
+                async with asyncio.timeout(2 * period):
+                    await self.attempt("POST", f"{path}/refreshes", {"duration": self.lease})
+            except (AenvError, Interrupted, TimeoutError) as error:
                 # A paused sandbox refuses too, and needs its renewals again once somebody resumes it.
-                if error.status == 404:
+                if isinstance(error, SandboxLost):
                     del self._renewals[path]
                     return

@@ -187,14 +187,24 @@ class Command:
         """Takes the command's output up to its end, over as many streams as that needs."""
         while True:
             try:
-                async with self._open_stream() as reply:
-                    return await self._read_stream(reply)
+                async with contextlib.AsyncExitStack() as stack:
+                    return await self._read_stream(await self._attach(stack))
             except Interrupted as error:
+                self._agent.note_interruption()
                 if self._interrupted_at is None:
                     self._interrupted_at = self._offset
                 self._was_input_delayed |= not self._has_all_input
                 # A pause is somebody's decision, and the command loses nothing by it, so it may last any time.
                 await self._agent.recover(error, self._backoff, longest_pause=math.inf)
+
+    async def _attach(self, stack: contextlib.AsyncExitStack) -> Reply:
+        try:
+            return await stack.enter_async_context(self._open_stream())
+        except RequestError as error:
+            if self._interrupted_at is None:
+                raise
+            message = f"the command may have run, and cannot be followed: {error}"
+            raise ResultUnknown(message, code=error.code, status=error.status) from error
 
     def _open_stream(self) -> AbstractAsyncContextManager[Reply]:
         if self._has_started.is_set():

@@ -1,9 +1,11 @@
-"""Starting a sandbox for a caller that was written for `docker run`."""
+"""Starting a sandbox and its commands for a caller that was written for Docker."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from .client import Client
-from .errors import NotFound, RequestError
+from .command import Result
+from .errors import NETWORK_IN_DOUBT, CommandTimeout, NotFound, RequestError, ResultUnknown
 from .sandbox import Sandbox
 
 
@@ -31,3 +33,23 @@ async def make_workdir(sandbox: Sandbox, path: str) -> None:
     result = await sandbox.run(["mkdir", "-p", "--", path], user=0, cwd="/")
     if result.exit_code != 0:
         raise RequestError(f"cannot make the working directory: {result.stderr.decode(errors='replace').strip()}")
+
+
+async def run(sandbox: Sandbox, command: str | Sequence[str], **options: Any) -> Result:
+    """Like `Sandbox.run`, but an outage voids the result if the sandbox has a network."""
+    earlier = sandbox.interruptions
+    try:
+        result = await sandbox.run(command, **options)
+    except CommandTimeout:
+        await _check_network(sandbox, earlier)
+        raise
+    await _check_network(sandbox, earlier)
+    return result
+
+
+async def _check_network(sandbox: Sandbox, earlier_interruptions: int) -> None:
+    if sandbox.interruptions == earlier_interruptions:
+        return
+    policy = (await sandbox.info()).get("network") or {}
+    if policy.get("allowOut") or "0.0.0.0/0" not in policy.get("denyOut", ()):
+        raise ResultUnknown(NETWORK_IN_DOUBT)

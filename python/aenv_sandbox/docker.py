@@ -117,8 +117,8 @@ async def execute(arguments: argparse.Namespace) -> int:
         sandbox = await client.connect(arguments.id)
         cwd = arguments.workdir or (await sandbox.info())["metadata"].get("workdir")
         try:
-            result = await sandbox.run(
-                arguments.command, cwd=cwd, env=variables(arguments), on_output=write, max_output=0
+            result = await containers.run(
+                sandbox, arguments.command, cwd=cwd, env=variables(arguments), on_output=write, max_output=0
             )
         except CannotStart as error:
             report(error)

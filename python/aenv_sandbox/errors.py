@@ -4,6 +4,8 @@ import re
 
 # The causes of a sandbox's end that a program in it can bring about.
 GUEST_CAUSES = frozenset({"sandbox_guest_panic", "sandbox_guest_shutdown", "sandbox_out_of_memory"})
+# Why a provider does not trust a result that arrived whole.
+NETWORK_IN_DOUBT = "a command met an outage, which may have cost the sandbox its network"
 
 
 class AenvError(Exception):

@@ -108,8 +108,9 @@ class Provider:
         user: str | int | None = None,
     ) -> SandboxExecResult:
         state = _state(handle)
+        cwd = cwd or state.workdir
         try:
-            result = await state.sandbox.run(command, cwd=cwd or state.workdir, env=env, user=user, timeout=timeout_s)
+            result = await containers.run(state.sandbox, command, cwd=cwd, env=env, user=user, timeout=timeout_s)
         except CommandTimeout as error:
             return SandboxExecResult(_text(error.stdout), _text(error.stderr), NO_EXIT_CODE, "timeout")
         except PlatformError as error:

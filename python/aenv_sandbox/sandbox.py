@@ -56,6 +56,8 @@ class Sandbox:
         self._token: str = description["envdAccessToken"]
         self._traffic_token: str | None = description.get("trafficAccessToken")
         self._timeout = timeout
+        # How often its commands have found it out of reach, also those that then timed out or were cancelled.
+        self.interruptions = 0
 
     def __repr__(self) -> str:
         return f"<Sandbox {self.id}>"
@@ -209,7 +211,11 @@ class Sandbox:
             await self._api.call("DELETE", self._path)
 
     def _agent(self, user: str | int | None, service: str | None) -> Agent:
-        return Agent(self._api, self.id, self._token, None if user is None else str(user), service)
+        name = None if user is None else str(user)
+        return Agent(self._api, self.id, self._token, name, service, self._note_interruption)
+
+    def _note_interruption(self) -> None:
+        self.interruptions += 1
 
 
 def new_sandbox(api: Api, description: Mapping[str, Any], timeout: float | None) -> Sandbox:

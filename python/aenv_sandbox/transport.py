@@ -21,7 +21,7 @@ CONNECT_TIMEOUT = 10.0
 # A guest writes the replies of its agent, so none is taken into memory without a bound.
 MAX_ERROR_SIZE = 1 << 20
 # With these, a later attempt may succeed.
-PASSING_STATUSES = (429, 502, 503, 504)
+PASSING_STATUSES = (408, 429, 502, 503, 504)
 
 Body = bytes | AsyncIterable[bytes]
 Params = Mapping[str, str | int | None]
@@ -188,6 +188,9 @@ def _refusal(status: int, headers: Mapping[str, str], body: bytes) -> Exception:
     except (ValueError, TypeError, KeyError, RecursionError):
         details = {}
         message = f"the server answered {status}; check that the URL names an aenv server"
+        # It may be a proxy's page, which says nothing about the request or the sandbox.
+        if status not in PASSING_STATUSES:
+            return PlatformError(message, status=status)
     # Connect RPC's errors have a name as their code, and all others repeat the status there.
     if isinstance(details.get("code"), str):
         return agent_error(details["code"], message)

@@ -116,7 +116,7 @@ def test_a_child_that_dies_as_it_wakes_is_listed_by_the_time_of_its_end(server, 
     background(sandbox, freeze, user="root").disconnect()
     with ThreadPoolExecutor() as threads:
         threads.submit(sandbox.files.write, "/tmp/go", "")
-        wait_for(lambda: "agent on ice" in server.cli("logs", sandbox.sandbox_id).stdout, "the agent to freeze")
+        wait_for(lambda: "agent on ice" in server.console(sandbox.sandbox_id), "the agent to freeze")
         fork = threads.submit(server.api, "POST", f"/sandboxes/{sandbox.sandbox_id}/fork", 201, json={"count": 1})
         others = "SELECT id FROM sandboxes WHERE state = 'running' AND id <> ?"
         ((child,),) = wait_for(lambda: catalog.query(server, others, sandbox.sandbox_id), "the child")

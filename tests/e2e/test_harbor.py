@@ -252,6 +252,19 @@ def test_a_restart_of_the_server_spoils_only_a_trial_that_has_a_network(harbor, 
 
 
 @pytest.mark.long
+def test_a_restart_of_the_server_spoils_a_trial_whose_agent_then_times_out(harbor, server, tasks_images):
+    agent = {"import_path": "agents:Waiter", "override_timeout_sec": 20}
+    with harbor.spawn(*job(harbor, "job", [harbor.copy("harbor-task", tasks_images)], [agent])) as process:
+        wait_for((harbor.directory / "waiting").exists, "the agent's command")
+        server.crash()
+        server.start()
+        process.finish()
+
+    [trial] = trials(harbor, "job")
+    assert (error(trial), reward(trial)) == ("AgentTimeoutError", None)
+
+
+@pytest.mark.long
 def test_a_sandbox_outlasts_its_lease_until_harbor_is_killed(harbor, server, tasks_images):
     task = harbor.copy("harbor-entrypoint", tasks_images)
     options = ("--ek", "lease_sec=30", "--ek", "snapshot=false")

@@ -12,10 +12,12 @@ import pytest
 from aenv_sandbox import (
     AenvError,
     Client,
+    CommandTimeout,
     NotFound,
     PlatformError,
     RequestError,
     Result,
+    ResultUnknown,
     SandboxLost,
     TooLarge,
     Unavailable,
@@ -128,6 +130,46 @@ async def test_only_a_whole_end_event_gives_a_result():
                 await sandbox.run(f"cut at {length}")
 
 
+@pytest.mark.parametrize("refusal", [lambda: web.Response(status=404), lambda: failure(401), lambda: failure(404)])
+async def test_a_refusal_after_a_cut_is_never_taken_for_a_command_that_did_not_start(refusal):
+    async def handler(request):
+        if request.path.endswith("Start"):
+            return web.Response(body=frames.encode(EVENTS[0]))
+        return refusal() if request.path.endswith("Connect") else web.json_response(DESCRIPTION)
+
+    async with client_of(handler) as client:
+        with pytest.raises(PlatformError):
+            await (await client.connect("one")).run("any")
+
+
+@pytest.mark.parametrize("cut", ["Reserve", "Start"])
+@pytest.mark.parametrize("times_out", [False, True])
+@pytest.mark.parametrize(
+    ("network", "is_void"),
+    [(None, True), ({"denyOut": ["0.0.0.0/0"]}, False), ({"denyOut": ["0.0.0.0/0"], "allowOut": ["a.test"]}, True)],
+)
+async def test_an_outage_voids_a_result_for_docker_only_with_a_network(cut, times_out, network, is_void):
+    cuts = [cut]
+    end = {"exitCode": -1, "signal": 9, "error": "it ran past its timeout" if times_out else ""}
+
+    async def handler(request):
+        if cuts and request.path.endswith(cuts[0]):
+            cuts.clear()
+            return failure(502)
+        if request.path.endswith("Start"):
+            return web.Response(body=frames.encode(EVENTS[0]) + frames.encode({"event": {"end": end}}))
+        return web.json_response(DESCRIPTION | {"network": network})
+
+    undisturbed = pytest.raises(CommandTimeout) if times_out else contextlib.nullcontext()
+    async with client_of(handler) as client:
+        sandbox = await client.connect("one")
+        with pytest.raises(ResultUnknown, match="its network") if is_void else undisturbed:
+            await containers.run(sandbox, "any")
+        with undisturbed:
+            await containers.run(sandbox, "any")
+    assert sandbox.interruptions == 1
+
+
 async def test_hundreds_of_commands_have_their_streams_open_at_once():
     count = 300
     all_are_open = asyncio.Barrier(count)
@@ -168,7 +210,8 @@ async def test_a_start_is_repeated_with_one_key_until_there_is_room():
         (lambda: failure(404, error_code="sandbox_node_lost"), SandboxLost, 1),
         (lambda: failure(404), NotFound, 1),
         (lambda: failure(401), RequestError, 1),
-        (lambda: web.Response(status=307, headers={"Location": "/elsewhere"}), RequestError, 1),
+        (lambda: web.Response(status=307, headers={"Location": "/elsewhere"}), PlatformError, 1),
+        (lambda: web.Response(status=404, text="<html>a proxy's page"), PlatformError, 1),
     ],
 )
 async def test_a_post_is_repeated_only_while_it_has_had_no_effect(reply, error, attempts):

@@ -85,10 +85,13 @@ def test_metrics_follow_a_busy_guest_and_leave_an_idle_one_alone(server):
 def test_the_log_has_events_and_the_console(server, sandbox):
     sandbox.pause()
     sandbox.connect().commands.run("echo '<0>from the guest' >/dev/kmsg", user="root")
-    wait_for(lambda: log(server, sandbox, search="from the guest"), "the console's line")
+    wait_for(lambda: "from the guest" in server.console(sandbox.sandbox_id), "the console's line")
     sandbox.kill()
-    events = ["it started", "it was paused", "it was resumed", "it ended: it was deleted"]
-    assert log(server, sandbox, level="info") == events
+    events = log(server, sandbox, level="info")
+    *life, command, usage, end = events
+    assert [*life, end] == ["it started", "it was paused", "it was resumed", "it ended: it was deleted"]
+    assert log(server, sandbox, level="info", search="from the guest") == [command]
+    assert usage.startswith("it used ")
     assert log(server, sandbox, direction="backward", limit=1) == events[-1:]
     assert log(server, sandbox, cursor=int(time.time() + 60) * 1000) == []
     old = server.api("GET", f"/sandboxes/{sandbox.sandbox_id}/logs", 200).json()

@@ -40,7 +40,7 @@ def silence_agent(server, sandbox):
         "echo '<0>silenced' >/dev/kmsg"
     )
     background(sandbox, freeze, user="root").disconnect()
-    wait_for(lambda: "silenced" in server.cli("logs", sandbox.sandbox_id).stdout, "the agent to be frozen")
+    wait_for(lambda: "silenced" in server.console(sandbox.sandbox_id), "the agent to be frozen")
 
 
 def cause_of_end(server, sandbox):

@@ -35,7 +35,8 @@ enum Detail {
 fn pack_tree(source: &Path, name: &Path, hollow: &[PathBuf], output: &mut dyn Write, detail: Detail) -> io::Result<()> {
     let source = source.canonicalize().map_err(at(source))?;
     if source.starts_with("/proc") && source.is_file() {
-        return Err(at(&source)(io::Error::other("its size is unknown until it is read; use `cat`")));
+        let problem = io::Error::new(ErrorKind::InvalidInput, "its size is unknown until it is read; use `cat`");
+        return Err(at(&source)(problem));
     }
     // Dropping a builder would write the end marker. It owns nothing.
     let tar = ManuallyDrop::new(Builder::new(output));

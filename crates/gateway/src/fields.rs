@@ -39,7 +39,7 @@ fn rule(type_name: &str, field: &str) -> Option<Rule> {
         // Old SDKs ask for an access token with this. Every sandbox has one, and they use it whatever they asked for.
         ("NewSandbox" | "ColdSandbox" | "ComposeSandbox", "secure") => Rule::Accept,
         // There is one team, which has every name.
-        ("NewBuild" | "TemplateListQuery", "teamID") => Rule::Accept,
+        ("NewBuild" | "Selection", "teamID") => Rule::Accept,
         // They ask for a template whose sandboxes can be given another size, which is true of every template.
         ("NewBuild", "maxCpuCount" | "maxMemoryMB") => Rule::Accept,
         ("NewBuild", "minFreeDiskMb") => Rule::AtMost(aenv_image::DISK_SIZE >> 20, "the size of every template's disk"),

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import dataclasses
+import errno
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -24,7 +25,7 @@ from pydantic import Field
 
 from ..client import Client
 from ..command import STREAMS, Stream
-from ..errors import AenvError, CommandTimeout, PlatformError, RequestError, ResultUnknown
+from ..errors import NETWORK_IN_DOUBT, AenvError, CommandTimeout, PlatformError, RequestError, ResultUnknown
 from ..projects import Project, SetUp, keep, program, start, start_from_snapshot, with_endpoints
 from ..sandbox import OFFLINE, Sandbox
 from ..transport import segment
@@ -34,6 +35,8 @@ from .faults import Faults, cause_of, faults_of
 DISK_MIB = 64 << 10
 # What `docker exec` gives when it cannot start a command.
 CANNOT_START = 126
+# Harbor passes over an artifact that it cannot fetch, and the verifier would then blame the agent for its absence.
+FAULTS_OF_THIS_MACHINE = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO)
 
 
 class Options(EnvironmentOptions):
@@ -250,9 +253,8 @@ class Environment(BaseEnvironment):
     ) -> ExecResult:
         callback = self._output_callback()
         relay = _Relay(callback) if callback else None
-        has_network = not self._network_disabled or bool(self.options.endpoints)
         try:
-            with self._running() as sandbox:
+            with self._minding_outages(), self._running() as sandbox:
                 result = await sandbox.run(
                     words,
                     cwd=cwd,
@@ -263,13 +265,12 @@ class Environment(BaseEnvironment):
                     on_output=relay.take if relay else None,
                 )
         except CommandTimeout as error:
+            self._faults.check()
             # Harbor would take a TimeoutError for the end of the agent's own time.
             raise RuntimeError(f"Command timed out after {timeout_sec} seconds") from error
         except RequestError as error:
             return ExecResult(stdout="", stderr=f"{error}\n", return_code=CANNOT_START)
-        if result.was_interrupted and has_network and not self.options.count_interrupted:
-            problem = "the server was away while a command ran, which may have cost the command its network"
-            self._fail(ResultUnknown(f"{problem}; the option count_interrupted accepts that"))
+        self._faults.check()
         if relay:
             await relay.finish()
         if result.is_truncated:
@@ -336,9 +337,29 @@ class Environment(BaseEnvironment):
             yield self._sandbox
         except PlatformError as error:
             self._fail(error)
+        except OSError as error:
+            if error.errno not in FAULTS_OF_THIS_MACHINE:
+                raise
+            self._fail(PlatformError(f"the machine that runs Harbor cannot keep a file: {error}"))
+
+    @contextlib.contextmanager
+    def _minding_outages(self) -> Iterator[None]:
+        """Fails the trial if a command meets an outage, even if the command then times out or is cancelled."""
+        sandbox = self._sandbox
+        earlier = sandbox.interruptions if sandbox else 0
+        has_network = not self._network_disabled or bool(self.options.endpoints)
+        try:
+            yield
+        finally:
+            if sandbox and sandbox.interruptions > earlier and has_network and not self.options.count_interrupted:
+                self._note(ResultUnknown(f"{NETWORK_IN_DOUBT}; the option count_interrupted accepts that"))
+
+    def _note(self, error: AenvError) -> None:
+        self.logger.warning("aenv failed %s, which will not count (%s): %s", self.session_id, cause_of(error), error)
+        self._faults.note(error)
 
     def _fail(self, error: AenvError) -> NoReturn:
-        self.logger.warning("aenv failed %s, which will not count (%s): %s", self.session_id, cause_of(error), error)
+        self._note(error)
         self._faults.fail(error)
 
 

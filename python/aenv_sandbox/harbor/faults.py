@@ -27,11 +27,13 @@ class Faults:
     def __init__(self) -> None:
         self._first: AenvError | None = None
 
-    def fail(self, error: AenvError) -> NoReturn:
+    def note(self, error: AenvError) -> None:
         self._first = self._first or error
-        is_out_of_memory = self._first.code == "sandbox_out_of_memory"
-        kind = SandboxLikelyOutOfMemoryError if is_out_of_memory else RuntimeRequestError
-        raise kind(f"aenv failed this trial ({cause_of(self._first)}): {self._first}") from self._first
+
+    def fail(self, error: AenvError) -> NoReturn:
+        first = self._first = self._first or error
+        kind = SandboxLikelyOutOfMemoryError if first.code == "sandbox_out_of_memory" else RuntimeRequestError
+        raise kind(f"aenv failed this trial ({cause_of(first)}): {first}") from first
 
     def check(self) -> None:
         if self._first:

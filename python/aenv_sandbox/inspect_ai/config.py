@@ -19,7 +19,7 @@ def project_of(config: SandboxEnvironmentConfigType | None, metadata: Mapping[st
     directory, file = _source(config)
     text = _text(file)
     variables = {METADATA_PREFIX + key.replace(" ", "_").upper(): value for key, value in metadata.items()}
-    # Metadata can be far larger than a command line, and holds the answers.
+    # Metadata can be large, and holds the answers.
     used = {name: str(value) for name, value in variables.items() if name in text}
     return Project(directory, [file], used, cpus=setting("CPUS"), memory_mib=setting("MEMORY_MIB"))
 

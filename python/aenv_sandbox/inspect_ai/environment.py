@@ -25,9 +25,10 @@ from inspect_ai.util import (
     sandboxenv,
 )
 
+from ..api import logger
 from ..client import Client
 from ..command import Result
-from ..errors import CommandTimeout, RequestError, UnknownUser
+from ..errors import CannotStart, CommandTimeout, RequestError, UnknownUser
 from ..projects import build, start, with_endpoints
 from . import files
 from .config import CONFIG_FILES, default_service, depends_on_sample, endpoints, is_offline, project_of, setting
@@ -105,6 +106,9 @@ class Environment(SandboxEnvironment):
         samples = list(_live)
         _live.clear()
         await asyncio.gather(*(sample.end(keeps_sandbox=not cleanup) for sample in samples))
+        for sample in samples:
+            if sample.has_failed and not cleanup:
+                logger.warning("aenv failed the sample of sandbox %s; discard any score that it has", sample.sandbox.id)
         if samples and not cleanup:
             print("\nThese sandboxes are paused, and are kept for a day. `aenv cn ID` opens one.")
             print(*(f"  {sample.sandbox.id}" for sample in samples), sep="\n")
@@ -138,15 +142,16 @@ class Environment(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        if cwd and not posixpath.isabs(cwd):
-            cwd = posixpath.join(await self._find_working_directory(), cwd)
         limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
         try:
+            if cwd and not posixpath.isabs(cwd):
+                cwd = posixpath.join(await self._find_working_directory(), cwd)
             result = await self._run(cmd, user=user, stdin=input, max_output=limit, cwd=cwd, env=env, timeout=timeout)
         except CommandTimeout as error:
+            self._sample.check()
             output = (error.stdout + error.stderr).decode(errors="replace")
             raise SandboxTimeoutError(str(error), output or None, reason="command") from error
-        except RequestError as error:
+        except (RequestError, FileNotFoundError) as error:
             return ExecResult(success=False, returncode=CANNOT_START, stdout="", stderr=f"{error}\n")
         stderr = result.stderr.decode(errors="replace")
         # These words are the agent's, which has no other way to say that the program never ran.
@@ -181,10 +186,14 @@ class Environment(SandboxEnvironment):
         """Gives up to `size` bytes of the command's output."""
         if user == "":
             raise SandboxUserUnsupportedError("the user's name is empty; give None for the default user")
+        # The model may have removed the working directory, which only a relative path needs.
+        cwd = "/" if posixpath.isabs(path) else None
         try:
-            result = await self._run(command, user=user, stdin=stdin, max_output=size + files.LONGEST_MESSAGE)
+            result = await self._run(command, user=user, stdin=stdin, max_output=size + files.LONGEST_MESSAGE, cwd=cwd)
         except UnknownUser as error:
             raise SandboxUserUnsupportedError(str(error)) from error
+        except CannotStart as error:
+            raise FileNotFoundError(errno.ENOENT, str(error), path) from error
         if result.exit_code != 0:
             raise files.failure(result, path)
         return result.stdout
@@ -229,6 +238,7 @@ class Environment(SandboxEnvironment):
 
 def _withdraw_scores() -> None:
     """Inspect counts a score even if its sample then fails, but its metrics pass over one that is not a number."""
-    for event in transcript().events:
+    # A bounded transcript's `events` are copies.
+    for event in transcript().history.resident_events:
         if isinstance(event, ScoreEvent):
             event.score.value = math.nan

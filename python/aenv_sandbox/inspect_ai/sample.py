@@ -6,7 +6,7 @@ from typing import NoReturn
 from ..api import logger
 from ..client import Client
 from ..command import Result
-from ..errors import AenvError, PlatformError, ResultUnknown
+from ..errors import NETWORK_IN_DOUBT, AenvError, PlatformError, ResultUnknown
 from ..projects import keep
 from ..sandbox import Sandbox
 
@@ -49,8 +49,11 @@ class Sample:
             )
         except PlatformError as error:
             self._fail(error)
-        if result.was_interrupted and self._has_network:
-            self._fail(ResultUnknown("the server was away while a command ran, which may have cost it its network"))
+        finally:
+            # Also if the command has timed out or was cancelled, since the outage may be why.
+            if self.sandbox.interruptions and self._has_network:
+                self._fault = self._fault or ResultUnknown(NETWORK_IN_DOUBT)
+        self.check()
         return result
 
     def check(self) -> None:

@@ -63,9 +63,12 @@ class Project:
 
     async def _run(self, command: str, login: Mapping[str, str]) -> dict[str, Any]:
         arguments = ["compose", command, f"--project-directory={self.directory}"]
-        # As variables of the process, a task's PATH or HTTPS_PROXY would steer the program itself.
-        arguments += [f"--env={name}={value}" for name, value in self.variables.items()]
         with tempfile.TemporaryDirectory(prefix="aenv-") as scratch:
+            # As variables of the process, a task's PATH or HTTPS_PROXY would steer the program itself. As arguments,
+            # its secrets could be read by any user of this machine.
+            variables = Path(scratch, "variables.json")
+            variables.write_text(json.dumps(dict(self.variables)), encoding="utf-8")
+            arguments.append(f"--env-json={variables}")
             for number, file in enumerate(self.files):
                 if isinstance(file, Path):
                     path = file.absolute()

@@ -29,7 +29,7 @@ from .project import Project
 # How many seconds a sandbox that is kept for a person to look at stays paused.
 RETENTION = 24 * 3600
 # The causes for which a snapshot that exists cannot be started.
-UNUSABLE = ("snapshot_damaged", "snapshot_unloadable")
+UNUSABLE = ("snapshot_damaged", "snapshot_unloadable", "snapshot_not_stored", "sandbox_guest_crashed")
 DELETIONS_AT_ONCE = 200
 DELETION_TIMEOUT = 120
 
@@ -128,7 +128,8 @@ async def start_from_snapshot(
             logger.warning("cannot use snapshot %s, so the project starts afresh: %s", snapshot.id, error)
             if _snapshots.get(key) is snapshot:
                 del _snapshots[key]
-                await client.delete_snapshot(snapshot.id)
+                with contextlib.suppress(PlatformError):
+                    await client.delete_snapshot(snapshot.id)
 
 
 async def keep(client: Client, sandbox: Sandbox) -> None:

@@ -15,6 +15,8 @@ LONGEST = [
     "test_stuck.py",
     "test_builds.py",
     "test_store.py",
+    "test_inspect.py",
+    "test_episodes.py",
     "test_streams.py",
     "test_model.py",
     "test_code_interpreter.py",

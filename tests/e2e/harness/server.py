@@ -259,6 +259,11 @@ class Server:
     def info(self, sandbox_id):
         return self.api("GET", f"/sandboxes/{sandbox_id}", 200).json()
 
+    def console(self, sandbox_id):
+        """The end of it, without the rest of the log, in which a command's own text could pass for its output."""
+        entries = self.json("logs", sandbox_id)
+        return "\n".join(entry["message"] for entry in entries if entry["fields"]["source"] == "console")
+
     def state(self, sandbox_id):
         """`running`, `paused`, or None if there is no such sandbox."""
         response = self.api("GET", f"/sandboxes/{sandbox_id}")

@@ -1,6 +1,10 @@
 //! `aenv compose`.
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use aenv_api::{
     compose::{ComposeBuild, ComposeSandbox},
@@ -102,6 +106,9 @@ pub struct Files {
     /// A variable to interpolate, over those of your environment
     #[arg(short, long, value_parser = values::pair, value_name = "KEY=VALUE")]
     env: Vec<(String, String)>,
+    /// A JSON object of such variables, which keeps secrets off the command line
+    #[arg(long, value_name = "FILE")]
+    env_json: Option<PathBuf>,
     /// A file of variables to interpolate, in place of .env
     #[arg(long, value_name = "FILE")]
     env_file: Vec<PathBuf>,
@@ -114,7 +121,8 @@ impl Files {
     fn load(self) -> Result<Loaded> {
         let own = std::env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         let mut options = aenv_compose::Options::default();
-        options.variables = own.chain(self.env).collect();
+        let given = self.env_json.as_deref().map(read_variables).transpose()?.unwrap_or_default();
+        options.variables = own.chain(given).chain(self.env).collect();
         options.profiles = self.profile;
         options.project_directory = self.project_directory;
         options.env_files = self.env_file;
@@ -122,6 +130,11 @@ impl Files {
         loaded.project.notices.iter().for_each(|notice| note(&format!("warning: {notice}")));
         Ok(loaded)
     }
+}
+
+fn read_variables(path: &Path) -> Result<BTreeMap<String, String>> {
+    serde_json::from_slice(&fs_err::read(path)?)
+        .with_context(|| format!("{} must be a JSON object whose values are strings", path.display()))
 }
 
 /// What `up`, `build` and `prepare` let a user say about the project.

@@ -125,7 +125,9 @@ async fn entries(node: &Node, id: &str, query: LogQuery) -> Result<Vec<LogEntry>
     let mut entries = node.log(id).await?;
     if let Some(name) = query.service.as_ref().filter(|name| !name.is_empty()) {
         node.service(id, name).await?;
-        entries.retain(|entry| entry.fields.get("service") == Some(name));
+        // As with `docker logs`, the commands that clients ran in it are no part of a service's log.
+        let is_command = |entry: &LogEntry| entry.fields.get("source").is_some_and(|source| source == "command");
+        entries.retain(|entry| entry.fields.get("service") == Some(name) && !is_command(entry));
     }
     let backward = query.direction == Some(Direction::Backward);
     entries.retain(|entry| {

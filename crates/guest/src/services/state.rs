@@ -170,7 +170,10 @@ impl Service {
                 Some(_) => format!("service {}", self.spec.name),
                 None => "the entrypoint".to_owned(),
             };
-            let problem = problem.as_ref().map(|problem| format!(": {problem}")).unwrap_or_default();
+            // Once it has failed by itself, a health check that happened to run before that explains nothing.
+            let has_failed = *state == ServiceState::Exited && exit_code.is_some_and(|code| code != 0);
+            let problem = problem.as_ref().filter(|_| !has_failed);
+            let problem = problem.map(|problem| format!(": {problem}")).unwrap_or_default();
             format!("{subject} {what}{problem}{}", self.log.borrow().tail())
         };
         // A project is of no use without its default service. A sandbox outlives its entrypoint.
