@@ -54,6 +54,21 @@ mod tests {
     }
 
     #[test]
+    fn any_text_is_refused_or_reads_like_its_clean_copy() {
+        let pieces = ["a", "b:1", "é", "\0", " ", "\t", "\u{a0}", "\u{feff}", "#", "\n", "\n", "\r", "\r\n"];
+        let mut dice = fastrand::Rng::with_seed(1);
+        let mut accepted = 0;
+        for _ in 0..5000 {
+            let text = String::from_iter((0..dice.usize(..20)).map(|_| pieces[dice.usize(..pieces.len())]));
+            let Ok(images) = parse(&text) else { continue };
+            let line = |listed: &ListedImage| format!("{} {}\n", listed.image, listed.name.as_deref().unwrap_or(""));
+            assert_eq!(parse(&String::from_iter(images.iter().map(line))).unwrap(), images, "{text:?}");
+            accepted += 1;
+        }
+        assert!(accepted > 1000);
+    }
+
+    #[test]
     fn a_wrong_line_is_named() {
         let error = |text: &str| parse(text).unwrap_err().to_string();
         assert!(error("a\r\n\r\nb c d").starts_with("line 3 has more"));
