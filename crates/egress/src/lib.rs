@@ -1,0 +1,1 @@
+//! The process that adds headers to guests' HTTPS requests, and tunnels their connections through SOCKS5.
