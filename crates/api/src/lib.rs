@@ -7,6 +7,7 @@ pub mod checkpoint;
 pub mod compose;
 pub mod control;
 pub mod dataset;
+pub mod egress;
 mod expand;
 pub mod id;
 pub mod ignore;

@@ -21,6 +21,7 @@ mod cluster;
 mod cluster_lease;
 mod cluster_tuning;
 mod config;
+mod egress;
 mod error;
 mod expiry;
 mod governor;

@@ -1,0 +1,1 @@
+//! Header rules and the egress proxy, as clients give them.

@@ -1,0 +1,1 @@
+//! The proxy that adds headers to sandboxes' requests, and tunnels their connections.
