@@ -133,6 +133,8 @@ pub struct Selection {
     pub older_than: Option<u64>,
     /// Likewise, and it has not been started since.
     pub unused_for: Option<u64>,
+    /// Lists the templates that any team has published, in place of one's own.
+    pub public: Option<bool>,
     pub limit: Option<u32>,
     pub next_token: Option<String>,
 }

@@ -1,6 +1,6 @@
 //! The snapshots that users can start from, and the templates that name them.
 
-use aenv_api::{dataset::Labels, template::DEFAULT_TAG};
+use aenv_api::{dataset::Labels, team::Team, template::DEFAULT_TAG};
 use jiff::Timestamp;
 use sqlx::{Row, any::AnyRow};
 use uuid::Uuid;
@@ -11,12 +11,12 @@ use crate::{
     image_names::{are_alike, template_name_of},
     query::{Query, Value, first, parsed, time},
     reserve::Need,
+    teams::{qualified, unqualified},
 };
 
-const SELECT_BUILDS: &str = "SELECT b.*, s.manifest, t.name FROM builds b JOIN snapshots s ON s.id = b.snapshot_id
+pub(crate) const SELECT_BUILDS: &str =
+    "SELECT b.*, s.manifest, t.name FROM builds b JOIN snapshots s ON s.id = b.snapshot_id
     LEFT JOIN templates t ON t.id = b.template_id";
-const OF_TEMPLATE: &str = "template_id = COALESCE(
-    (SELECT id FROM templates WHERE id = $1), (SELECT id FROM templates WHERE name = $1))";
 
 /// A checkpoint's snapshots go only with it.
 const OUTSIDE_CHECKPOINTS: &str =
@@ -38,6 +38,12 @@ impl<'a> Reference<'a> {
         let build = Some(tag.unwrap_or(name)).filter(|text| text.len() == 36).and_then(|text| text.parse().ok());
         build.map_or(Self::Template(name, tag), Self::Build)
     }
+}
+
+/// The ID of what a [`Reference`] names.
+enum Named {
+    Template(String),
+    Build(Uuid),
 }
 
 #[derive(Debug, Clone)]
@@ -72,13 +78,16 @@ pub struct TemplateFilter {
     pub made_before: Option<Timestamp>,
     /// It has been neither made nor started since.
     pub unused_since: Option<Timestamp>,
+    /// Selects among what any team has published. Each name is then `TEAM/NAME`.
+    pub is_public: bool,
 }
 
 impl Build {
-    fn read(row: &AnyRow) -> Result<Self> {
+    pub(crate) fn read(row: &AnyRow) -> Result<Self> {
+        let name = row.try_get::<Option<String>, _>("name")?.map(unqualified);
         Ok(Self {
             snapshot: Snapshot::read(row)?,
-            template: row.try_get::<Option<String>, _>("template_id")?.zip(row.try_get("name")?),
+            template: row.try_get::<Option<String>, _>("template_id")?.zip(name),
             sandbox_id: row.try_get("sandbox_id")?,
             created_at: time(row, "created_at")?,
         })
@@ -86,6 +95,7 @@ impl Build {
 }
 
 impl Catalog {
+    /// Finds none of another team, even if that is published.
     pub async fn build(&self, reference: Reference<'_>) -> Result<Option<Build>> {
         let mut query = sql!(SELECT_BUILDS);
         match reference {
@@ -93,14 +103,24 @@ impl Catalog {
             Reference::Template(name, tag) => query.push(
                 "WHERE b.snapshot_id = (SELECT snapshot_id FROM tags WHERE tag = ? AND template_id =
                  COALESCE((SELECT id FROM templates WHERE id = ?), (SELECT id FROM templates WHERE name = ?)))",
-                [tag.unwrap_or(DEFAULT_TAG).into(), name.into(), name.into()],
+                [tag.unwrap_or(DEFAULT_TAG).into(), name.into(), self.qualified(name).as_str().into()],
             ),
         };
+        self.confine(&mut query, "AND s.team = ?");
         self.one(query, Build::read).await
     }
 
-    /// What a user's text starts: a template, a snapshot, or else the template that a listed image of that name became.
+    /// What a user's text starts: a template, a snapshot, the template that a listed image of that name became, or else a
+    /// published template.
     pub async fn build_named(&self, text: &str) -> Result<Option<Build>> {
+        match self.own_build_named(text).await? {
+            None => self.published_build(Reference::parse(text)).await,
+            found => Ok(found),
+        }
+    }
+
+    /// Like [`Self::build_named`], for what is to be changed.
+    pub async fn own_build_named(&self, text: &str) -> Result<Option<Build>> {
         let found = self.build(Reference::parse(text)).await?;
         let of_image = template_name_of(text);
         if found.is_some() || of_image == text {
@@ -129,14 +149,15 @@ impl Catalog {
         sandbox: Option<&Sandbox>,
     ) -> Result<(Build, Released)> {
         let (created_at, sandbox_id) = (Timestamp::now(), sandbox.map(|sandbox| sandbox.id.as_str()));
+        let team = sandbox.map_or_else(|| self.team(), Sandbox::team);
         let (template, released) = transact!(self, |change| {
             let mut template = None;
             if let Some((name, _)) = name {
-                template =
-                    Some((change.put_template(&aenv_api::id::short(), name, created_at).await?, name.to_owned()));
+                let id = change.put_template(&aenv_api::id::short(), &team, name, created_at).await?;
+                template = Some((id, name.to_owned()));
             }
             let template_id = template.as_ref().map(|(id, _)| id.as_str());
-            change.put_build(snapshot, template_id, sandbox_id, created_at).await?;
+            change.put_build(snapshot, &team, template_id, sandbox_id, created_at).await?;
             if let Some((template_id, (_, tag))) = template_id.zip(name) {
                 change.move_tag(template_id, tag, snapshot.id).await?;
                 change.delete_untagged(template_id).await?;
@@ -154,13 +175,10 @@ impl Catalog {
 
     /// Deletes one build or, given a template without a tag, all of its builds. Unfinished ones count.
     pub async fn delete_builds(&self, reference: Reference<'_>) -> Result<Released> {
-        let (builds, jobs, value) = match reference {
-            Reference::Template(name, None) => (OF_TEMPLATE, OF_TEMPLATE, name.to_owned()),
-            Reference::Build(id) => (OUTSIDE_CHECKPOINTS, "id = $1", id.to_string()),
-            Reference::Template(_, Some(_)) => match self.build(reference).await? {
-                Some(build) => ("snapshot_id = $1", "id = $1", build.snapshot.id.to_string()),
-                None => return Ok(Released::default()),
-            },
+        let (builds, jobs, value) = match self.resolve(reference).await? {
+            Some(Named::Template(id)) => ("template_id = $1", "template_id = $1", id),
+            Some(Named::Build(id)) => (OUTSIDE_CHECKPOINTS, "id = $1", id.to_string()),
+            None => return Ok(Released::default()),
         };
         let ((), released) = transact!(self, Need::Vital, |change| {
             change.delete_and_return_tags(builds, &value).await?;
@@ -171,18 +189,27 @@ impl Catalog {
 
     /// Like [`Self::delete_builds`], but deletes only the builds that were taken of sandboxes.
     pub async fn delete_snapshots(&self, reference: Reference<'_>) -> Result<Released> {
-        let (named, value) = match reference {
-            Reference::Template(name, None) => (OF_TEMPLATE, name.to_owned()),
-            Reference::Build(id) => ("snapshot_id = $1", id.to_string()),
-            Reference::Template(_, Some(_)) => match self.build(reference).await? {
-                Some(build) => ("snapshot_id = $1", build.snapshot.id.to_string()),
-                None => return Ok(Released::default()),
-            },
+        let (named, value) = match self.resolve(reference).await? {
+            Some(Named::Template(id)) => ("template_id = $1", id),
+            Some(Named::Build(id)) => ("snapshot_id = $1", id.to_string()),
+            None => return Ok(Released::default()),
         };
         let condition = format!("{named} AND sandbox_id IS NOT NULL");
         let ((), released) =
             transact!(self, Need::Vital, |change| { change.delete_and_return_tags(&condition, &value).await? })?;
         Ok(released)
+    }
+
+    /// Finds what a reference names, if this handle sees that. A build may be unfinished.
+    async fn resolve(&self, reference: Reference<'_>) -> Result<Option<Named>> {
+        if let Reference::Template(name, None) = reference {
+            return Ok(self.template_name(name).await?.map(|template| Named::Template(template.id)));
+        }
+        Ok(match (self.build(reference).await?, reference) {
+            (Some(build), _) => Some(Named::Build(build.snapshot.id)),
+            (None, Reference::Build(id)) => self.job(id).await?.map(|job| Named::Build(job.id)),
+            (None, Reference::Template(..)) => None,
+        })
     }
 
     /// Whether a name is a template's in its own right, and not only that of snapshots. Unfinished builds count.
@@ -210,6 +237,7 @@ impl Catalog {
     ) -> Result<Page<Build>> {
         let mut query = sql!(SELECT_BUILDS);
         query.push("WHERE b.sandbox_id IS NOT NULL", []);
+        self.confine(&mut query, "AND s.team = ?");
         if let Some(sandbox_id) = sandbox_id {
             query.push("AND b.sandbox_id = ?", [sandbox_id.into()]);
         }
@@ -219,7 +247,7 @@ impl Catalog {
         if let Some(Reference::Template(name, _)) = name {
             query.push(
                 "AND b.template_id IN (SELECT id FROM templates WHERE id = ? OR name = ?)",
-                [name; 2].map(Into::into),
+                [name.into(), self.qualified(name).as_str().into()],
             );
         }
         if let Some(Reference::Template(_, Some(tag))) = name {
@@ -251,7 +279,7 @@ impl Catalog {
             return Ok(Page { items: Vec::new(), next: None });
         }
         let mut query = sql!(
-            "SELECT b.*, s.manifest, t.name, t.created_at AS first_created_at,
+            "SELECT b.*, s.manifest, t.name, t.team, t.created_at AS first_created_at,
                (SELECT string_agg(tag, ' ') FROM tags WHERE template_id = t.id) AS tags,
                (SELECT COUNT(*) FROM builds WHERE template_id = t.id) AS build_count
              FROM templates t JOIN builds b ON b.snapshot_id = COALESCE(
@@ -261,11 +289,27 @@ impl Catalog {
             DEFAULT_TAG,
             after.as_ref().map_or("", |cursor| &cursor.1),
         );
+        if filter.is_public {
+            query.push("AND t.is_public <> 0", []);
+        } else {
+            self.confine(&mut query, "AND t.team = ?");
+        }
+        let stored = |name: &str| match name.split_once('/').filter(|_| filter.is_public) {
+            Some((team, name)) => team.parse().map(|team| qualified(&team, name)).unwrap_or(":".to_owned()),
+            None => self.qualified(name),
+        };
         if let Some(name) = &filter.name {
-            query.push("AND (t.name = ? OR t.id = ?)", [name.into(), name.into()]);
+            query.push("AND (t.name = ? OR t.id = ?)", [stored(name).as_str().into(), name.into()]);
         }
         if let Some(prefix) = &filter.prefix {
-            query.push("AND substr(t.name, 1, length(?)) = ?", [prefix.into(), prefix.into()]);
+            let (name, prefix) = match filter.is_public {
+                true => (
+                    "AND substr(CASE WHEN t.team = 'default' THEN 'default/' || t.name ELSE REPLACE(t.name, ':', '/') END, 1,",
+                    prefix.clone(),
+                ),
+                false => ("AND substr(t.name, 1,", self.qualified(prefix)),
+            };
+            query.push(name, []).push("length(?)) = ?", [(&prefix).into(), (&prefix).into()]);
         }
         for (name, value) in &filter.labels {
             let has_label =
@@ -286,37 +330,53 @@ impl Catalog {
             let tags = row.try_get::<Option<String>, _>("tags")?.unwrap_or_default();
             let mut tags: Vec<_> = tags.split_whitespace().map(str::to_owned).collect();
             tags.sort();
-            Ok(Template {
+            let template = Template {
                 id: row.try_get("template_id")?,
                 name: row.try_get("name")?,
                 created_at: time(row, "first_created_at")?,
                 tags,
                 build_count: row.try_get::<i64, _>("build_count")?.unsigned_abs(),
                 build: Build::read(row)?,
-            })
+            };
+            Ok((parsed::<Team>(row, "team")?, template))
         });
-        Ok(Page::new(templates.await?, limit, |template| Cursor(0, template.name.clone())))
+        let Page { items, next } = Page::new(templates.await?, limit, |(_, template)| Cursor(0, template.name.clone()));
+        let as_shown = |(team, template): (Team, Template)| {
+            let name = unqualified(template.name);
+            Template { name: if filter.is_public { format!("{team}/{name}") } else { name }, ..template }
+        };
+        Ok(Page { items: items.into_iter().map(as_shown).collect(), next })
     }
 }
 
 impl Change<'_> {
     /// Returns the ID of the template with this name, which is added under `id` if it is new.
-    pub(crate) async fn put_template(&mut self, id: &str, name: &str, now: Timestamp) -> Result<String> {
+    pub(crate) async fn put_template(&mut self, id: &str, team: &Team, name: &str, now: Timestamp) -> Result<String> {
         let insert =
-            "INSERT INTO templates VALUES ($1, $2, $3) ON CONFLICT (name) DO UPDATE SET name = $2 RETURNING id";
-        Ok(self.one(sql!(insert, id, name, now), first).await?.unwrap_or_default())
+            "INSERT INTO templates VALUES ($1, $2, $3, $4, 0) ON CONFLICT (name) DO UPDATE SET name = $2 RETURNING id";
+        Ok(self.one(sql!(insert, id, &qualified(team, name), now, team), first).await?.unwrap_or_default())
     }
 
     pub(crate) async fn put_build(
         &mut self,
         snapshot: &Snapshot,
+        team: &Team,
         template_id: Option<&str>,
         sandbox_id: Option<&str>,
         now: Timestamp,
     ) -> Result<()> {
-        self.put_snapshot(snapshot).await?;
+        self.put_snapshot(snapshot, team).await?;
         self.run(sql!("INSERT INTO builds VALUES ($1, $2, $3, $4)", snapshot.id, template_id, sandbox_id, now)).await?;
         self.touch(snapshot.id).await
+    }
+
+    /// For a change to a template, which the root of each of its builds describes.
+    pub(crate) async fn touch_builds(&mut self, template_id: &str) -> Result<()> {
+        let builds = sql!("SELECT snapshot_id FROM builds WHERE template_id = $1", template_id);
+        for build in self.all::<Uuid>(builds, first).await? {
+            self.touch(build).await?;
+        }
+        Ok(())
     }
 
     /// A pulled build goes with its last tag. One that a job made stays until the job expires, since its client may be

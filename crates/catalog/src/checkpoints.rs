@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use aenv_api::observation::Ending;
+use aenv_api::{observation::Ending, team::Team};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::{Row, any::AnyRow};
@@ -14,6 +14,7 @@ use crate::{
     change::Change,
     query::{convert, first, from_json, parsed, time, to_json},
     reserve::Need,
+    teams::{qualified, unqualified},
 };
 
 const SEAL_WITHIN: Duration = Duration::from_secs(3600);
@@ -70,7 +71,7 @@ impl Checkpoint {
     fn read(row: &AnyRow) -> Result<Self> {
         Ok(Self {
             id: row.try_get("id")?,
-            name: row.try_get("name")?,
+            name: unqualified(row.try_get("name")?),
             metadata: from_json(row, "metadata")?,
             idempotency_key: row.try_get("idempotency_key")?,
             created_at: time(row, "created_at")?,
@@ -102,7 +103,7 @@ impl Catalog {
             created_at: Timestamp::now(),
             sandbox_count: 0,
         };
-        let ((), _) = transact!(self, |change| change.put_checkpoint(&checkpoint, SEAL_WITHIN).await?)?;
+        let ((), _) = transact!(self, |change| change.put_checkpoint(&checkpoint, &self.team(), SEAL_WITHIN).await?)?;
         Ok(checkpoint.id)
     }
 
@@ -138,15 +139,17 @@ impl Catalog {
 
     /// Finds one that is whole.
     pub async fn checkpoint(&self, name: &str) -> Result<Option<Checkpoint>> {
-        self.one(sql!(WHOLE_BY_NAME, name), Checkpoint::read).await
+        self.one(sql!(WHOLE_BY_NAME, &self.qualified(name)), Checkpoint::read).await
     }
 
     /// Those that are whole, the newest first.
     pub async fn checkpoints(&self, after: Option<Cursor>, limit: u32) -> Result<Page<Checkpoint>> {
         let Cursor(time, id) = after.unwrap_or(Cursor(i64::MAX, String::new()));
-        let query = "SELECT * FROM checkpoints WHERE expires_at IS NULL AND (created_at, id) < ($1, $2)
-            ORDER BY created_at DESC, id DESC LIMIT $3";
-        let found = self.all(sql!(query, time, &id, i64::from(limit) + 1), Checkpoint::read).await?;
+        let mut query =
+            sql!("SELECT * FROM checkpoints WHERE expires_at IS NULL AND (created_at, id) < ($1, $2)", time, &id);
+        self.confine(&mut query, "AND team = ?");
+        query.push("ORDER BY created_at DESC, id DESC LIMIT ?", [(i64::from(limit) + 1).into()]);
+        let found = self.all(query, Checkpoint::read).await?;
         Ok(Page::new(found, limit, |checkpoint| Cursor(checkpoint.created_at.as_microsecond(), checkpoint.id.clone())))
     }
 
@@ -241,15 +244,27 @@ impl Catalog {
 }
 
 impl Change<'_> {
-    async fn put_checkpoint(&mut self, checkpoint: &Checkpoint, patience: Duration) -> Result<()> {
+    async fn put_checkpoint(&mut self, checkpoint: &Checkpoint, team: &Team, patience: Duration) -> Result<()> {
         let Checkpoint { id, name, metadata, idempotency_key, created_at, sandbox_count } = checkpoint;
-        let insert = "INSERT INTO checkpoints VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING";
+        let insert = "INSERT INTO checkpoints VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING";
         let (metadata, key, expires_at) = (to_json(metadata)?, idempotency_key.as_ref(), Timestamp::now() + patience);
-        self.run(sql!(insert, id, name, &metadata, key, *created_at, *sandbox_count, expires_at)).await.map(drop)
+        self.run(sql!(
+            insert,
+            id,
+            &qualified(team, name),
+            &metadata,
+            key,
+            *created_at,
+            *sandbox_count,
+            expires_at,
+            team
+        ))
+        .await
+        .map(drop)
     }
 
     async fn put_member(&mut self, id: &str, snapshot: &Snapshot, sandbox: &Sandbox, time: Timestamp) -> Result<()> {
-        self.put_build(snapshot, None, None, time).await?;
+        self.put_build(snapshot, &sandbox.team(), None, None, time).await?;
         let insert = "INSERT INTO checkpoint_members VALUES ($1, $2, $3, $4)";
         self.run(sql!(insert, id, &sandbox.id, snapshot.id, &to_json(sandbox)?)).await.map(drop)
     }
@@ -280,7 +295,9 @@ impl Change<'_> {
     /// The checkpoint becomes whole with its last member. If its name has been taken since, its ID is added to that.
     pub(crate) async fn import_member(&mut self, snapshot: &Snapshot, member: &StoredMember) -> Result<()> {
         let Checkpoint { id, name, sandbox_count, .. } = &member.checkpoint;
-        self.put_checkpoint(&member.checkpoint, IMPORT_WITHIN).await?;
+        let team = member.sandbox.team();
+        let name = &qualified(&team, name);
+        self.put_checkpoint(&member.checkpoint, &team, IMPORT_WITHIN).await?;
         self.put_member(id, snapshot, &member.sandbox, member.saved_at).await?;
         if self.count_members(id).await? == *sandbox_count {
             let name = if self.finds(sql!(WHOLE_BY_NAME, name)).await? { &format!("{name}-{id}") } else { name };

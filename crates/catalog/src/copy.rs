@@ -1,12 +1,20 @@
 //! Moving a single server's catalog into a cluster's database.
 
+use aenv_api::team::Quota;
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use sqlx::{Column, Row, ValueRef, any::AnyRow};
 
-use crate::{Catalog, Error, Result, open::LOCAL, pool::Pool, query::Value};
+use crate::{
+    Catalog, Error, Result,
+    open::LOCAL,
+    pool::Pool,
+    query::{Value, to_json},
+    teams::bar_first_release,
+};
 
 /// Each comes after those that it refers to.
-const TABLES: [&str; 22] = [
+const TABLES: &[&str] = &[
+    "teams",
     "snapshots",
     "snapshot_blobs",
     "conversions",
@@ -29,6 +37,10 @@ const TABLES: [&str; 22] = [
     "pulls",
     "pull_images",
     "pull_registries",
+    "spans",
+    "storage_samples",
+    "audit",
+    "secrets",
 ];
 /// Times the most columns, this is within what PostgreSQL takes as parameters.
 const BATCH: usize = 1000;
@@ -38,13 +50,20 @@ impl Catalog {
     /// Returns the number of rows.
     pub async fn copy_from(&self, source: &Self, node: &str) -> Result<usize> {
         let (mut change, mut count) = (self.begin().await?, 0);
-        for table in TABLES {
-            // The key that a gateway was started with may be there, and gives way.
-            if table != "api_keys" && change.finds(sql!(format!("SELECT 1 FROM {table} LIMIT 1"))).await? {
+        // A single server's catalog is closed to the first release, and what it holds may need that.
+        let needs_teams = "SELECT 1 FROM teams WHERE name <> 'default' OR quota <> $1
+            UNION ALL SELECT 1 FROM api_keys WHERE role <> 'admin'
+            UNION ALL SELECT 1 FROM secrets LIMIT 1";
+        if source.finds(sql!(needs_teams, &to_json(&Quota::default())?)).await? {
+            change.run(bar_first_release()).await?;
+        }
+        // What the migration made, and a gateway that was started early, may be there, and gives way.
+        change.run(sql!("DELETE FROM teams WHERE name = 'default'")).await?;
+        change.run(sql!("DELETE FROM api_keys WHERE id = 'server'")).await?;
+        for &table in TABLES {
+            let may_have_rows = matches!(table, "api_keys" | "audit");
+            if !may_have_rows && change.finds(sql!(format!("SELECT 1 FROM {table} LIMIT 1"))).await? {
                 return Err(Error::NotEmpty);
-            }
-            if table == "api_keys" {
-                change.run(sql!("DELETE FROM api_keys WHERE id = 'server'")).await?;
             }
             let mut batches = source.stream(table).await?.try_chunks(BATCH);
             while let Some(rows) = batches.try_next().await.map_err(|error| error.1)? {

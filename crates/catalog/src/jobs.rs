@@ -8,6 +8,7 @@ use uuid::Uuid;
 use crate::{
     Build, Catalog, Cursor, Page, Reference, Released, Result, Snapshot,
     query::{convert, damaged, first, from_json, parsed, time, to_json},
+    teams::unqualified,
 };
 
 #[derive(Debug, Clone)]
@@ -75,7 +76,7 @@ impl Catalog {
     pub async fn put_job(&self, name: &str, tags: Vec<String>, cpus: u32, memory_mib: u32) -> Result<Job> {
         let (id, now) = (aenv_api::id::uuid(), Timestamp::now());
         let (template_id, _) = transact!(self, |change| {
-            let template_id = change.put_template(&aenv_api::id::short(), name, now).await?;
+            let template_id = change.put_template(&aenv_api::id::short(), &self.team(), name, now).await?;
             let insert = "INSERT INTO jobs VALUES ($1, $2, 'waiting', $3, $4, $5, NULL, NULL, $6, $6, $6, NULL)";
             change.run(sql!(insert, id, &template_id, &tags.join(" "), cpus, memory_mib, now)).await?;
             template_id
@@ -86,7 +87,9 @@ impl Catalog {
 
     /// The job of any build that has a template.
     pub async fn job(&self, id: Uuid) -> Result<Option<Job>> {
-        match self.one(sql!("SELECT * FROM jobs WHERE id = $1", id), Job::read).await? {
+        let mut query = sql!("SELECT jobs.* FROM jobs JOIN templates t ON t.id = template_id WHERE jobs.id = $1", id);
+        self.confine(&mut query, "AND t.team = ?");
+        match self.one(query, Job::read).await? {
             Some(job) => Ok(Some(job)),
             None => Ok(self.build(Reference::Build(id)).await?.and_then(Job::of)),
         }
@@ -121,14 +124,18 @@ impl Catalog {
 
     /// The jobs that are running or queued on any node, each with its template's name.
     pub async fn building(&self) -> Result<Vec<(String, Job)>> {
-        let query = "SELECT name, jobs.* FROM jobs JOIN templates ON templates.id = template_id
-            WHERE status = 'building' ORDER BY jobs.created_at LIMIT 1000";
-        self.all(sql!(query), |row| Ok((first(row)?, Job::read(row)?))).await
+        let mut query =
+            sql!("SELECT name, jobs.* FROM jobs JOIN templates t ON t.id = template_id WHERE status = 'building'");
+        self.confine(&mut query, "AND t.team = ?");
+        query.push("ORDER BY jobs.created_at LIMIT 1000", []);
+        self.all(query, |row| Ok((unqualified(first(row)?), Job::read(row)?))).await
     }
 
     /// How many jobs are running or queued on this node.
     pub async fn started_jobs(&self) -> Result<usize> {
-        self.count(sql!("SELECT COUNT(*) FROM jobs WHERE status = 'building' AND node = $1", self.node())).await
+        let mut query = sql!("SELECT COUNT(*) FROM jobs WHERE status = 'building' AND node = $1", self.node());
+        self.confine(&mut query, "AND EXISTS (SELECT 1 FROM templates t WHERE t.id = template_id AND t.team = ?)");
+        self.count(query).await
     }
 
     /// Says whether the job was waiting.
@@ -148,7 +155,11 @@ impl Catalog {
         let (is_finished, released) = transact!(self, |change| {
             let job = change.one(sql!(update, snapshot.id, Timestamp::now()), Job::read).await?;
             if let Some(job) = &job {
-                change.put_build(snapshot, Some(&job.template_id), None, job.updated_at).await?;
+                let team =
+                    change.one(sql!("SELECT team FROM templates WHERE id = $1", &job.template_id), first).await?;
+                change
+                    .put_build(snapshot, &team.unwrap_or_default(), Some(&job.template_id), None, job.updated_at)
+                    .await?;
                 for tag in &job.tags {
                     if !change.finds(sql!(newer, &job.template_id, tag, job.created_at)).await? {
                         change.move_tag(&job.template_id, tag, job.id).await?;

@@ -4,9 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use aenv_api::dataset::Labels;
 use sqlx::Row;
-use uuid::Uuid;
 
-use crate::{Catalog, Result, change::Change, query::first};
+use crate::{Catalog, Result, change::Change};
 
 impl Catalog {
     /// By template. Those that have none are left out.
@@ -34,11 +33,7 @@ impl Catalog {
                 };
             }
             if has_changed {
-                // The root of each of its builds has them.
-                let builds = sql!("SELECT snapshot_id FROM builds WHERE template_id = $1", template_id);
-                for build in change.all::<Uuid>(builds, first).await? {
-                    change.touch(build).await?;
-                }
+                change.touch_builds(template_id).await?;
             }
             is_found
         })?;

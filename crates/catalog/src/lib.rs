@@ -9,6 +9,7 @@ mod query;
 mod change;
 
 mod activity;
+mod audit;
 mod blobs;
 mod builds;
 mod checkpoints;
@@ -24,20 +25,28 @@ mod open;
 mod ownership;
 mod pool;
 mod postgres;
+mod published;
 mod pulls;
+mod quotas;
 mod reserve;
 mod sandbox;
 mod sandboxes;
 mod schema;
+mod secrets;
 mod sizes;
 mod snapshots;
 mod starts;
 mod steps;
 mod stored;
 mod tags;
+mod team_storage;
+mod teams;
+mod usage;
+mod vault;
 
 use std::sync::Arc;
 
+use aenv_api::team::Team;
 use tokio::{sync::watch, time::Instant};
 
 use crate::pool::Pool;
@@ -49,21 +58,27 @@ pub use crate::{
     error::{Error, Result},
     image_names::template_name_of,
     jobs::Job,
+    keys::KnownKey,
     nodes::{Member, Report, Standing, Whereabouts},
     open::{Database, OpenOptions, url},
     pulls::{Outcome, QueuedImage, Turn},
     query::{Cursor, Page},
+    quotas::{Amount, Reservation, Shortage},
     sandbox::{Event, Idempotency, OnTimeout, Options, Sandbox, State},
     sandboxes::SandboxFilter,
     schema::Migration,
+    secrets::{MOST_SECRETS, SecretCreation, SecretDraft, SecretRef, StoredSecret},
     snapshots::Snapshot,
     starts::{Started, StartedImage, Starts},
     stored::{Entry, FullEntry, Unstored},
     tags::{TemplateName, displaced_tag},
+    teams::TeamDeletion,
+    vault::Vault,
 };
 
+/// A handle, which may be [confined to a team](Self::of).
 #[derive(Clone)]
-pub struct Catalog(Arc<Inner>);
+pub struct Catalog(Arc<Inner>, Option<Team>);
 
 struct Inner {
     readers: Pool,

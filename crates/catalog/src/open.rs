@@ -100,7 +100,7 @@ impl Catalog {
                 }
             }
         };
-        let catalog = Self(Arc::new(inner));
+        let catalog = Self(Arc::new(inner), None);
         catalog.refill_reserve().await;
         Ok(catalog)
     }

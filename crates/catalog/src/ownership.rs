@@ -82,6 +82,7 @@ impl Change<'_> {
         let end = "UPDATE sandboxes SET state = 'ended', ending = $2, detail = $3, end_at = $4
             WHERE node = $1 AND state = 'running'";
         let cause = format!("its node, {node}, was lost");
+        self.account_for_loss_of(node).await?;
         self.run(sql!(end, node, Ending::NodeLost.code(), &cause, Timestamp::now())).await?;
         self.run(sql!("UPDATE sandboxes SET node = NULL, generation = generation + 1 WHERE node = $1", node)).await?;
         Ok(cause)

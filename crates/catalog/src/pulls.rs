@@ -3,14 +3,18 @@
 
 use std::time::Duration;
 
-use aenv_api::dataset::{ListPull, PullStatus, PulledImage};
+use aenv_api::{
+    dataset::{ListPull, PullStatus, PulledImage},
+    team::Team,
+};
 use jiff::Timestamp;
 use sqlx::{Row, any::AnyRow};
 
 use crate::{
     Catalog, Result,
     change::Change,
-    query::{convert, first, from_json, to_json},
+    query::{convert, first, from_json, parsed, to_json},
+    teams::qualified,
 };
 
 /// One line of a list.
@@ -34,6 +38,7 @@ impl QueuedImage {
 pub struct Turn {
     pull_id: String,
     position: i64,
+    pub team: Team,
     pub image: QueuedImage,
     /// This one included.
     pub attempts: u32,
@@ -57,6 +62,7 @@ const IS_MINE: &str = "pull_id = $1 AND position = $2 AND status = 'running' AND
 impl Catalog {
     /// Queues a list, or joins or repeats the pull that has this ID. False means that its `digest` is another.
     pub async fn put_pull(&self, id: &str, digest: &str, settings: &ListPull, images: &[QueuedImage]) -> Result<bool> {
+        let id = &self.qualified(id);
         let add_registry = "INSERT INTO pull_registries VALUES ($1, 0) ON CONFLICT DO NOTHING";
         let registries = std::collections::BTreeSet::from_iter(images.iter().map(|image| &image.registry));
         let (is_same, _) = transact!(self, |change| {
@@ -64,7 +70,7 @@ impl Catalog {
             let is_same = known.as_ref().is_none_or(|known| known == digest);
             if is_same {
                 match known {
-                    None => change.queue(id, digest, &to_json(settings)?, images).await?,
+                    None => change.queue(id, &self.team(), digest, &to_json(settings)?, images).await?,
                     Some(_) => change.repeat(id, settings).await?,
                 }
                 for registry in &registries {
@@ -77,12 +83,14 @@ impl Catalog {
     }
 
     pub async fn pull_status(&self, id: &str) -> Result<Option<PullStatus>> {
+        let id = &self.qualified(id);
         let Some(mut status) = self.one(sql!("SELECT * FROM pulls WHERE id = $1", id), counts).await? else {
             return Ok(None);
         };
         if !status.has_ended() {
-            let limited = "SELECT registry FROM pull_registries WHERE not_before > $1 ORDER BY registry";
-            status.limited_by = self.all(sql!(limited, Timestamp::now()), first).await?;
+            let limited = "SELECT registry FROM pull_registries r WHERE not_before > $1
+                AND EXISTS (SELECT 1 FROM pull_images i WHERE i.pull_id = $2 AND i.registry = r.registry) ORDER BY registry";
+            status.limited_by = self.all(sql!(limited, Timestamp::now(), id), first).await?;
             return Ok(Some(status));
         }
         let images = self.all(sql!("SELECT * FROM pull_images WHERE pull_id = $1 ORDER BY position", id), |row| {
@@ -98,13 +106,13 @@ impl Catalog {
 
     /// The images that are being pulled are finished, and the templates stay. Says whether there was such a pull.
     pub async fn delete_pull(&self, id: &str) -> Result<bool> {
-        self.change(|| sql!("DELETE FROM pulls WHERE id = $1", id)).await
+        self.change(|| sql!("DELETE FROM pulls WHERE id = $1", &self.qualified(id))).await
     }
 
     /// Forgets the pulls that no client has asked for since `before`.
     pub async fn expire_pulls(&self, before: Timestamp) -> Result<()> {
         for id in self.all::<String>(sql!("SELECT id FROM pulls WHERE asked_at < $1", before), first).await? {
-            self.delete_pull(&id).await?;
+            self.change(|| sql!("DELETE FROM pulls WHERE id = $1", &id)).await?;
         }
         Ok(())
     }
@@ -142,14 +150,21 @@ fn counts(row: &AnyRow) -> Result<PullStatus> {
 }
 
 impl Change<'_> {
-    async fn queue(&mut self, id: &str, digest: &str, settings: &str, images: &[QueuedImage]) -> Result<()> {
+    async fn queue(
+        &mut self,
+        id: &str,
+        team: &Team,
+        digest: &str,
+        settings: &str,
+        images: &[QueuedImage],
+    ) -> Result<()> {
         let now = Timestamp::now();
-        let insert = "INSERT INTO pulls VALUES ($1, $2, $3, $4, 0, 0, $5)";
-        self.run(sql!(insert, id, digest, settings, images.len() as i64, now)).await?;
+        let insert = "INSERT INTO pulls VALUES ($1, $2, $3, $4, 0, 0, $5, $6)";
+        self.run(sql!(insert, id, digest, settings, images.len() as i64, now, team)).await?;
         let mut insert = sql!("INSERT INTO pull_images VALUES", id, now);
         for (QueuedImage { image, name, registry }, position) in images.iter().zip(0_i64..) {
             insert.push(if position == 0 { "" } else { "," }, []);
-            let template = name.split(':').next().unwrap_or_default();
+            let template = &qualified(team, name.split(':').next().unwrap_or_default());
             let values = [position.into(), image.into(), name.into(), template.into(), registry.into()];
             insert.push("($1, ?, ?, ?, ?, ?, 'waiting', NULL, 0, $2, NULL)", values);
         }
@@ -195,12 +210,13 @@ impl Change<'_> {
             return Ok(None);
         }
 
-        let next = "SELECT i.*, p.settings FROM pull_images i JOIN pulls p ON p.id = i.pull_id
+        let next = "SELECT i.*, p.settings, p.team FROM pull_images i JOIN pulls p ON p.id = i.pull_id
             WHERE status = 'waiting' AND registry = $1 ORDER BY not_before, position LIMIT 1";
         let next = self.one(sql!(next, registry), |row| {
             let turn = Turn {
                 pull_id: row.try_get("pull_id")?,
                 position: row.try_get("position")?,
+                team: parsed(row, "team")?,
                 image: QueuedImage::new(row.try_get("image")?, row.try_get("name")?, row.try_get("registry")?),
                 attempts: convert::<u32>(row.try_get("attempts")?)? + 1,
                 settings: from_json(row, "settings")?,

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use aenv_api::team::Team;
 use futures::future::BoxFuture;
 use jiff::Timestamp;
 use serde::{Serialize, de::DeserializeOwned};
@@ -90,6 +91,7 @@ values! {
     // PostgreSQL refuses NUL. Nothing stored has one but messages.
     Text: &str => |text| text.replace('\0', "\u{fffd}");
     Text: &String => |text| text.replace('\0', "\u{fffd}");
+    Text: &Team => Team::to_string;
     Text: Uuid => |id| id.to_string();
 }
 

@@ -2,10 +2,14 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use aenv_api::{network::Network, observation::Ending};
+use aenv_api::{network::Network, observation::Ending, team::Team};
+use aenv_store::manifest::EXTENSION_VARIABLE;
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Map, Value};
 use uuid::Uuid;
+
+use crate::{Result, query::damaged};
 
 /// The history is rewritten with every change, so it is short.
 const MOST_EVENTS: usize = 32;
@@ -22,7 +26,7 @@ pub struct Sandbox {
     pub memory_mib: u32,
     pub disk_size: u64,
     pub metadata: BTreeMap<String, String>,
-    /// Set on top of its snapshot's variables.
+    /// Its [variables](Self::variables), and its [extras](Self::extra).
     pub env: BTreeMap<String, String>,
     pub on_timeout: OnTimeout,
     pub auto_resume: bool,
@@ -126,6 +130,49 @@ impl Sandbox {
     /// Whether it is paused, as clients see it.
     pub fn is_paused(&self) -> bool {
         matches!(self.state, State::Paused { .. }) && !self.is_moving
+    }
+
+    /// Whether it runs, as clients see it. It then counts toward its team's quota and usage.
+    pub fn is_active(&self) -> bool {
+        matches!(self.state, State::Running { .. }) || self.is_moving
+    }
+
+    /// Set on top of its snapshot's variables.
+    pub fn variables(&self) -> BTreeMap<String, String> {
+        let mut variables = self.env.clone();
+        variables.remove(EXTENSION_VARIABLE);
+        variables
+    }
+
+    pub fn team(&self) -> Team {
+        self.extra("team").ok().flatten().unwrap_or_default()
+    }
+
+    pub fn set_team(&mut self, team: &Team) {
+        self.set_extra("team", Some(team).filter(|team| !team.is_default()));
+    }
+
+    /// A part that has been added since the first release. These are JSON in a variable that clients cannot set, so every
+    /// release keeps them when it copies or stores the record.
+    pub fn extra<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        self.extras().remove(name).map(serde_json::from_value).transpose().map_err(damaged)
+    }
+
+    pub fn set_extra<T: Serialize>(&mut self, name: &str, value: Option<&T>) {
+        let mut extras = self.extras();
+        match value {
+            Some(value) => extras.insert(name.to_owned(), serde_json::json!(value)),
+            None => extras.remove(name),
+        };
+        self.env.remove(EXTENSION_VARIABLE);
+        if !extras.is_empty() {
+            self.env.insert(EXTENSION_VARIABLE.to_owned(), Value::Object(extras).to_string());
+        }
+    }
+
+    /// The first release let a client give that variable any value.
+    fn extras(&self) -> Map<String, Value> {
+        self.env.get(EXTENSION_VARIABLE).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
     }
 
     /// The record of a sandbox that ends now. Its deadline gives way to that time, by which it is listed and forgotten.

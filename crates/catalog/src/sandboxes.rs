@@ -11,6 +11,7 @@ use crate::{
     change::Change,
     query::{Query, convert, first, from_json, parsed, time, to_json},
     reserve::Need,
+    teams::qualified,
 };
 
 /// Selects among the sandboxes that have not ended.
@@ -64,8 +65,12 @@ impl Sandbox {
     }
 }
 
-fn encode_metadata<'a>(pairs: impl IntoIterator<Item = (&'a String, &'a String)>) -> String {
+pub(crate) fn encode_metadata<'a>(pairs: impl IntoIterator<Item = (&'a String, &'a String)>) -> String {
     format!("&{}&", form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish())
+}
+
+pub(crate) fn metadata_value(encoded: &str, key: &str) -> Option<String> {
+    form_urlencoded::parse(encoded.as_bytes()).find(|(name, _)| name == key).map(|(_, value)| value.into_owned())
 }
 
 fn require_metadata(query: &mut Query, metadata: &BTreeMap<String, String>) {
@@ -93,13 +98,14 @@ impl Change<'_> {
         {
             return Err(Error::Moved(sandbox.id.clone()));
         }
-        let snapshot = sandbox.state.snapshot();
+        self.account_for(previous.as_ref(), sandbox).await?;
+        let (snapshot, team) = (sandbox.state.snapshot(), sandbox.team());
         self.run(sql!(
             "INSERT INTO sandboxes (id, state, detail, snapshot_id, template_id, alias, access_token, cpus, memory_mib,
                 disk_size, metadata, env, on_timeout, auto_resume, started_at, end_at, options, history, ending,
-                paused_with_memory, idempotency_key, expires_at, node, generation)
+                paused_with_memory, idempotency_key, expires_at, node, generation, team)
             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21,
-                $22, $23, $24)",
+                $22, $23, $24, $25)",
             &sandbox.id,
             state,
             detail,
@@ -124,11 +130,12 @@ impl Change<'_> {
             &to_json(&sandbox.history)?,
             ending.map(Ending::code),
             sandbox.paused_with_memory,
-            idempotency.map(|idempotency| &idempotency.key),
+            idempotency.map(|idempotency| qualified(&team, &idempotency.key)).as_ref(),
             sandbox.expires_at(),
             // One that is over for good needs no node.
             sandbox.node.as_ref().filter(|_| snapshot.is_some()),
             sandbox.generation,
+            &team,
         ))
         .await?;
         // Roots list the sandboxes that are paused as them.
@@ -145,12 +152,13 @@ impl Change<'_> {
 
 impl Catalog {
     pub async fn sandbox(&self, id: &str) -> Result<Option<Sandbox>> {
-        self.one(sql!("SELECT * FROM sandboxes WHERE id = $1", id), Sandbox::read).await
+        let found = self.one(sql!("SELECT * FROM sandboxes WHERE id = $1", id), Sandbox::read).await?;
+        Ok(found.filter(|sandbox| self.sees(&sandbox.team())))
     }
 
     /// The sandbox that a request with this idempotency key made, even if it has ended.
     pub async fn sandbox_with_key(&self, key: &str) -> Result<Option<Sandbox>> {
-        self.one(sql!("SELECT * FROM sandboxes WHERE idempotency_key = $1", key), Sandbox::read).await
+        self.one(sql!("SELECT * FROM sandboxes WHERE idempotency_key = $1", &self.qualified(key)), Sandbox::read).await
     }
 
     /// Of the paused sandboxes that this node has or could claim, the one whose retention runs out first, and when.
@@ -175,7 +183,7 @@ impl Catalog {
         let need = if matches!(sandbox.state, State::Ended { .. }) { Need::Vital } else { Need::Ordinary };
         let ((), released) = transact!(self, need, |change| {
             if let Some(snapshot) = snapshot {
-                change.put_snapshot(snapshot).await?;
+                change.put_snapshot(snapshot, &sandbox.team()).await?;
             }
             change.put_sandbox(sandbox).await?
         })?;
@@ -222,6 +230,7 @@ impl Catalog {
         let Cursor(time, id) = after.unwrap_or(Cursor(i64::MAX, String::new()));
         let ended = "SELECT * FROM sandboxes WHERE state = 'ended' AND end_at <= $1 AND (end_at, id) < ($1, $2)";
         let mut query = sql!(ended, time, &id);
+        self.confine(&mut query, "AND team = ?");
         require_metadata(&mut query, metadata);
         query.push("ORDER BY end_at DESC, id DESC LIMIT ?", [(i64::from(limit) + 1).into()]);
         let ended = self.all(query, Sandbox::read).await?;
@@ -230,6 +239,7 @@ impl Catalog {
 
     pub async fn sandboxes(&self, filter: &SandboxFilter, after: Option<Cursor>, limit: u32) -> Result<Page<Sandbox>> {
         let mut query = sql!("SELECT * FROM sandboxes WHERE state <> 'ended'");
+        self.confine(&mut query, "AND team = ?");
         if let Some(prefix) = filter.id_prefix.as_deref() {
             // No ID goes on with more than twenty of the last letter.
             query.push("AND id BETWEEN ? AND ?", [prefix.into(), format!("{prefix}{:z<21}", "").as_str().into()]);

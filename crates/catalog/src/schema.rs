@@ -6,6 +6,7 @@
 
 use std::time::Duration;
 
+use aenv_api::team::{Quota, Team};
 use sqlx::{AnyConnection, Connection, Row};
 
 use crate::{
@@ -13,16 +14,20 @@ use crate::{
     pool::{Pool, Transaction},
     query::{convert, first},
     starts::count_from_now,
+    teams::insert_team,
 };
 
 /// Entry `n` takes the schema from version `n` to `n + 1`. A released entry never changes.
 const MIGRATIONS: &[Migration] = &[
     Migration { sql: include_str!("../migrations/1.sql"), oldest_to_run: 1 },
     Migration { sql: include_str!("../migrations/2.sql"), oldest_to_run: 1 },
+    Migration { sql: include_str!("../migrations/3.sql"), oldest_to_run: 1 },
 ];
 
 /// The first version that counts starts.
 const COUNTS_STARTS: usize = 2;
+/// The first version that has teams.
+pub(crate) const HAS_TEAMS: usize = 3;
 
 /// One process migrates at a time, and keeps the others waiting only while it is there to do so. All queries of a table
 /// queue behind a migration that waits for it, so that wait is short, and is repeated.
@@ -87,6 +92,9 @@ async fn migrate(mut transaction: Transaction<'_>, later: &[Migration]) -> Resul
         transaction.script(migration.sql).await?;
         if version == COUNTS_STARTS {
             transaction.run(&count_from_now()).await?;
+        }
+        if version == HAS_TEAMS {
+            transaction.run(&insert_team(&Team::default(), &Quota::default())?).await?;
         }
         // SQLite refuses an older release's `INSERT` that has too few values, and a single server has no rollout.
         let is_sqlite = matches!(transaction, Transaction::Sqlite(_));

@@ -1,5 +1,6 @@
 //! Snapshots, and the blobs that they keep alive.
 
+use aenv_api::team::Team;
 use aenv_store::Manifest;
 use sqlx::{Row, any::AnyRow};
 use uuid::Uuid;
@@ -24,11 +25,9 @@ impl Snapshot {
 
 impl Change<'_> {
     /// Adds the snapshot unless it is there. The caller has its blobs pinned and synced.
-    pub(crate) async fn put_snapshot(&mut self, Snapshot { id, manifest }: &Snapshot) -> Result<()> {
-        if !self
-            .run(sql!("INSERT INTO snapshots VALUES ($1, $2) ON CONFLICT DO NOTHING", *id, &to_json(manifest)?))
-            .await?
-        {
+    pub(crate) async fn put_snapshot(&mut self, Snapshot { id, manifest }: &Snapshot, team: &Team) -> Result<()> {
+        let insert = "INSERT INTO snapshots VALUES ($1, $2, $3) ON CONFLICT DO NOTHING";
+        if !self.run(sql!(insert, *id, &to_json(manifest)?, team)).await? {
             return Ok(());
         }
         let mut insert = sql!("INSERT INTO snapshot_blobs VALUES", *id);

@@ -91,14 +91,14 @@ impl Catalog {
         Ok(self.all(query, |row| Ok((row.try_get("source")?, Starts::read(row)?))).await?.into_iter().collect())
     }
 
-    /// In the order of their names. They have no labels.
+    /// In the order of their names. They have no labels, and are never published.
     pub async fn started_images(
         &self,
         filter: &TemplateFilter,
         after: Option<Cursor>,
         limit: u32,
     ) -> Result<Page<StartedImage>> {
-        if !filter.labels.is_empty() {
+        if !filter.labels.is_empty() || filter.is_public {
             return Ok(Page { items: Vec::new(), next: None });
         }
         let (name, id) = after.as_ref().and_then(|cursor| cursor.1.rsplit_once(' ')).unwrap_or_default();
@@ -108,6 +108,7 @@ impl Catalog {
             name,
             id
         );
+        self.confine(&mut query, "AND s.team = ?");
         if let Some(name) = &filter.name {
             query.push("AND (i.name = ? OR i.id = ?)", [name.into(), name.into()]);
         }
@@ -136,11 +137,14 @@ impl Catalog {
 
     /// Forgets an image by its name or ID, and lets go of what no other name leads to. Returns nothing if there is none.
     pub async fn delete_started_image(&self, name: &str) -> Result<Option<Released>> {
-        let delete = "DELETE FROM started_images WHERE name = $1 OR id = $1 RETURNING input, warm_input";
+        let delete = "DELETE FROM started_images WHERE (name = $1 OR id = $1) AND EXISTS (SELECT 1 FROM cached_steps c
+            JOIN snapshots s ON s.id = c.snapshot_id WHERE c.input = started_images.input AND s.team = $2)
+            RETURNING input, warm_input";
         let step = "snapshot_id = (SELECT snapshot_id FROM cached_steps WHERE input = $1)";
         let (is_found, released) = transact!(self, Need::Vital, |change| {
-            let inputs: Vec<(String, String)> =
-                change.all(sql!(delete, name), |row| Ok((first(row)?, row.try_get("warm_input")?))).await?;
+            let inputs: Vec<(String, String)> = change
+                .all(sql!(delete, name, &self.team()), |row| Ok((first(row)?, row.try_get("warm_input")?)))
+                .await?;
             for (input, warm_input) in &inputs {
                 if !change.finds(sql!("SELECT 1 FROM started_images WHERE input = $1 LIMIT 1", input)).await? {
                     change.delete_builds(step, input.into()).await?;

@@ -38,7 +38,7 @@ impl Catalog {
             change
                 .delete_builds("snapshot_id = (SELECT snapshot_id FROM cached_steps WHERE input = $1)", input.into())
                 .await?;
-            change.put_build(snapshot, None, None, now).await?;
+            change.put_build(snapshot, &self.team(), None, None, now).await?;
             let insert =
                 "INSERT INTO cached_steps VALUES ($1, $2, $3) ON CONFLICT (input) DO UPDATE SET snapshot_id = $2";
             change.run(sql!(insert, input, snapshot.id, now)).await?;

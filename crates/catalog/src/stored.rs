@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use aenv_api::dataset::Labels;
+use aenv_api::{
+    dataset::Labels,
+    team::{Quota, Team},
+};
 use aenv_store::Location;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -15,6 +18,7 @@ use crate::{
     checkpoints::StoredMember,
     query::{first, parsed, to_json},
     starts::count_from_now,
+    teams::{bar_first_release, insert_team},
 };
 
 /// All that the catalog knows of one snapshot. This is a stored format: fields are only ever added, with defaults.
@@ -40,6 +44,11 @@ pub struct FullEntry {
     labels: Labels,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     checkpoint_member: Option<StoredMember>,
+    #[serde(default, skip_serializing_if = "Team::is_default")]
+    team: Team,
+    /// Whether its template is published.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_public: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -117,23 +126,34 @@ impl Catalog {
     }
 
     pub async fn full_entry(&self, snapshot: &Snapshot) -> Result<FullEntry> {
+        // This comes first, so that a snapshot which is deleted meanwhile is never described without its team.
+        let team = self.one(sql!("SELECT team FROM snapshots WHERE id = $1", snapshot.id), first).await?;
+        let team = team.unwrap_or_default();
         let entry = self.entry(snapshot).await?;
         let template = entry.build.as_ref().and_then(|build| build.template.as_ref());
-        let labels = match template {
-            Some((id, _)) => self.labels(&[id]).await?.remove(id).unwrap_or_default(),
-            None => Labels::new(),
+        let (labels, is_public) = match template {
+            Some((id, _)) => {
+                (self.labels(&[id]).await?.remove(id).unwrap_or_default(), !self.published(&[id]).await?.is_empty())
+            }
+            None => (Labels::new(), false),
         };
-        Ok(FullEntry { entry, labels, checkpoint_member: self.stored_member(snapshot.id).await? })
+        Ok(FullEntry { entry, labels, checkpoint_member: self.stored_member(snapshot.id).await?, team, is_public })
     }
 
     /// Adds a snapshot from the store, unless it is known or was deleted here. A tag or a sandbox that two entries claim
     /// goes to the newer. Returns whether it was added; the caller then has its blobs pinned.
     pub async fn import(&self, snapshot: &Snapshot, entry: &Entry) -> Result<bool> {
-        self.import_full(snapshot, &FullEntry { entry: entry.clone(), labels: Labels::new(), checkpoint_member: None })
-            .await
+        let entry = FullEntry {
+            entry: entry.clone(),
+            labels: Labels::new(),
+            checkpoint_member: None,
+            team: Team::default(),
+            is_public: false,
+        };
+        self.import_full(snapshot, &entry).await
     }
 
-    /// Like [`Self::import`], with its labels and its place in a checkpoint.
+    /// Like [`Self::import`], with its team, its labels and its place in a checkpoint.
     pub async fn import_full(&self, snapshot: &Snapshot, entry: &FullEntry) -> Result<bool> {
         Ok(transact!(self, |change| change.import(snapshot, entry).await?)?.0)
     }
@@ -198,7 +218,11 @@ impl Change<'_> {
         if self.finds(sql!(known, snapshot.id)).await? {
             return Ok(false);
         }
-        self.put_snapshot(snapshot).await?;
+        if !full.team.is_default() {
+            self.run(insert_team(&full.team, &Quota::default())?).await?;
+            self.run(bar_first_release()).await?;
+        }
+        self.put_snapshot(snapshot, &full.team).await?;
         self.run(count_from_now()).await?;
         self.put_locations(&entry.locations).await?;
         for (input, blob) in &entry.conversions {
@@ -207,7 +231,7 @@ impl Change<'_> {
         if let Some(member) = &full.checkpoint_member {
             self.import_member(snapshot, member).await?;
         } else if let Some(build) = &entry.build {
-            self.import_build(snapshot, build, &full.labels).await?;
+            self.import_build(snapshot, build, full).await?;
         }
         for sandbox in &entry.paused {
             let present = self.one(sql!("SELECT * FROM sandboxes WHERE id = $1", &sandbox.id), Sandbox::read).await?;
@@ -225,15 +249,20 @@ impl Change<'_> {
         Ok(true)
     }
 
-    async fn import_build(&mut self, snapshot: &Snapshot, build: &StoredBuild, labels: &Labels) -> Result<()> {
+    async fn import_build(&mut self, snapshot: &Snapshot, build: &StoredBuild, full: &FullEntry) -> Result<()> {
+        let FullEntry { labels, team, is_public, .. } = full;
         let template_id = match &build.template {
-            Some((id, name)) => Some(self.put_template(id, name, build.created_at).await?),
+            Some((id, name)) => Some(self.put_template(id, team, name, build.created_at).await?),
             None if build.sandbox_id.is_some() => None,
             // A cached step is not worth keeping without its input.
             None => return Ok(()),
         };
-        self.put_build(snapshot, template_id.as_deref(), build.sandbox_id.as_deref(), build.created_at).await?;
+        self.put_build(snapshot, team, template_id.as_deref(), build.sandbox_id.as_deref(), build.created_at).await?;
         let Some(template_id) = template_id else { return Ok(()) };
+        // A template that was there before stays private, since its other builds were never published.
+        if *is_public && build.template.as_ref().is_some_and(|(id, _)| *id == template_id) {
+            self.run(sql!("UPDATE templates SET is_public = 1 WHERE id = $1", &template_id)).await?;
+        }
         for (name, value) in labels {
             self.put_label(&template_id, name, value).await?;
         }

@@ -2,13 +2,14 @@
 
 use aenv_api::build::Tag;
 use jiff::Timestamp;
-use sqlx::Row;
+use sqlx::{Row, any::AnyRow};
 use uuid::Uuid;
 
 use crate::{
     Catalog, Released, Result,
     change::Change,
     query::{first, parsed, time},
+    teams::unqualified,
 };
 
 /// The tag that a template's own build gets when a snapshot takes `tag` from it.
@@ -23,17 +24,23 @@ pub struct TemplateName {
     pub created_at: Timestamp,
 }
 
+impl TemplateName {
+    pub(crate) fn read(row: &AnyRow) -> Result<Self> {
+        Ok(Self {
+            id: row.try_get("id")?,
+            name: unqualified(row.try_get("name")?),
+            created_at: time(row, "created_at")?,
+        })
+    }
+}
+
 impl Catalog {
     pub async fn template_name(&self, id_or_name: &str) -> Result<Option<TemplateName>> {
-        let query = sql!("SELECT * FROM templates WHERE id = $1 OR name = $1 ORDER BY id = $1", id_or_name);
-        let found = self.one(query, |row| {
-            Ok(TemplateName {
-                id: row.try_get("id")?,
-                name: row.try_get("name")?,
-                created_at: time(row, "created_at")?,
-            })
-        });
-        found.await
+        let mut query =
+            sql!("SELECT * FROM templates WHERE (id = $1 OR name = $2)", id_or_name, &self.qualified(id_or_name));
+        self.confine(&mut query, "AND team = ?");
+        query.push("ORDER BY id = $1", []);
+        self.one(query, TemplateName::read).await
     }
 
     /// The template that a user's text names: by its ID, by its name with any tag of its own, or as a listed image.
@@ -41,7 +48,7 @@ impl Catalog {
         if let Some(template) = self.template_name(text).await? {
             return Ok(Some(template));
         }
-        let Some((id, _)) = self.build_named(text).await?.and_then(|build| build.template) else { return Ok(None) };
+        let Some((id, _)) = self.own_build_named(text).await?.and_then(|build| build.template) else { return Ok(None) };
         self.template_name(&id).await
     }
 

@@ -245,6 +245,10 @@ impl Client {
         send(self.endpoint.request(Method::PUT, path)?.timeout(CHANGE_TIMEOUT).json(body)).await
     }
 
+    pub(crate) async fn patch(&self, path: &[&str], body: &impl Serialize) -> Result<Response> {
+        send(self.endpoint.request(Method::PATCH, path)?.timeout(CHANGE_TIMEOUT).json(body)).await
+    }
+
     pub(crate) async fn delete(&self, path: &[&str]) -> Result<()> {
         send(self.endpoint.request(Method::DELETE, path)?.timeout(CHANGE_TIMEOUT)).await.map(drop)
     }
@@ -252,8 +256,18 @@ impl Client {
     pub(crate) async fn pages<Q: Serialize, T: DeserializeOwned>(
         &self,
         path: &[&str],
+        query: Q,
+        cursor: fn(&mut Q) -> &mut Option<String>,
+    ) -> Result<Vec<T>> {
+        self.pages_up_to(path, query, cursor, usize::MAX).await
+    }
+
+    pub(crate) async fn pages_up_to<Q: Serialize, T: DeserializeOwned>(
+        &self,
+        path: &[&str],
         mut query: Q,
         cursor: fn(&mut Q) -> &mut Option<String>,
+        most: usize,
     ) -> Result<Vec<T>> {
         let mut items = Vec::new();
         loop {
@@ -261,7 +275,8 @@ impl Client {
             let next = response.headers().get(NEXT_TOKEN_HEADER).and_then(|token| token.to_str().ok());
             *cursor(&mut query) = next.filter(|token| !token.is_empty()).map(String::from);
             items.extend(decode::<Vec<T>>(response).await?);
-            if cursor(&mut query).is_none() {
+            if cursor(&mut query).is_none() || items.len() >= most {
+                items.truncate(most);
                 return Ok(items);
             }
         }

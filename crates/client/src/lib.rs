@@ -11,7 +11,9 @@ mod endpoint;
 mod error;
 mod lines;
 mod pull;
+mod secrets;
 mod storage;
+mod teams;
 mod tunnel;
 
 pub use agent::{Agent, Archive, Events, Output, Reservation, exit_code};

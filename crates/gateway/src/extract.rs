@@ -11,7 +11,7 @@ use axum::{
 };
 use http::{StatusCode, Uri, request::Parts};
 use http_body_util::LengthLimitError;
-use percent_encoding::percent_decode_str;
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use schemars::JsonSchema;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
@@ -143,6 +143,10 @@ impl<S: Send + Sync> FromRequestParts<S> for SandboxId {
 /// Takes the ID out of `{id}-{clientID}`, the form in which old SDKs show it.
 pub fn sandbox_id(text: &str) -> &str {
     text.split_once('-').map(|(id, _)| id).filter(|id| id.len() == ID_LENGTH).unwrap_or(text)
+}
+
+pub fn encode(text: &str) -> String {
+    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
 }
 
 pub fn decode(text: &str) -> String {

@@ -38,7 +38,7 @@ fn rule(type_name: &str, field: &str) -> Option<Rule> {
         ("NewSandbox" | "ColdSandbox" | "ComposeSandbox", "mcp" | "iam" | "volumeMounts" | "secrets") => Rule::Accept,
         // Old SDKs ask for an access token with this. Every sandbox has one, and they use it whatever they asked for.
         ("NewSandbox" | "ColdSandbox" | "ComposeSandbox", "secure") => Rule::Accept,
-        // There is one team, which has every name.
+        // E2B's CLI sends the ID of a project there. Here the key decides the team.
         ("NewBuild" | "Selection", "teamID") => Rule::Accept,
         // They ask for a template whose sandboxes can be given another size, which is true of every template.
         ("NewBuild", "maxCpuCount" | "maxMemoryMB") => Rule::Accept,

@@ -13,6 +13,7 @@
 //! - `extract`, `fields`, `timeouts` and `error` read requests, and refuse them.
 
 mod api;
+mod audit;
 mod auth;
 mod cluster;
 mod error;

@@ -10,6 +10,7 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{
     api,
+    audit::Audit,
     auth::{self, Keys},
     cluster::{self, Cluster, PeerBlobs},
     listener,
@@ -84,6 +85,7 @@ pub async fn serve_with(
     }
     let shared = Arc::new(Shared {
         keys: Keys::open(&catalog, config.api_key.as_deref()).await?,
+        audit: Arc::new(Audit::new(catalog.clone())),
         catalog,
         telemetry: Telemetry::new(config.otlp_endpoint.as_deref())?,
         timeouts,
@@ -93,6 +95,7 @@ pub async fn serve_with(
         image_metadata_key: config.image_metadata_key,
         signature_search: Default::default(),
     });
+    let _audit = AbortOnDropHandle::new(tokio::spawn(shared.audit.clone().keep_writing()));
     // Requests that finish during the grace still need to know of the nodes.
     let mut watch = None;
     let router = match role {
@@ -111,6 +114,7 @@ pub async fn serve_with(
     };
     listener::serve(listener, config.tls, router, timeouts, stop).await;
     drop(watch);
+    shared.audit.flush().await;
     shared.telemetry.close().await;
     Ok(())
 }

@@ -1,12 +1,15 @@
 //! What the requests of every role share.
 
+use std::sync::Arc;
+
 use aenv_catalog::Catalog;
 
-use crate::{auth::Keys, telemetry::Telemetry, timeouts::Timeouts};
+use crate::{audit::Audit, auth::Keys, telemetry::Telemetry, timeouts::Timeouts};
 
 pub struct Shared {
     pub catalog: Catalog,
     pub keys: Keys,
+    pub audit: Arc<Audit>,
     pub telemetry: Telemetry,
     pub timeouts: Timeouts,
     /// Whether this is a cluster's node, whose clients are gateways.

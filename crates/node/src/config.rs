@@ -14,6 +14,7 @@ use crate::{
     home::Home,
     host_tuning::HostTuning,
     template::{BuildLimits, RegistryTuning},
+    vault::SecretsKey,
 };
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -80,6 +81,10 @@ pub struct Tuning {
     pub ended_retention: Duration,
     /// How long a snapshot without a name is kept after it was taken or last started, if not for good.
     pub snapshot_retention: Option<Duration>,
+    /// How long usage and the audit log are kept.
+    pub history_retention: Duration,
+    /// What secrets are encrypted with. A single server makes its own.
+    pub secrets_key: Option<SecretsKey>,
     pub registries: RegistryTuning,
     pub cluster: ClusterTuning,
     pub host: HostTuning,
@@ -94,6 +99,8 @@ impl Default for Tuning {
             run_entrypoint: false,
             ended_retention: Duration::from_secs(24 * 3600),
             snapshot_retention: None,
+            history_retention: Duration::from_secs(90 * 24 * 3600),
+            secrets_key: None,
             registries: RegistryTuning::default(),
             cluster: ClusterTuning::default(),
             host: HostTuning::default(),

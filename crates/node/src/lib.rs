@@ -10,7 +10,7 @@
 //! - `machine`: a hypervisor process, and what it needs of the host.
 //! - `blobs`: the layers that snapshots are made of, on this host and in the store.
 //! - `preparation`: what sandboxes need of the host's kernel and network.
-//! - `capacity`: how much room is left, and who may have it.
+//! - `capacity` and `quota`: how much room is left, on the host and for a team, and who may have it.
 //!
 //! Each value releases what it holds when it is dropped.
 
@@ -34,9 +34,11 @@ mod names;
 mod node;
 mod phases;
 mod preparation;
+mod quota;
 mod run;
 mod sandbox;
 mod template;
+mod vault;
 
 pub use aenv_vm::Affinity;
 
@@ -52,9 +54,11 @@ pub use crate::{
     host_tuning::HostTuning,
     keyed_locks::{KeyedLocks, KeyedLocks as Turns},
     machine::{Link, UntilCut},
-    node::{Create, CreateOptions, Node},
+    node::{Create, CreateOptions, Node, require_rollout},
     phases::Phases,
     preparation::{LISTEN_BACKLOG, Need},
+    quota::check_measured_storage,
     sandbox::{Connect, Entrance, log::notice},
     template::{BuildLimits, Cold, LARGEST_UPLOAD, Origin, RegistryTuning, Source, Uploads},
+    vault::SecretsKey,
 };

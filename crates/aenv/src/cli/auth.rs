@@ -6,6 +6,7 @@ use std::{
     path::PathBuf,
 };
 
+use aenv_api::team::Team;
 use aenv_client::Client;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -24,17 +25,32 @@ pub struct Server {
     /// Its API key [default: the one from `aenv auth`, else $AENV_HOME/secrets/api-key]
     #[arg(long, env = "AENV_API_KEY", hide_env_values = true, value_name = "KEY", help_heading = "Server")]
     api_key: Option<String>,
+    /// The team to act in, which only an administrator's key can choose [default: the key's own]
+    #[arg(long, env = "AENV_TEAM", value_name = "NAME", help_heading = "Server")]
+    team: Option<String>,
 }
 
 impl Server {
     /// What gives another `aenv` the same options.
     pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
-        [("AENV_URL", &self.url), ("AENV_API_KEY", &self.api_key)]
+        [("AENV_URL", &self.url), ("AENV_API_KEY", &self.api_key), ("AENV_TEAM", &self.team)]
             .into_iter()
             .filter_map(|(name, value)| Some((name, given(value)?)))
     }
 
+    pub fn team(&self) -> Result<Option<Team>> {
+        given(&self.team).map(str::parse).transpose().map_err(anyhow::Error::msg)
+    }
+
     pub fn client(&self) -> Result<Client> {
+        let client = self.client_with_key()?;
+        Ok(match self.team()? {
+            Some(team) => client.in_team(&team)?,
+            None => client,
+        })
+    }
+
+    fn client_with_key(&self) -> Result<Client> {
         let (url, key) = (given(&self.url), given(&self.api_key));
         if let (Some(url), Some(key)) = (url, key) {
             return Ok(Client::new(url, key)?);

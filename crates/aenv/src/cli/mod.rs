@@ -7,6 +7,7 @@ mod compose;
 mod defaults;
 mod exec;
 mod forward;
+mod history;
 mod image_list;
 mod inspect;
 mod key;
@@ -16,11 +17,13 @@ mod pull;
 mod pull_list;
 mod retry;
 mod sandbox;
+mod secret;
 mod selection;
 mod service;
 mod session;
 mod snapshot;
 mod store;
+mod team;
 mod template;
 mod terminal;
 mod top;
@@ -46,7 +49,7 @@ pub enum Command {
     /// Make a template from a Dockerfile
     #[command(after_help = "Examples:\n  aenv build Dockerfile --name task")]
     Build(build::Build),
-    /// List, inspect, label or delete templates, or watch a build
+    /// List, inspect, label, publish or delete templates, or watch a build
     #[command(subcommand)]
     Template(template::Command),
     /// Start a sandbox and attach a shell
@@ -108,6 +111,19 @@ pub enum Command {
     /// Save many sandboxes at once, and bring them all back
     #[command(subcommand)]
     Checkpoint(checkpoint::Command),
+    /// Store values that sandboxes can use in HTTPS requests, and cannot read
+    #[command(subcommand)]
+    Secret(secret::Command),
+    /// Create, list, update or delete teams and their quotas
+    #[command(subcommand)]
+    Team(team::Command),
+    /// Show the sandbox, CPU and memory time and the storage that teams have used
+    #[command(
+        after_help = "Examples:\n  aenv usage --since 7d\n  aenv usage --by job --since 2027-01-01 --until 2027-02-01"
+    )]
+    Usage(history::Usage),
+    /// Show which key changed what
+    Audit(history::Audit),
     /// Create, list or revoke API keys
     #[command(subcommand)]
     Key(key::Command),
@@ -157,6 +173,10 @@ impl Command {
             Self::Rollback(command) => command.run().await?,
             Self::Restore(command) => command.run().await?,
             Self::Checkpoint(command) => return command.run().await,
+            Self::Secret(command) => return command.run().await,
+            Self::Team(command) => return command.run().await,
+            Self::Usage(command) => command.run().await?,
+            Self::Audit(command) => command.run().await?,
             Self::Key(command) => command.run().await?,
             Self::Push(command) => command.run().await?,
             Self::Store(command) => return command.run().await,

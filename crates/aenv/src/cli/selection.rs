@@ -25,7 +25,8 @@ pub struct Selectors {
 }
 
 impl Selectors {
-    pub async fn find(self, client: &Client) -> Result<Vec<ListedTemplate>> {
+    /// Among the team's own, or among all that are published.
+    pub async fn find(self, client: &Client, is_public: bool) -> Result<Vec<ListedTemplate>> {
         let labels = values::distinct(self.label)?;
         let mut selection = Selection::default();
         let encoded = form_urlencoded::Serializer::new(String::new()).extend_pairs(labels).finish();
@@ -33,6 +34,7 @@ impl Selectors {
         selection.prefix = self.prefix;
         selection.older_than = self.older_than;
         selection.unused_for = self.unused_for;
+        selection.public = is_public.then_some(true);
         selection.limit = Some(1000);
         find(client, &selection).await
     }

@@ -30,6 +30,9 @@ pub enum Command {
     /// List templates, and the images that were started by name
     #[command(visible_alias = "ls")]
     List {
+        /// List the templates that any team has published, in place of your own
+        #[arg(long)]
+        public: bool,
         #[command(flatten)]
         selectors: Selectors,
         #[command(flatten)]
@@ -50,6 +53,18 @@ pub enum Command {
         /// Take this label away
         #[arg(long, value_name = "KEY")]
         remove: Vec<String>,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Let every team start a template and build on it, with all its tags
+    Publish {
+        name: String,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Keep a template to your team again; sandboxes started from it go on
+    Unpublish {
+        name: String,
         #[command(flatten)]
         common: Common,
     },
@@ -76,10 +91,10 @@ pub enum Command {
 impl Command {
     pub async fn run(self) -> Result<ExitCode> {
         match self {
-            Self::List { selectors, common: Common { output, server } } => {
+            Self::List { public, selectors, common: Common { output, server } } => {
                 let header =
                     ["ID", "NAME", "TAGS", "CPUS", "MEMORY", "OWN", "SHARED", "STARTS", "USED", "UPDATED", "LABELS"];
-                output.list(&selectors.find(&server.client()?).await?, header, row)?;
+                output.list(&selectors.find(&server.client()?, public).await?, header, row)?;
             }
             Self::Inspect { name, common } => {
                 let found = inspect(&common.server.client()?, &name).await?;
@@ -94,9 +109,17 @@ impl Command {
                 let labels = common.server.client()?.change_labels(&name, &changes).await?;
                 common.output.print(&labels, || values::pairs(&labels))?;
             }
+            Self::Publish { name, common } => {
+                let published = common.server.client()?.publish_template(&name, true).await?;
+                common.output.print(&published, || format!("Published as {}", published.names.join(", ")))?;
+            }
+            Self::Unpublish { name, common } => {
+                let withdrawn = common.server.client()?.publish_template(&name, false).await?;
+                common.output.print(&withdrawn, || format!("Unpublished {}", withdrawn.names.join(", ")))?;
+            }
             Self::Delete { names, selectors, server } if names.is_empty() => {
                 let client = server.client()?;
-                return Ok(delete_all(&client, &selectors.find(&client).await?).await);
+                return Ok(delete_all(&client, &selectors.find(&client, false).await?).await);
             }
             Self::Delete { names, server, .. } => {
                 return Ok(delete_each(&server.client()?, &names, Client::delete_template).await);

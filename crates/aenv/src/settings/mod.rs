@@ -33,6 +33,9 @@ pub struct SettingsArgs {
     /// Key that clients must present [default: generated into secrets/api-key]
     #[arg(long, env = "AENV_API_KEY", hide_env_values = true, value_name = "KEY")]
     api_key: Option<String>,
+    /// At least 32 random characters that secrets are encrypted with, the same on every node [default: a single server generates secrets/secrets-key]
+    #[arg(long, env = "AENV_SECRETS_KEY", hide_env_values = true, value_name = "KEY")]
+    secrets_key: Option<String>,
     /// Wildcard domain that leads here, with any port; sandboxes' ports are at PORT-ID.DOMAIN [default: the client's E2B_DOMAIN]
     #[arg(long, env = "AENV_DOMAIN", value_name = "DOMAIN")]
     domain: Option<String>,
@@ -126,6 +129,9 @@ pub struct SettingsArgs {
     /// How long a snapshot without a name is kept after it was taken or last started [default: for good]
     #[arg(long, env = "AENV_SNAPSHOT_RETENTION", value_name = "DAYS")]
     snapshot_retention: Option<std::num::NonZeroU16>,
+    /// How long usage and the audit log are kept [default: 90]
+    #[arg(long, env = "AENV_HISTORY_RETENTION", value_name = "DAYS")]
+    history_retention: Option<std::num::NonZeroU16>,
     /// Template builds that run at once [default: half the CPUs, and at least 2]
     #[arg(long, env = "AENV_BUILD_CONCURRENCY", value_name = "COUNT")]
     build_concurrency: Option<std::num::NonZeroU16>,
@@ -263,6 +269,10 @@ impl SettingsArgs {
         let days = |days: std::num::NonZeroU16| Duration::from_secs(u64::from(days.get()) * 24 * 3600);
         tuning.ended_retention = self.ended_retention.or(file.ended_retention).map_or(tuning.ended_retention, days);
         tuning.snapshot_retention = self.snapshot_retention.or(file.snapshot_retention).map(days);
+        tuning.history_retention =
+            self.history_retention.or(file.history_retention).map_or(tuning.history_retention, days);
+        let secrets_key = self.secrets_key.or(file.secrets_key).map(|key| key.parse()).transpose();
+        tuning.secrets_key = secrets_key.map_err(anyhow::Error::msg).context("secrets_key needs correcting")?;
         let cluster = self.cluster.resolve(file.cluster, &mut tuning.cluster)?;
         let registries = self.registries.resolve(file.registries, &home, &mut tuning.registries)?;
         self.host.resolve(file.host, &home, &mut tuning.host)?;

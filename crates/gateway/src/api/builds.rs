@@ -11,8 +11,8 @@ use aenv_api::{
     sandbox::ENVD_VERSION,
     template::{DEFAULT_TAG, Template},
 };
-use aenv_catalog::{Catalog, Job, TemplateName};
-use aenv_node::{LARGEST_UPLOAD, Node};
+use aenv_catalog::{Catalog, Job, Reference, TemplateName};
+use aenv_node::{LARGEST_UPLOAD, Node, Uploads};
 use axum::{Json, extract::State, response::NoContent};
 use http::{
     HeaderMap, StatusCode, Uri,
@@ -22,7 +22,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    call::Call,
+    call::{Call, Own},
     reply::{Accepted, Created, Page},
     templates,
 };
@@ -55,15 +55,20 @@ async fn find_job(catalog: &Catalog, template: &str, id: &str) -> Result<Job> {
     })
 }
 
-async fn announced(node: &Node, request: NewBuild) -> Result<(Job, String)> {
+async fn announced(node: &Node, call: &Call, request: NewBuild) -> Result<(Job, String)> {
+    call.note_subject(request.name.as_deref().or(request.alias.as_deref()).unwrap_or_default());
     if request.name.is_some() && request.alias.is_some() && request.name != request.alias {
         return Err(Error::invalid("`alias` is the old word for `name`, and the two differ; give only `name`"));
     }
     Ok(node.announce_build(request).await?)
 }
 
-pub async fn announce(State(node): State<Node>, Body(request): Body<NewBuild>) -> Result<Accepted<Json<BuildCreated>>> {
-    let (job, name) = announced(&node, request).await?;
+pub async fn announce(
+    Own(node): Own<Node>,
+    call: Call,
+    Body(request): Body<NewBuild>,
+) -> Result<Accepted<Json<BuildCreated>>> {
+    let (job, name) = announced(&node, &call, request).await?;
     Ok(Accepted(Json(describe(job, name))))
 }
 
@@ -72,10 +77,11 @@ fn describe(Job { id, template_id, tags, .. }: Job, name: String) -> BuildCreate
 }
 
 pub async fn announce_older(
-    State(node): State<Node>,
+    Own(node): Own<Node>,
+    call: Call,
     Body(request): Body<NewBuild>,
 ) -> Result<Accepted<Json<Template>>> {
-    let (job, name) = announced(&node, request).await?;
+    let (job, name) = announced(&node, &call, request).await?;
     let template = Template {
         build_count: node.catalog().history(&job.template_id).await?.len() as u64,
         template_id: job.template_id,
@@ -100,23 +106,24 @@ pub async fn announce_older(
 }
 
 pub async fn offer_upload(
-    State(node): State<Node>,
+    Own(node): Own<Node>,
     State(shared): State<Arc<Shared>>,
     Path((name, hash)): Path<(String, String)>,
     uri: Uri,
     headers: HeaderMap,
 ) -> Result<Created<Upload>> {
     find_template(node.catalog(), &name).await?;
-    offer_upload_alone(State(node), State(shared), Path(hash), uri, headers).await
+    offer_upload_alone(Own(node), State(shared), Path(hash), uri, headers).await
 }
 
 pub async fn offer_upload_alone(
-    State(node): State<Node>,
+    Own(node): Own<Node>,
     State(shared): State<Arc<Shared>>,
     Path(hash): Path<String>,
     uri: Uri,
     headers: HeaderMap,
 ) -> Result<Created<Upload>> {
+    let hash = Uploads::name(&node.team(), &hash)?;
     let present = node.uploads().is_present(&hash).await?;
     // The client reaches this server by whatever way it just did.
     let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok()?.split(',').next());
@@ -152,7 +159,7 @@ pub async fn upload(
 }
 
 pub async fn start(
-    State(node): State<Node>,
+    Own(node): Own<Node>,
     Path((name, build)): Path<(String, String)>,
     Body(plan): Body<BuildPlan>,
 ) -> Result<Accepted<()>> {
@@ -160,12 +167,12 @@ pub async fn start(
     Ok(Accepted(()))
 }
 
-pub async fn image_config(State(node): State<Node>, Body(request): Body<ConfigRequest>) -> Result<Json<ImageConfig>> {
+pub async fn image_config(Own(node): Own<Node>, Body(request): Body<ConfigRequest>) -> Result<Json<ImageConfig>> {
     Ok(Json(node.image_config(request).await?))
 }
 
 pub async fn progress(
-    State(catalog): State<Catalog>,
+    Own(catalog): Own<Catalog>,
     Path((name, build)): Path<(String, String)>,
     Query(query): Query<ProgressQuery>,
 ) -> Result<Json<Progress>> {
@@ -177,7 +184,7 @@ pub async fn progress(
 }
 
 pub async fn list(
-    State(catalog): State<Catalog>,
+    Own(catalog): Own<Catalog>,
     Path(name): Path<String>,
     Query(query): Query<BuildQuery>,
 ) -> Result<Page<BuildSummary>> {
@@ -194,20 +201,20 @@ pub async fn list(
     Ok(Page(found.items.into_iter().map(Job::summary).collect(), found.next))
 }
 
-pub async fn under_way(State(catalog): State<Catalog>) -> Result<Json<Vec<BuildCreated>>> {
+pub async fn under_way(Own(catalog): Own<Catalog>) -> Result<Json<Vec<BuildCreated>>> {
     Ok(Json(catalog.building().await?.into_iter().map(|(name, job)| describe(job, name)).collect()))
 }
 
-pub async fn detail(State(catalog): State<Catalog>, Path(name): Path<String>) -> Result<Json<TemplateDetail>> {
+pub async fn detail(Own(catalog): Own<Catalog>, Path(name): Path<String>) -> Result<Json<TemplateDetail>> {
     let template = catalog.template_named(&name).await?.ok_or_else(|| no_template(&name))?;
     let starts = catalog.starts(&[&template.id]).await?.remove(&template.id);
     let history = catalog.history(&template.id).await?;
     let mut defaults = history.iter().filter(|job| job.tags.iter().any(|tag| tag == DEFAULT_TAG));
     let latest = defaults.clone().next().or(history.first()).ok_or_else(|| no_template(&name))?;
     Ok(Json(TemplateDetail {
+        public: !catalog.published(&[&template.id]).await?.is_empty(),
         template_id: template.id,
         names: vec![template.name],
-        public: false,
         is_default: false,
         created_at: template.created_at,
         updated_at: history.iter().map(|job| job.updated_at).fold(template.created_at, Ord::max),
@@ -228,15 +235,19 @@ async fn live_builds(catalog: &Catalog, name: &str) -> Result<Vec<Job>> {
     if history.is_empty() { Err(no_template(name)) } else { Ok(history) }
 }
 
-pub async fn alias(State(catalog): State<Catalog>, Path(given): Path<String>) -> Result<Json<Alias>> {
+pub async fn alias(Own(catalog): Own<Catalog>, Path(given): Path<String>) -> Result<Json<Alias>> {
     let (name, tag) = given.split_once(':').map_or((given.as_str(), None), |(name, tag)| (name, Some(tag)));
     let has_tag = |job: &Job| tag.is_none_or(|tag| job.tags.iter().any(|own| own == tag) || job.id.to_string() == tag);
-    let job = live_builds(&catalog, name).await?.into_iter().find(has_tag).ok_or_else(|| no_template(&given))?;
-    Ok(Json(Alias { template_id: job.template_id, public: false }))
+    let template_id = match catalog.template_name(name).await? {
+        Some(_) => live_builds(&catalog, name).await?.into_iter().find(has_tag).map(|job| job.template_id),
+        None => catalog.published_build(Reference::parse(&given)).await?.and_then(|build| Some(build.template?.0)),
+    };
+    let template_id = template_id.ok_or_else(|| no_template(&given))?;
+    Ok(Json(Alias { public: !catalog.published(&[&template_id]).await?.is_empty(), template_id }))
 }
 
 /// A tag that no finished build has yet is listed with the newest build that is to get it.
-pub async fn tags(State(catalog): State<Catalog>, Path(name): Path<String>) -> Result<Json<Vec<Tag>>> {
+pub async fn tags(Own(catalog): Own<Catalog>, Path(name): Path<String>) -> Result<Json<Vec<Tag>>> {
     let mut builds = live_builds(&catalog, &name).await?;
     builds.sort_by_key(|job| job.status != Status::Ready);
     let mut tags = Vec::new();
@@ -248,17 +259,23 @@ pub async fn tags(State(catalog): State<Catalog>, Path(name): Path<String>) -> R
     Ok(Json(tags))
 }
 
-pub async fn assign_tags(State(node): State<Node>, Body(request): Body<AssignTags>) -> Result<Created<AssignedTags>> {
+pub async fn assign_tags(
+    Own(node): Own<Node>,
+    call: Call,
+    Body(request): Body<AssignTags>,
+) -> Result<Created<AssignedTags>> {
+    call.note_subject(&request.target);
     let (build_id, tags) = node.tag_build(&request.target, request.tags).await?;
     Ok(Created(AssignedTags { build_id, tags }))
 }
 
-pub async fn remove_tags(State(node): State<Node>, call: Call, Body(request): Body<RemoveTags>) -> Result<NoContent> {
+pub async fn remove_tags(Own(node): Own<Node>, call: Call, Body(request): Body<RemoveTags>) -> Result<NoContent> {
     match request {
         // Without a body, this is the route that deletes a template, which happens to be called `tags`.
-        RemoveTags { name: None, tags: None } => return templates::delete_named(State(node), call, "tags").await,
+        RemoveTags { name: None, tags: None } => return templates::delete_named(Own(node), call, "tags").await,
         RemoveTags { name, tags } => {
             let template = find_template(node.catalog(), &name.unwrap_or_default()).await?;
+            call.note_subject(&template.name);
             node.remove_tags(&template.id, tags.unwrap_or_default()).await?;
         }
     }

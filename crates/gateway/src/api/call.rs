@@ -1,8 +1,12 @@
 //! What the gate has found out about a request, for its handler.
 
-use aenv_node::Phases;
+use std::sync::{Arc, OnceLock};
+
+use aenv_api::team::{Role, Team};
+use aenv_catalog::Catalog;
+use aenv_node::{Node, Phases};
 use aide::OperationInput;
-use axum::extract::FromRequestParts;
+use axum::extract::{FromRef, FromRequestParts};
 use http::{StatusCode, request::Parts};
 
 use crate::{
@@ -14,9 +18,36 @@ use crate::{
 #[derive(Clone)]
 pub struct Call {
     pub caller: Caller,
+    /// Whether the request names the team that it acts in.
+    pub names_team: bool,
     pub phases: Phases,
     /// The most children of a fork that a gateway wants to stay with their parent.
     pub kept: Option<u32>,
+    pub(super) subject: Arc<OnceLock<String>>,
+}
+
+impl Call {
+    /// False for a read-only key, which must get no token either.
+    pub fn may_write(&self) -> bool {
+        self.caller.is_at_least(Role::Member)
+    }
+
+    /// Tells the audit log what the request is about, if its path does not.
+    pub fn note_subject(&self, subject: &str) {
+        let _ = self.subject.set(subject.to_owned());
+    }
+
+    pub fn confine<T: Confine>(&self, whole: T) -> T {
+        match self.caller.team() {
+            Some(team) => whole.of(team),
+            None => whole,
+        }
+    }
+
+    /// For what describes teams themselves: an administrator sees all of them, unless the request names one.
+    pub fn overview<T: Confine>(&self, whole: T) -> T {
+        if self.caller.is_at_least(Role::Admin) && !self.names_team { whole } else { self.confine(whole) }
+    }
 }
 
 impl<S: Sync> FromRequestParts<S> for Call {
@@ -29,3 +60,32 @@ impl<S: Sync> FromRequestParts<S> for Call {
 }
 
 impl OperationInput for Call {}
+
+/// Like `State`, confined to the caller's team.
+pub struct Own<T>(pub T);
+
+pub trait Confine {
+    fn of(&self, team: &Team) -> Self;
+}
+
+impl Confine for Catalog {
+    fn of(&self, team: &Team) -> Self {
+        self.of(team)
+    }
+}
+
+impl Confine for Node {
+    fn of(&self, team: &Team) -> Self {
+        self.of(team)
+    }
+}
+
+impl<S: Sync, T: FromRef<S> + Confine> FromRequestParts<S> for Own<T> {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        Ok(Self(Call::from_request_parts(parts, state).await?.confine(T::from_ref(state))))
+    }
+}
+
+impl<T> OperationInput for Own<T> {}

@@ -6,12 +6,12 @@ use aenv_api::{
     service::ServiceInfo,
 };
 use aenv_node::{CreateOptions, Node, Origin};
-use axum::{Json, extract::State};
+use axum::Json;
 use http::HeaderMap;
 use tokio::sync::mpsc;
 
 use super::{
-    call::Call,
+    call::{Call, Own},
     idempotency,
     reply::{Created, Events},
     sandboxes,
@@ -27,7 +27,7 @@ use crate::{
 const MOST_QUEUED_LINES: usize = 4096;
 
 pub async fn create(
-    State(state): State<OnNode>,
+    Own(state): Own<OnNode>,
     call: Call,
     headers: HeaderMap,
     Body(request): Body<ComposeSandbox>,
@@ -38,10 +38,15 @@ pub async fn create(
     let idempotency = idempotency::read(&headers, &request)?;
     let mut further = CreateOptions::default();
     further.project = Some(request.project);
-    sandboxes::start(state, Origin::Name(String::new()), further, idempotency, request.sandbox, call.phases).await
+    sandboxes::start(state, Origin::Name(String::new()), further, idempotency, request.sandbox, &call).await
 }
 
-pub async fn build(State(node): State<Node>, Body(request): Body<ComposeBuild>) -> Result<Events<ComposeEvent>> {
+pub async fn build(
+    Own(node): Own<Node>,
+    call: Call,
+    Body(request): Body<ComposeBuild>,
+) -> Result<Events<ComposeEvent>> {
+    call.note_subject(request.name.as_deref().unwrap_or_default());
     let (events, received) = mpsc::channel(MOST_QUEUED_LINES);
     tokio::spawn(async move {
         let made = async {
@@ -57,12 +62,12 @@ pub async fn build(State(node): State<Node>, Body(request): Body<ComposeBuild>) 
     Ok(Events(received))
 }
 
-pub async fn services(State(node): State<Node>, SandboxId(id): SandboxId) -> Result<Json<Vec<ServiceInfo>>> {
+pub async fn services(Own(node): Own<Node>, SandboxId(id): SandboxId) -> Result<Json<Vec<ServiceInfo>>> {
     Ok(Json(node.services(&id).await?))
 }
 
 pub async fn stop_service(
-    State(node): State<Node>,
+    Own(node): Own<Node>,
     Path((SandboxId(id), name)): Path<(SandboxId, String)>,
 ) -> Result<Json<ServiceInfo>> {
     Ok(Json(node.stop_service(&id, &name).await?))

@@ -10,6 +10,7 @@ use http::StatusCode;
 use jiff::Timestamp;
 
 use super::{
+    call::Own,
     reply::Page,
     templates::{describe, with_starts},
 };
@@ -27,10 +28,11 @@ fn filter(selection: &Selection) -> TemplateFilter {
         form_urlencoded::parse(selection.labels.as_deref().unwrap_or_default().as_bytes()).into_owned().collect();
     filter.made_before = selection.older_than.map(ago);
     filter.unused_since = selection.unused_for.map(ago);
+    filter.is_public = selection.public.unwrap_or(false);
     filter
 }
 
-pub async fn templates(State(catalog): State<Catalog>, Query(query): Query<Selection>) -> Result<Page<ListedTemplate>> {
+pub async fn templates(Own(catalog): Own<Catalog>, Query(query): Query<Selection>) -> Result<Page<ListedTemplate>> {
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
     let found = catalog.templates_with(&filter(&query), after, limit).await?;
     Ok(Page(describe_all(&catalog, found.items).await?, found.next))
@@ -38,17 +40,23 @@ pub async fn templates(State(catalog): State<Catalog>, Query(query): Query<Selec
 
 async fn describe_all(catalog: &Catalog, templates: Vec<Template>) -> Result<Vec<ListedTemplate>> {
     let ids = Vec::from_iter(templates.iter().map(|template| template.id.as_str()));
-    let (mut labels, starts, sizes) =
-        tokio::try_join!(catalog.labels(&ids), catalog.starts(&ids), catalog.template_sizes(&ids))?;
+    let (mut labels, starts, sizes, published) = tokio::try_join!(
+        catalog.labels(&ids),
+        catalog.starts(&ids),
+        catalog.template_sizes(&ids),
+        catalog.published(&ids)
+    )?;
     let list = |template: Template| {
         let id = template.id.clone();
         let (labels, size) = (labels.remove(&id).unwrap_or_default(), sizes.get(&id).copied().unwrap_or_default());
-        ListedTemplate::new(with_starts(describe(template), starts.get(&id)), Kind::Template, labels, size)
+        let mut template = with_starts(describe(template), starts.get(&id));
+        template.public = published.contains(&id);
+        ListedTemplate::new(template, Kind::Template, labels, size)
     };
     Ok(templates.into_iter().map(list).collect())
 }
 
-pub async fn images(State(catalog): State<Catalog>, Query(query): Query<Selection>) -> Result<Page<ListedTemplate>> {
+pub async fn images(Own(catalog): Own<Catalog>, Query(query): Query<Selection>) -> Result<Page<ListedTemplate>> {
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
     let found = catalog.started_images(&filter(&query), after, limit).await?;
     let snapshots = Vec::from_iter(found.items.iter().map(|image| image.snapshot.id.to_string()));
@@ -65,7 +73,7 @@ pub async fn images(State(catalog): State<Catalog>, Query(query): Query<Selectio
 }
 
 pub async fn change_labels(
-    State(node): State<Node>,
+    Own(node): Own<Node>,
     Path(name): Path<String>,
     Body(changes): Body<LabelChanges>,
 ) -> Result<Json<Labels>> {
@@ -73,19 +81,19 @@ pub async fn change_labels(
 }
 
 pub async fn pull(
-    State(node): State<Node>,
+    Own(node): Own<Node>,
     Path(id): Path<String>,
     Body(request): Body<ListPull>,
 ) -> Result<Json<PullStatus>> {
     node.pull_list(&id, request).await?;
-    pull_status(State(node.catalog().clone()), Path(id)).await
+    pull_status(Own(node.catalog().clone()), Path(id)).await
 }
 
-pub async fn pull_status(State(catalog): State<Catalog>, Path(id): Path<String>) -> Result<Json<PullStatus>> {
+pub async fn pull_status(Own(catalog): Own<Catalog>, Path(id): Path<String>) -> Result<Json<PullStatus>> {
     catalog.pull_status(&id).await?.map(Json).ok_or_else(|| no_pull(&id))
 }
 
-pub async fn cancel_pull(State(catalog): State<Catalog>, Path(id): Path<String>) -> Result<NoContent> {
+pub async fn cancel_pull(Own(catalog): Own<Catalog>, Path(id): Path<String>) -> Result<NoContent> {
     if catalog.delete_pull(&id).await? { Ok(NoContent) } else { Err(no_pull(&id)) }
 }
 

@@ -25,6 +25,11 @@ pub fn read(headers: &HeaderMap, request: &impl serde::Serialize) -> Result<Opti
     Ok(Some(Idempotency { key: key.to_owned(), request_digest: hex::encode(Sha256::digest(request)) }))
 }
 
+pub fn mismatch() -> Error {
+    let message = "this Idempotency-Key was used with a different request; use a new key";
+    Error::new(StatusCode::CONFLICT, message).with_code("idempotency_request_mismatch")
+}
+
 impl IdempotencyLocks {
     /// Makes the sandbox, unless the request has a key that has made one.
     pub async fn create(&self, node: Node, request: Create, further: CreateOptions, phases: Phases) -> Result<Record> {
@@ -34,7 +39,7 @@ impl IdempotencyLocks {
         let turns = self.0.clone();
         // A client that gives up and repeats its request must find the lock still held.
         let once = tokio::spawn(async move {
-            let _turn = turns.take(idempotency.key.clone()).await;
+            let _turn = turns.take(node.team().cache_key(&idempotency.key)).await;
             let earlier = async || node.catalog().sandbox_with_key(&idempotency.key).await;
             let record = match earlier().await? {
                 Some(record) => record,
@@ -45,8 +50,7 @@ impl IdempotencyLocks {
                 },
             };
             if record.options.idempotency != Some(idempotency) {
-                let message = "this Idempotency-Key was used with a different request; use a new key";
-                return Err(Error::new(StatusCode::CONFLICT, message).with_code("idempotency_request_mismatch"));
+                return Err(mismatch());
             }
             Ok(record)
         });

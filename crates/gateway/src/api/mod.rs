@@ -21,8 +21,10 @@ mod route;
 mod router;
 mod routes;
 mod sandboxes;
+mod secrets;
 mod state;
 mod storage;
+mod teams;
 mod templates;
 mod unsupported;
 

@@ -12,7 +12,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::observation::{LatestMetrics, Several};
+use super::{
+    call::Call,
+    observation::{LatestMetrics, Several},
+};
 use crate::{
     cluster::{Cluster, Peer, View, status},
     error::{Error, Result},
@@ -137,18 +140,16 @@ pub async fn cache(
 
 pub async fn latest_metrics(
     State(cluster): State<Arc<Cluster>>,
+    call: Call,
     Query(query): Query<Several>,
 ) -> Result<Json<LatestMetrics>> {
+    let catalog = call.confine(cluster.shared.catalog.clone());
     let view = cluster.view();
     let mut owners = Vec::<Arc<Peer>>::new();
     let mut ids = Vec::new();
     for id in query.ids()? {
-        let record = cluster
-            .shared
-            .catalog
-            .sandbox(id)
-            .await?
-            .filter(|record| matches!(record.state, aenv_catalog::State::Running { .. }));
+        let record =
+            catalog.sandbox(id).await?.filter(|record| matches!(record.state, aenv_catalog::State::Running { .. }));
         let Some((peer, record)) = record.and_then(|record| Some((view.live.get(record.node.as_ref()?)?, record)))
         else {
             continue;

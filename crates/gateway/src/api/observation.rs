@@ -8,12 +8,12 @@ use aenv_api::{
 };
 use aenv_catalog::{Catalog, Sandbox as Record};
 use aenv_node::Node;
-use axum::{Json, extract::State};
+use axum::Json;
 use futures::future::join_all;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::reply::Page;
+use super::{call::Own, reply::Page};
 use crate::{
     error::{Error, Result},
     extract::{Query, SandboxId, metadata_filter, paging, sandbox_id},
@@ -30,7 +30,7 @@ pub struct EndedQuery {
     next_token: Option<String>,
 }
 
-pub async fn ended(State(catalog): State<Catalog>, Query(query): Query<EndedQuery>) -> Result<Page<EndedSandbox>> {
+pub async fn ended(Own(catalog): Own<Catalog>, Query(query): Query<EndedQuery>) -> Result<Page<EndedSandbox>> {
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
     let describe = |Record { id, state, template_id, alias, started_at, end_at, metadata, .. }| {
         let aenv_catalog::State::Ended { ending, cause, last } = state else { return None };
@@ -49,7 +49,7 @@ pub async fn ended(State(catalog): State<Catalog>, Query(query): Query<EndedQuer
     Ok(Page(found.items.into_iter().filter_map(describe).collect(), found.next))
 }
 
-pub async fn record(State(node): State<Node>, SandboxId(id): SandboxId) -> Result<Json<Activity>> {
+pub async fn record(Own(node): Own<Node>, SandboxId(id): SandboxId) -> Result<Json<Activity>> {
     Ok(Json(node.activity(&id).await?))
 }
 
@@ -61,7 +61,7 @@ pub struct Period {
 }
 
 pub async fn metrics(
-    State(node): State<Node>,
+    Own(node): Own<Node>,
     SandboxId(id): SandboxId,
     Query(period): Query<Period>,
 ) -> Result<Json<Vec<Metric>>> {
@@ -93,11 +93,16 @@ pub struct LatestMetrics {
     pub sandboxes: BTreeMap<String, Metric>,
 }
 
-pub async fn latest_metrics(State(node): State<Node>, Query(query): Query<Several>) -> Result<Json<LatestMetrics>> {
+pub async fn latest_metrics(Own(node): Own<Node>, Query(query): Query<Several>) -> Result<Json<LatestMetrics>> {
     let ids = query.ids()?;
-    let series = join_all(ids.iter().map(|id| node.metrics(id))).await;
+    let series = join_all(ids.iter().map(|id| own_metrics(&node, id))).await;
     let latest = ids.iter().zip(series).filter_map(|(id, series)| Some((id.to_string(), series.ok()?.pop()?)));
     Ok(Json(LatestMetrics { sandboxes: latest.collect() }))
+}
+
+async fn own_metrics(node: &Node, id: &str) -> aenv_node::Result<Vec<Metric>> {
+    node.require_own(id).await?;
+    node.metrics(id).await
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -148,11 +153,7 @@ pub struct Log {
     logs: Vec<LogEntry>,
 }
 
-pub async fn log(
-    State(node): State<Node>,
-    SandboxId(id): SandboxId,
-    Query(query): Query<LogQuery>,
-) -> Result<Json<Log>> {
+pub async fn log(Own(node): Own<Node>, SandboxId(id): SandboxId, Query(query): Query<LogQuery>) -> Result<Json<Log>> {
     Ok(Json(Log { logs: entries(&node, &id, query).await? }))
 }
 
@@ -171,7 +172,7 @@ struct LogLine {
 }
 
 pub async fn log_with_lines(
-    State(node): State<Node>,
+    Own(node): Own<Node>,
     SandboxId(id): SandboxId,
     Query(query): Query<LogQuery>,
 ) -> Result<Json<LogWithLines>> {

@@ -12,6 +12,7 @@ pub fn document(routes: &[Route]) -> Value {
         let Some(summary) = route.summary else { continue };
         let mut operation = aide::generate::in_context(|context| route.answer.describe(context));
         operation.summary = Some(summary.to_owned());
+        operation.extensions.extend(route.permission.role().map(|role| ("x-least-role".to_owned(), json!(role))));
         let names = route.path.split('/').filter_map(|segment| segment.strip_prefix('{')?.strip_suffix('}'));
         let parameter = |name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}});
         paths[route.path]["parameters"] = names.map(parameter).collect();

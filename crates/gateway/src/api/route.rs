@@ -25,6 +25,7 @@ pub enum Verb {
     Get,
     Post,
     Put,
+    Patch,
     Delete,
     /// For a feature that is refused, whatever is asked of it.
     Any,
@@ -36,6 +37,7 @@ impl Verb {
             Self::Get => MethodFilter::GET,
             Self::Post => MethodFilter::POST,
             Self::Put => MethodFilter::PUT,
+            Self::Patch => MethodFilter::PATCH,
             Self::Delete => MethodFilter::DELETE,
             Self::Any => [Self::Get, Self::Post, Self::Put, Self::Delete]
                 .map(Self::filter)

@@ -53,12 +53,12 @@ pub fn gateway_router(cluster: &Arc<Cluster>) -> Router {
         // The node checks the query and the body, since it may be of a release that knows more fields.
         Answer::Node(class, _) => (forwarder(method, class, cluster.clone()), Reads::ALL),
     };
-    with_errors(mount_all(shared, |permission| permission != Permission::Peer, mount), shared)
+    with_errors(mount_all(shared, None, |permission| permission != Permission::Peer, mount), shared)
 }
 
 fn on_node(node: &Node, shared: &Arc<Shared>, is_offered: impl Fn(Permission) -> bool) -> Paths {
     let state = OnNode { shared: shared.clone(), node: node.clone(), idempotency: IdempotencyLocks::default() };
-    mount_all(shared, is_offered, |method, answer| match answer {
+    mount_all(shared, Some(node), is_offered, |method, answer| match answer {
         Answer::Anywhere(handler) => handler.mount(method, OnAny { shared: shared.clone() }),
         Answer::Node(_, node) | Answer::Each { node, .. } => node.mount(method, state.clone()),
         Answer::Gateway { feature, .. } => {
@@ -85,6 +85,7 @@ struct Methods {
 
 fn mount_all(
     shared: &Arc<Shared>,
+    node: Option<&Node>,
     is_offered: impl Fn(Permission) -> bool,
     mount: impl Fn(Verb, Answer) -> (MethodRouter, Reads),
 ) -> Paths {
@@ -94,13 +95,14 @@ fn mount_all(
             continue;
         }
         let makes_sandboxes = answer.class().is_some_and(Class::makes_sandboxes);
+        let keeper = node.filter(|_| answer.class().is_some_and(Class::names_a_sandbox)).cloned();
         // An archive may come from a pipe, and `docker save` is silent for minutes while it prepares a large one.
         let is_import = matches!(answer.class(), Some(Class::Import));
         let body_timeout = if is_import { shared.timeouts.idle } else { shared.timeouts.body };
         let (handler, reads) = mount(method, answer);
         // Probes and browsers add parameters of their own to get past caches, and a refusal has more to say.
         let reads = if permission.is_keyless() || method == Verb::Any { Reads::ALL } else { reads };
-        let gate = Gate { shared: shared.clone(), permission, reads, makes_sandboxes, body_timeout };
+        let gate = Gate { shared: shared.clone(), permission, reads, makes_sandboxes, keeper, body_timeout };
         let methods = paths.entry(path).or_default();
         methods.needs_key |= !permission.is_keyless();
         let gated = handler.route_layer(from_fn_with_state(Arc::new(gate), gate::pass));
@@ -115,7 +117,14 @@ fn mount_all(
 fn with_errors(paths: Paths, shared: &Arc<Shared>) -> Router {
     let gated = |handler: MethodRouter, permission| -> MethodRouter {
         let body_timeout = shared.timeouts.body;
-        let gate = Gate { shared: shared.clone(), permission, reads: Reads::ALL, makes_sandboxes: false, body_timeout };
+        let gate = Gate {
+            shared: shared.clone(),
+            permission,
+            reads: Reads::ALL,
+            makes_sandboxes: false,
+            keeper: None,
+            body_timeout,
+        };
         handler.layer(from_fn_with_state(Arc::new(gate), gate::pass))
     };
     let wrong_path = async |method: Method, uri: Uri| {
@@ -126,8 +135,8 @@ fn with_errors(paths: Paths, shared: &Arc<Shared>) -> Router {
     };
     let mut router = Router::new();
     for (path, methods) in paths {
-        let permission = if methods.needs_key { Permission::Key } else { Permission::Public };
+        let permission = if methods.needs_key { Permission::Read } else { Permission::Public };
         router = router.route(path, methods.router.fallback_service(gated(any(wrong_method), permission)));
     }
-    router.fallback_service(gated(any(wrong_path), Permission::Key))
+    router.fallback_service(gated(any(wrong_path), Permission::Read))
 }

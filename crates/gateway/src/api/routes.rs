@@ -8,9 +8,9 @@ use super::{
     checkpoints::{self, fleet},
     compose, console, datasets, health, keys, metrics, nodes, observation, openapi, peers,
     route::{Answer, Handler, Route, Verb::*},
-    sandboxes,
+    sandboxes, secrets,
     state::OnGateway,
-    storage, templates, unsupported,
+    storage, teams, templates, unsupported,
 };
 use crate::{
     auth::{ARRIVE_PATH, BLOB_PATH, Permission::*, RUNNING_PATH},
@@ -37,99 +37,113 @@ macro_rules! table {
 
 pub fn all() -> Vec<Route> {
     table! {
-        Post "/sandboxes", Key, node(Create, sandboxes::create), "Start a sandbox, as old SDKs do";
-        Post "/v2/sandboxes", Key, node(Create, sandboxes::create), "Start a sandbox from a template, a snapshot or an image";
-        Post "/sandboxes-cold", Key, node(CreateCold, sandboxes::create_cold), "Boot an image, with no template";
-        Post "/sandboxes-compose", Key, node(CreateCold, compose::create), "Start a Compose project as one sandbox";
-        Get "/sandboxes", Key, anywhere(sandboxes::list_running), "List all running sandboxes, as old SDKs do";
-        Get "/v2/sandboxes", Key, anywhere(sandboxes::list), "List running and paused sandboxes";
-        Get "/sandboxes-ended", Key, anywhere(observation::ended), "List the sandboxes that have ended, and are still remembered";
-        Get "/sandboxes/metrics", Key, each(observation::latest_metrics, nodes::latest_metrics), "The latest sample of several sandboxes";
+        Post "/sandboxes", Write, node(Create, sandboxes::create), "Start a sandbox, as old SDKs do";
+        Post "/v2/sandboxes", Write, node(Create, sandboxes::create), "Start a sandbox from a template, a snapshot or an image";
+        Post "/sandboxes-cold", Write, node(CreateCold, sandboxes::create_cold), "Boot an image, with no template";
+        Post "/sandboxes-compose", Write, node(CreateCold, compose::create), "Start a Compose project as one sandbox";
+        Get "/sandboxes", Read, anywhere(sandboxes::list_running), "List all running sandboxes, as old SDKs do";
+        Get "/v2/sandboxes", Read, anywhere(sandboxes::list), "List running and paused sandboxes";
+        Get "/sandboxes-ended", Read, anywhere(observation::ended), "List the sandboxes that have ended, and are still remembered";
+        Get "/sandboxes/metrics", Read, each(observation::latest_metrics, nodes::latest_metrics), "The latest sample of several sandboxes";
 
-        Get "/sandboxes/{id}", Key, anywhere(sandboxes::get), "Describe a sandbox, or say why it has ended";
-        Delete "/sandboxes/{id}", Key, node(Delete, sandboxes::delete), "Delete a sandbox";
-        Post "/sandboxes/{id}/connect", Key, node(Resume, sandboxes::connect), "Have a sandbox running, as old SDKs do";
-        Post "/v2/sandboxes/{id}/connect", Key, node(Resume, sandboxes::connect), "Have a sandbox running, and get its token";
-        Post "/sandboxes/{id}/resume", Key, node(Resume, sandboxes::resume), "Resume a paused sandbox";
-        Post "/sandboxes/{id}/rollback", Key, node(Resume, sandboxes::rollback), "Return a sandbox to a snapshot";
-        Post "/sandboxes/{id}/restore", Key, node(Resume, sandboxes::restore), "Restore a failed sandbox from its last snapshot";
-        Post "/sandboxes/{id}/fork", Key, node(Fork, sandboxes::fork), "Fork a sandbox";
-        Post "/sandboxes/{id}/pause", Key, node(Owner, sandboxes::pause), "Pause a sandbox";
-        Post "/sandboxes/{id}/snapshots", Key, node(Owner, templates::create_snapshot), "Take a snapshot";
-        Post "/sandboxes/{id}/timeout", Key, node(Owner, sandboxes::set_timeout), "Move the deadline";
-        Post "/sandboxes/{id}/refreshes", Key, node(Owner, sandboxes::refresh), "Extend the deadline";
-        Put "/sandboxes/{id}/network", Key, node(Owner, sandboxes::set_network), "Replace the egress policy";
-        Put "/sandboxes/{id}/paused-retention", Key, node(Owner, sandboxes::set_retention), "Say how long it is kept while paused";
-        Get "/sandboxes/{id}/ports/{port}", Key, node(Owner, traffic::tunnel), "Upgrade to a TCP connection to a port";
-        Get "/sandboxes/{id}/metrics", Key, node(Owner, observation::metrics), "A sandbox's use of CPU, memory and disk";
-        Get "/sandboxes/{id}/logs", Key, node(Owner, observation::log_with_lines), "A sandbox's log, as old SDKs read it";
-        Get "/v2/sandboxes/{id}/logs", Key, node(Owner, observation::log), "A sandbox's events and record, its services' output and the end of its console";
-        Get "/sandboxes/{id}/record", Key, node(Owner, observation::record), "What a sandbox has run, been refused and used";
-        Get "/sandboxes/{id}/services", Key, node(Owner, compose::services), "List a sandbox's Compose services, or its entrypoint";
-        Post "/sandboxes/{id}/services/{name}/stop", Key, node(Owner, compose::stop_service), "Stop one service";
-        Get "/sandboxes/{id}/storage", Key, node(Owner, storage::of_sandbox), "Whether a paused sandbox is in the store";
+        Get "/sandboxes/{id}", Read, anywhere(sandboxes::get), "Describe a sandbox, or say why it has ended";
+        Delete "/sandboxes/{id}", Write, node(Delete, sandboxes::delete), "Delete a sandbox";
+        Post "/sandboxes/{id}/connect", Write, node(Resume, sandboxes::connect), "Have a sandbox running, as old SDKs do";
+        Post "/v2/sandboxes/{id}/connect", Write, node(Resume, sandboxes::connect), "Have a sandbox running, and get its token";
+        Post "/sandboxes/{id}/resume", Write, node(Resume, sandboxes::resume), "Resume a paused sandbox";
+        Post "/sandboxes/{id}/rollback", Write, node(Resume, sandboxes::rollback), "Return a sandbox to a snapshot";
+        Post "/sandboxes/{id}/restore", Write, node(Resume, sandboxes::restore), "Restore a failed sandbox from its last snapshot";
+        Post "/sandboxes/{id}/fork", Write, node(Fork, sandboxes::fork), "Fork a sandbox";
+        Post "/sandboxes/{id}/pause", Write, node(Owner, sandboxes::pause), "Pause a sandbox";
+        Post "/sandboxes/{id}/snapshots", Write, node(Owner, templates::create_snapshot), "Take a snapshot";
+        Post "/sandboxes/{id}/timeout", Write, node(Owner, sandboxes::set_timeout), "Move the deadline";
+        Post "/sandboxes/{id}/refreshes", Write, node(Owner, sandboxes::refresh), "Extend the deadline";
+        Put "/sandboxes/{id}/network", Write, node(Owner, sandboxes::set_network), "Replace the egress policy";
+        Put "/sandboxes/{id}/paused-retention", Write, node(Owner, sandboxes::set_retention), "Say how long it is kept while paused";
+        Get "/sandboxes/{id}/ports/{port}", Write, node(Owner, traffic::tunnel), "Upgrade to a TCP connection to a port";
+        Get "/sandboxes/{id}/metrics", Read, node(Owner, observation::metrics), "A sandbox's use of CPU, memory and disk";
+        Get "/sandboxes/{id}/logs", Read, node(Owner, observation::log_with_lines), "A sandbox's log, as old SDKs read it";
+        Get "/v2/sandboxes/{id}/logs", Read, node(Owner, observation::log), "A sandbox's events and record, its services' output and the end of its console";
+        Get "/sandboxes/{id}/record", Read, node(Owner, observation::record), "What a sandbox has run, been refused and used";
+        Get "/sandboxes/{id}/services", Read, node(Owner, compose::services), "List a sandbox's Compose services, or its entrypoint";
+        Post "/sandboxes/{id}/services/{name}/stop", Write, node(Owner, compose::stop_service), "Stop one service";
+        Get "/sandboxes/{id}/storage", Read, node(Owner, storage::of_sandbox), "Whether a paused sandbox is in the store";
 
-        Post "/checkpoints", Key, each(checkpoints::create::<Node>, checkpoints::create::<OnGateway>), "Save all the sandboxes that have some metadata";
-        Get "/checkpoints", Key, anywhere(checkpoints::list), "List checkpoints";
-        Get "/checkpoints/{name}", Key, anywhere(checkpoints::get), "Describe a checkpoint";
-        Post "/checkpoints/{name}/restore", Key, each(checkpoints::restore::<Node>, checkpoints::restore::<OnGateway>), "Bring a checkpoint's sandboxes back";
-        Delete "/checkpoints/{name}", Key, node(AnyNewerNode, checkpoints::delete), "Delete a checkpoint";
+        Post "/checkpoints", Write, each(checkpoints::create::<Node>, checkpoints::create::<OnGateway>), "Save all the sandboxes that have some metadata";
+        Get "/checkpoints", Read, anywhere(checkpoints::list), "List checkpoints";
+        Get "/checkpoints/{name}", Read, anywhere(checkpoints::get), "Describe a checkpoint";
+        Post "/checkpoints/{name}/restore", Write, each(checkpoints::restore::<Node>, checkpoints::restore::<OnGateway>), "Bring a checkpoint's sandboxes back";
+        Delete "/checkpoints/{name}", Write, node(AnyNewerNode, checkpoints::delete), "Delete a checkpoint";
         Post fleet::SAVE_PATH, Peer, node(Owner, fleet::save);
         Post fleet::RECALL_PATH, Peer, node(Resume, fleet::recall);
         Post fleet::DRAFT_PATH, Peer, node(AnyNewerNode, fleet::seal);
         Delete fleet::DRAFT_PATH, Peer, node(AnyNewerNode, fleet::discard);
 
-        Get "/snapshots", Key, anywhere(templates::list_snapshots), "List snapshots";
-        Delete "/snapshots/{name}", Key, node(AnyNode, templates::delete_snapshot), "Delete snapshots, and no template's own build";
-        Get "/templates", Key, anywhere(datasets::templates), "List templates, as old SDKs do";
-        Get "/v2/templates", Key, anywhere(datasets::templates), "List templates";
-        Get "/v2/templates/{name}", Key, anywhere(builds::detail), "Describe a template";
-        Get "/templates/aliases/{name}", Key, anywhere(builds::alias), "Find a template by name";
-        Post "/templates/pull", Key, node(Pull, templates::pull), "Make a template of an image in a registry";
-        Post "/templates/import", Key, node(Import, templates::import), "Make a template of the OCI layout or `docker save` archive in the body";
-        Delete "/templates/{name}", Key, node(AnyNode, templates::delete), "Delete a template, a tag, a snapshot or an image";
+        Get "/snapshots", Read, anywhere(templates::list_snapshots), "List snapshots";
+        Delete "/snapshots/{name}", Write, node(AnyNode, templates::delete_snapshot), "Delete snapshots, and no template's own build";
+        Get "/templates", Read, anywhere(datasets::templates), "List templates, as old SDKs do";
+        Get "/v2/templates", Read, anywhere(datasets::templates), "List templates";
+        Get "/v2/templates/{name}", Read, anywhere(builds::detail), "Describe a template";
+        Get "/templates/aliases/{name}", Read, anywhere(builds::alias), "Find a template by name";
+        Post "/templates/pull", Write, node(Pull, templates::pull), "Make a template of an image in a registry";
+        Post "/templates/import", Write, node(Import, templates::import), "Make a template of the OCI layout or `docker save` archive in the body";
+        Delete "/templates/{name}", Write, node(AnyNode, templates::delete), "Delete a template, a tag, a snapshot or an image";
+        Patch "/v2/templates/{name}", Write, node(AnyNewerNode, templates::publish), "Publish a template to all teams, or end that";
+        Patch "/templates/{name}", Write, node(AnyNewerNode, templates::publish), "Publish a template, as old clients do";
         // A template can have any name, these two included.
-        Delete "/templates/pull", Key, node(AnyNode, |node, call| templates::delete_named(node, call, "pull"));
-        Delete "/templates/import", Key, node(AnyNode, |node, call| templates::delete_named(node, call, "import"));
-        Put "/templates/{name}/labels", Key, node(AnyNewerNode, datasets::change_labels), "Set or remove a template's labels";
-        Get "/images", Key, anywhere(datasets::images), "List the images that were started by name";
-        Put "/pulls/{pull}", Key, node(AnyNewerNode, datasets::pull), "Make templates of a list of images, in the background";
-        Get "/pulls/{pull}", Key, anywhere(datasets::pull_status), "How far a list's pull is, and each image's outcome";
-        Delete "/pulls/{pull}", Key, anywhere(datasets::cancel_pull), "Stop pulling a list";
-        Get "/templates/{name}/tags", Key, anywhere(builds::tags), "List a template's tags";
-        Post "/templates/tags", Key, node(AnyNode, builds::assign_tags), "Tag a build";
-        Delete "/templates/tags", Key, node(AnyNode, builds::remove_tags), "Remove tags";
-        Get "/templates/{name}/storage", Key, node(AnyNode, storage::of_template), "Whether a template or a snapshot is in the store";
-        Post "/templates/{name}/push", Key, node(AnyNode, storage::push), "Publish a root filesystem as an overlaybd image";
+        Delete "/templates/pull", Write, node(AnyNode, |node, call| templates::delete_named(node, call, "pull"));
+        Delete "/templates/import", Write, node(AnyNode, |node, call| templates::delete_named(node, call, "import"));
+        Put "/templates/{name}/labels", Write, node(AnyNewerNode, datasets::change_labels), "Set or remove a template's labels";
+        Get "/images", Read, anywhere(datasets::images), "List the images that were started by name";
+        Put "/pulls/{pull}", Write, node(AnyNewerNode, datasets::pull), "Make templates of a list of images, in the background";
+        Get "/pulls/{pull}", Read, anywhere(datasets::pull_status), "How far a list's pull is, and each image's outcome";
+        Delete "/pulls/{pull}", Write, anywhere(datasets::cancel_pull), "Stop pulling a list";
+        Get "/templates/{name}/tags", Read, anywhere(builds::tags), "List a template's tags";
+        Post "/templates/tags", Write, node(AnyNode, builds::assign_tags), "Tag a build";
+        Delete "/templates/tags", Write, node(AnyNode, builds::remove_tags), "Remove tags";
+        Get "/templates/{name}/storage", Read, node(AnyNode, storage::of_template), "Whether a template or a snapshot is in the store";
+        Post "/templates/{name}/push", Write, node(AnyNode, storage::push), "Publish a root filesystem as an overlaybd image";
 
-        Post "/v3/templates", Key, node(AnyNode, builds::announce), "Announce a build";
-        Post "/v2/templates", Key, node(AnyNode, builds::announce_older), "Announce a build, as old SDKs do";
-        Get "/templates/{name}/files/{hash}", Key, node(AnyNode, builds::offer_upload), "Get a URL to upload a build's files to";
-        Get "/uploads/{hash}", Key, node(AnyNewerNode, builds::offer_upload_alone), "Get a URL to upload a Compose project's files to";
+        Post "/v3/templates", Write, node(AnyNode, builds::announce), "Announce a build";
+        Post "/v2/templates", Write, node(AnyNode, builds::announce_older), "Announce a build, as old SDKs do";
+        Get "/templates/{name}/files/{hash}", Write, node(AnyNode, builds::offer_upload), "Get a URL to upload a build's files to";
+        Get "/uploads/{hash}", Write, node(AnyNewerNode, builds::offer_upload_alone), "Get a URL to upload a Compose project's files to";
         Put "/uploads/{hash}", Public, node(AnyNode, builds::upload);
-        Post "/v2/templates/{name}/builds/{build}", Key, node(Build, builds::start), "Start a build";
-        Post "/images/config", Key, node(AnyNewerNode, builds::image_config), "The configuration of an image or a template";
-        Post "/compose/build", Key, node(Build, compose::build), "Build a Compose project's images, and save it as a template";
-        Get "/builds", Key, anywhere(builds::under_way), "List the builds that run or wait";
-        Get "/templates/{name}/builds", Key, anywhere(builds::list), "List a template's builds";
-        Get "/templates/{name}/builds/{build}/status", Key, anywhere(builds::progress), "A build's status and log";
+        Post "/v2/templates/{name}/builds/{build}", Write, node(Build, builds::start), "Start a build";
+        Post "/images/config", Write, node(AnyNewerNode, builds::image_config), "The configuration of an image or a template";
+        Post "/compose/build", Write, node(Build, compose::build), "Build a Compose project's images, and save it as a template";
+        Get "/builds", Read, anywhere(builds::under_way), "List the builds that run or wait";
+        Get "/templates/{name}/builds", Read, anywhere(builds::list), "List a template's builds";
+        Get "/templates/{name}/builds/{build}/status", Read, anywhere(builds::progress), "A build's status and log";
 
-        Post "/store/import", Key, node(AnyNewerNode, storage::import), "Add what the store holds to the catalog";
-        Post "/store/gc", Key, node(AnyNode, storage::collect), "Remove what nothing refers to from the store";
-        Get "/store/usage", Key, anywhere(datasets::store_use), "What takes the store's space";
-        Get "/cache", Key, each(nodes::own_cache, nodes::cache), "The cache's use and counts";
-        Get "/usage", Key, each(nodes::own_usage, nodes::usage), "What the running sandboxes take of their hosts";
-        Get "/nodes", Key, each(nodes::own_entry, nodes::list), "List the nodes";
-        Post "/nodes/{id}/drain", Key, gateway(nodes::drain, unsupported::DRAINING), "Move a cluster's node's sandboxes away";
-        Delete "/nodes/{id}/drain", Key, gateway(nodes::drain, unsupported::DRAINING), "Let a drained node take work again";
+        Post "/store/import", Admin, node(AnyNewerNode, storage::import), "Add what the store holds to the catalog";
+        Post "/store/gc", Admin, node(AnyNode, storage::collect), "Remove what nothing refers to from the store";
+        Get "/store/usage", Admin, anywhere(datasets::store_use), "What takes the store's space";
+        Get "/cache", Admin, each(nodes::own_cache, nodes::cache), "The cache's use and counts";
+        Get "/usage", Admin, each(nodes::own_usage, nodes::usage), "What the running sandboxes take of their hosts";
+        Get "/nodes", Read, each(nodes::own_entry, nodes::list), "List the nodes";
+        Post "/nodes/{id}/drain", Admin, gateway(nodes::drain, unsupported::DRAINING), "Move a cluster's node's sandboxes away";
+        Delete "/nodes/{id}/drain", Admin, gateway(nodes::drain, unsupported::DRAINING), "Let a drained node take work again";
         Get RUNNING_PATH, Peer, node(AnyNode, peers::running);
         Post ARRIVE_PATH, Peer, node(Owner, peers::arrive);
         Get BLOB_PATH, Peer, node(AnyNode, peers::blob);
 
-        Get "/keys", Key, anywhere(keys::list), "List the API keys";
-        Post "/keys", Key, anywhere(keys::create), "Make an API key";
-        Delete "/keys/{id}", Key, anywhere(keys::revoke), "Revoke an API key";
-        Get "/openapi.json", Key, anywhere(document), "This document";
+        Post "/secrets", Write, node(AnyNewerNode, secrets::create), "Make a secret";
+        Get "/secrets", Read, node(AnyNewerNode, secrets::list), "List secrets, without their values";
+        Get "/secrets/{name}", Read, node(AnyNewerNode, secrets::get), "Describe a secret";
+        Post "/secrets/{name}", Write, node(AnyNewerNode, secrets::update), "Give a secret a new value";
+        Delete "/secrets/{name}", Write, node(AnyNewerNode, secrets::delete), "Delete a secret";
+
+        Get "/teams", Read, anywhere(teams::list), "List teams, with their quotas and what they use of them";
+        Post "/teams", Admin, anywhere(teams::create), "Make a team";
+        Patch "/teams/{name}", Admin, node(AnyNewerNode, teams::update), "Change a team's quota";
+        Delete "/teams/{name}", Admin, node(AnyNewerNode, teams::delete), "Delete a team that has nothing left, and its keys";
+        Get "/usage/report", Read, node(AnyNewerNode, teams::usage), "What teams have used over a period";
+        Get "/audit", Read, anywhere(teams::audit), "Which key asked for which change";
+        Get "/keys", Admin, anywhere(keys::list), "List the API keys";
+        Post "/keys", Admin, anywhere(keys::create), "Make an API key";
+        Delete "/keys/{id}", Admin, anywhere(keys::revoke), "Revoke an API key";
+        Get "/openapi.json", Read, anywhere(document), "This document";
         Get "/metrics", Scrape, each(metrics::of_node, metrics::of_gateway), "This process's metrics, for Prometheus";
         Get "/health", Probe, anywhere(health::alive);
         Get "/ready", Probe, each(health::node_is_ready, health::gateway_is_ready);
@@ -137,12 +151,10 @@ pub fn all() -> Vec<Route> {
         Get "/console/", Public, anywhere(console::index);
         Get "/console/{file}", Public, anywhere(console::file);
 
-        Any "/volumes", Key, anywhere(unsupported::volumes);
-        Any "/volumes/{*rest}", Key, anywhere(unsupported::volumes);
-        Any "/volumecontent", Key, anywhere(unsupported::volumes);
-        Any "/volumecontent/{*rest}", Key, anywhere(unsupported::volumes);
-        Any "/secrets", Key, anywhere(unsupported::secrets);
-        Any "/secrets/{*rest}", Key, anywhere(unsupported::secrets);
+        Any "/volumes", Read, anywhere(unsupported::volumes);
+        Any "/volumes/{*rest}", Read, anywhere(unsupported::volumes);
+        Any "/volumecontent", Read, anywhere(unsupported::volumes);
+        Any "/volumecontent/{*rest}", Read, anywhere(unsupported::volumes);
     }
 }
 
@@ -158,9 +170,18 @@ mod tests {
     fn a_route_goes_to_the_node_of_a_sandbox_exactly_if_its_path_names_one() {
         for route in all() {
             let Some(class) = route.answer.class() else { continue };
-            let goes_to_owner = matches!(class, Class::Owner | Class::Resume | Class::Delete | Class::Fork);
+            let goes_to_owner = class.names_a_sandbox();
             assert_eq!(goes_to_owner, route.path.contains("/sandboxes/{id}"), "{:?} {}", route.method, route.path);
         }
+    }
+
+    /// The end-to-end test of roles and teams walks the OpenAPI document, so it misses what that leaves out.
+    #[test]
+    fn every_route_that_takes_a_key_is_in_the_document() {
+        let is_missing = |route: &&Route| route.permission.role().is_some() && route.summary.is_none();
+        let missing =
+            Vec::from_iter(all().iter().filter(is_missing).filter(|route| route.method != Any).map(|route| route.path));
+        assert_eq!(missing, ["/templates/pull", "/templates/import"]);
     }
 
     #[test]

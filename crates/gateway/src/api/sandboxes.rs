@@ -8,7 +8,7 @@ use aenv_api::{
     sandbox::{self as wire, DEFAULT_TIMEOUT, ENVD_VERSION, ListQuery, MAX_FORK_COUNT},
     storage::ColdSandbox,
 };
-use aenv_catalog::{Idempotency, OnTimeout, Options, Sandbox as Record, SandboxFilter};
+use aenv_catalog::{Catalog, Idempotency, OnTimeout, Options, Sandbox as Record, SandboxFilter};
 use aenv_node::{Cold, Connect, Create, CreateOptions, Node, Origin, Phases};
 use axum::{Json, extract::State, response::NoContent};
 use http::HeaderMap;
@@ -16,7 +16,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    call::Call,
+    call::{Call, Own},
     idempotency,
     reply::{Created, Ensured, Page},
     state::OnNode,
@@ -87,7 +87,7 @@ async fn describe_fully(shared: &Shared, record: Record) -> Result<wire::Sandbox
 }
 
 pub async fn create(
-    State(state): State<OnNode>,
+    Own(state): Own<OnNode>,
     call: Call,
     headers: HeaderMap,
     Body(body): Body<WithEntrypoint<wire::NewSandbox>>,
@@ -99,7 +99,7 @@ pub async fn create(
         (Some(image), _) => Origin::Image(image.clone()),
         (None, name) => Origin::Name(name.clone().unwrap_or_else(|| "base".to_owned())),
     };
-    start(state, source, further, idempotency, request, call.phases).await
+    start(state, source, further, idempotency, request, &call).await
 }
 
 fn split<T>(body: WithEntrypoint<T>) -> (T, CreateOptions) {
@@ -109,7 +109,7 @@ fn split<T>(body: WithEntrypoint<T>) -> (T, CreateOptions) {
 }
 
 pub async fn create_cold(
-    State(state): State<OnNode>,
+    Own(state): Own<OnNode>,
     call: Call,
     headers: HeaderMap,
     Body(body): Body<WithEntrypoint<ColdSandbox>>,
@@ -131,7 +131,7 @@ pub async fn create_cold(
         boot_arguments: request.extra_boot_args.unwrap_or_default(),
         drives: request.attached_drives.unwrap_or_default(),
     };
-    start(state, Origin::Cold(Box::new(cold)), further, idempotency, request.sandbox, call.phases).await
+    start(state, Origin::Cold(Box::new(cold)), further, idempotency, request.sandbox, &call).await
 }
 
 pub(super) async fn start(
@@ -140,7 +140,7 @@ pub(super) async fn start(
     further: CreateOptions,
     idempotency: Option<Idempotency>,
     request: wire::NewSandbox,
-    phases: Phases,
+    call: &Call,
 ) -> Result<Created<StartedSandbox>> {
     unsupported::check_sandbox(&request)?;
     let on_timeout = match request.auto_pause {
@@ -169,13 +169,14 @@ pub(super) async fn start(
             parent: None,
         },
     };
-    let record = state.idempotency.create(state.node, create, further, phases).await?;
+    let record = state.idempotency.create(state.node, create, further, call.phases.clone()).await?;
+    call.note_subject(&record.id);
     let notice = aenv_node::notice(&record).map(str::to_owned);
     Ok(Created(StartedSandbox::new(describe(&state.shared, &record), notice)))
 }
 
 pub async fn connect(
-    State(state): State<OnNode>,
+    Own(state): Own<OnNode>,
     SandboxId(id): SandboxId,
     call: Call,
     Body(request): Body<wire::Connect>,
@@ -184,7 +185,7 @@ pub async fn connect(
 }
 
 pub async fn resume(
-    State(state): State<OnNode>,
+    Own(state): Own<OnNode>,
     SandboxId(id): SandboxId,
     call: Call,
     Body(request): Body<wire::Connect>,
@@ -210,18 +211,26 @@ async fn have_running(state: &OnNode, id: &str, connect: Connect, phases: Phases
     Ok(Ensured { value: describe(&state.shared, &record), is_new: resumed })
 }
 
-pub async fn get(State(shared): State<Arc<Shared>>, SandboxId(id): SandboxId) -> Result<Json<wire::SandboxInfo>> {
-    let record = shared.catalog.sandbox(&id).await?.ok_or_else(|| aenv_node::Error::no_sandbox(&id, None))?;
-    describe_fully(&shared, record).await.map(Json)
+pub async fn get(
+    State(shared): State<Arc<Shared>>,
+    call: Call,
+    SandboxId(id): SandboxId,
+) -> Result<Json<wire::SandboxInfo>> {
+    let record = call.confine(shared.catalog.clone()).sandbox(&id).await?;
+    let mut info = describe_fully(&shared, record.ok_or_else(|| aenv_node::Error::no_sandbox(&id, None))?).await?;
+    if !call.may_write() {
+        (info.sandbox.envd_access_token, info.sandbox.traffic_access_token) = (None, None);
+    }
+    Ok(Json(info))
 }
 
-pub async fn delete(State(node): State<Node>, SandboxId(id): SandboxId) -> Result<NoContent> {
+pub async fn delete(Own(node): Own<Node>, SandboxId(id): SandboxId) -> Result<NoContent> {
     node.delete(&id).await?;
     Ok(NoContent)
 }
 
 pub async fn set_timeout(
-    State(node): State<Node>,
+    Own(node): Own<Node>,
     SandboxId(id): SandboxId,
     Body(request): Body<wire::SetTimeout>,
 ) -> Result<NoContent> {
@@ -230,7 +239,7 @@ pub async fn set_timeout(
 }
 
 pub async fn refresh(
-    State(node): State<Node>,
+    Own(node): Own<Node>,
     SandboxId(id): SandboxId,
     Body(request): Body<wire::Refresh>,
 ) -> Result<NoContent> {
@@ -239,7 +248,7 @@ pub async fn refresh(
 }
 
 pub async fn set_network(
-    State(node): State<Node>,
+    Own(node): Own<Node>,
     SandboxId(id): SandboxId,
     Body(update): Body<NetworkUpdate>,
 ) -> Result<NoContent> {
@@ -249,7 +258,7 @@ pub async fn set_network(
 }
 
 pub async fn set_retention(
-    State(node): State<Node>,
+    Own(node): Own<Node>,
     SandboxId(id): SandboxId,
     Body(request): Body<wire::PausedRetention>,
 ) -> Result<NoContent> {
@@ -258,7 +267,7 @@ pub async fn set_retention(
 }
 
 pub async fn pause(
-    State(node): State<Node>,
+    Own(node): Own<Node>,
     SandboxId(id): SandboxId,
     call: Call,
     Body(request): Body<wire::Pause>,
@@ -271,7 +280,7 @@ pub async fn pause(
 }
 
 pub async fn fork(
-    State(node): State<Node>,
+    Own(node): Own<Node>,
     SandboxId(id): SandboxId,
     call: Call,
     State(shared): State<Arc<Shared>>,
@@ -292,7 +301,7 @@ pub async fn fork(
 }
 
 pub async fn rollback(
-    State(node): State<Node>,
+    Own(node): Own<Node>,
     SandboxId(id): SandboxId,
     call: Call,
     State(shared): State<Arc<Shared>>,
@@ -308,7 +317,7 @@ pub struct Restore {
 }
 
 pub async fn restore(
-    State(node): State<Node>,
+    Own(node): Own<Node>,
     SandboxId(id): SandboxId,
     call: Call,
     State(shared): State<Arc<Shared>>,
@@ -319,30 +328,33 @@ pub async fn restore(
 
 pub async fn list(
     State(shared): State<Arc<Shared>>,
+    Own(catalog): Own<Catalog>,
     Query(query): Query<ListQuery>,
 ) -> Result<Page<wire::SandboxInfo>> {
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
-    respond(&shared, filter(query)?, after, limit).await
+    respond(&shared, &catalog, filter(query)?, after, limit).await
 }
 
 /// The first generation's list. Unless it is told otherwise, it has only running sandboxes, and all on one page.
 pub async fn list_running(
     State(shared): State<Arc<Shared>>,
+    Own(catalog): Own<Catalog>,
     Query(query): Query<ListQuery>,
 ) -> Result<Page<wire::SandboxInfo>> {
     let (after, page_size) = paging(query.next_token.as_deref(), query.limit)?;
     let limit = if query.limit.is_some() { page_size } else { u32::MAX };
     let state = query.state.filter(|states| !states.is_empty()).or(Some("running".to_owned()));
-    respond(&shared, filter(ListQuery { state, ..query })?, after, limit).await
+    respond(&shared, &catalog, filter(ListQuery { state, ..query })?, after, limit).await
 }
 
 async fn respond(
     shared: &Shared,
+    catalog: &Catalog,
     filter: SandboxFilter,
     after: Option<aenv_catalog::Cursor>,
     limit: u32,
 ) -> Result<Page<wire::SandboxInfo>> {
-    let found = shared.catalog.sandboxes(&filter, after, limit).await?;
+    let found = catalog.sandboxes(&filter, after, limit).await?;
     let mut items =
         futures::future::try_join_all(found.items.into_iter().map(|record| describe_fully(shared, record))).await?;
     for item in &mut items {

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use aenv_api::team::Team;
 use aenv_catalog::Catalog;
 use aenv_node::Node;
 use axum::extract::FromRef;
 
-use super::idempotency::IdempotencyLocks;
+use super::{call::Confine, idempotency::IdempotencyLocks};
 use crate::{cluster::Cluster, shared::Shared};
 
 /// In every role.
@@ -25,6 +26,12 @@ pub struct OnNode {
 
 /// On a cluster's gateway.
 pub type OnGateway = Arc<Cluster>;
+
+impl Confine for OnNode {
+    fn of(&self, team: &Team) -> Self {
+        Self { node: self.node.of(team), ..self.clone() }
+    }
+}
 
 impl FromRef<OnAny> for Arc<Shared> {
     fn from_ref(state: &OnAny) -> Self {

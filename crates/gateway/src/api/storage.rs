@@ -10,6 +10,7 @@ use axum::{Json, extract::State};
 use http::StatusCode;
 use uuid::Uuid;
 
+use super::call::Own;
 use crate::{
     error::{Error, Result},
     extract::{Body, Path, Query, SandboxId},
@@ -21,7 +22,7 @@ pub async fn of(catalog: &Catalog, snapshot: Uuid) -> Result<Storage> {
 }
 
 pub async fn of_sandbox(
-    State(node): State<Node>,
+    Own(node): Own<Node>,
     SandboxId(id): SandboxId,
     Query(query): Query<StorageQuery>,
 ) -> Result<Json<StorageStatus>> {
@@ -36,7 +37,7 @@ pub async fn of_sandbox(
 }
 
 pub async fn of_template(
-    State(node): State<Node>,
+    Own(node): Own<Node>,
     Path(name): Path<String>,
     Query(query): Query<StorageQuery>,
 ) -> Result<Json<StorageStatus>> {
@@ -58,11 +59,7 @@ async fn wait<F: Future<Output = Result<Uuid>>>(
     Ok(Json(if find().await? == snapshot { status } else { StorageStatus { storage: Storage::Local, error: None } }))
 }
 
-pub async fn push(
-    State(node): State<Node>,
-    Path(name): Path<String>,
-    Body(request): Body<Push>,
-) -> Result<Json<Pushed>> {
+pub async fn push(Own(node): Own<Node>, Path(name): Path<String>, Body(request): Body<Push>) -> Result<Json<Pushed>> {
     Ok(Json(Pushed { image_ref: node.push(&name, request).await? }))
 }
 

@@ -3,11 +3,12 @@
 use aenv_api::{
     image::WithEntrypoint,
     sandbox::ENVD_VERSION,
+    team::{TemplateChanges, TemplateNames},
     template::{self as wire, NewTemplate, PullEvent, TemplateQuery},
 };
 use aenv_catalog::{Build, Catalog, Reference, Starts, Template, displaced_tag};
 use aenv_node::{Node, Source};
-use axum::{extract::State, response::NoContent};
+use axum::{Json, response::NoContent};
 use futures::TryStreamExt;
 use http::StatusCode;
 use schemars::JsonSchema;
@@ -15,7 +16,7 @@ use serde::Deserialize;
 use tokio::{io::AsyncWriteExt, sync::mpsc};
 
 use super::{
-    call::Call,
+    call::{Call, Own},
     reply::{Created, Events, Page},
     storage,
 };
@@ -75,24 +76,35 @@ async fn describe_snapshot(catalog: &Catalog, build: Build) -> Result<wire::Snap
     })
 }
 
-pub async fn delete(node: State<Node>, call: Call, Path(name): Path<String>) -> Result<NoContent> {
+pub async fn delete(node: Own<Node>, call: Call, Path(name): Path<String>) -> Result<NoContent> {
     delete_named(node, call, &name).await
 }
 
-pub async fn delete_named(State(node): State<Node>, call: Call, name: &str) -> Result<NoContent> {
+pub async fn delete_named(Own(node): Own<Node>, call: Call, name: &str) -> Result<NoContent> {
+    call.note_subject(name);
     node.delete_template(name).await?;
     tracing::info!(name, caller = %call.caller, "deleted a template or a snapshot");
     Ok(NoContent)
 }
 
-pub async fn delete_snapshot(State(node): State<Node>, call: Call, Path(name): Path<String>) -> Result<NoContent> {
+pub async fn publish(
+    Own(node): Own<Node>,
+    Path(name): Path<String>,
+    Body(changes): Body<TemplateChanges>,
+) -> Result<Json<TemplateNames>> {
+    let mut reply = TemplateNames::default();
+    reply.names.push(node.publish_template(&name, changes.public).await?);
+    Ok(Json(reply))
+}
+
+pub async fn delete_snapshot(Own(node): Own<Node>, call: Call, Path(name): Path<String>) -> Result<NoContent> {
     node.delete_snapshot(&name).await?;
     tracing::info!(name, caller = %call.caller, "deleted a snapshot");
     Ok(NoContent)
 }
 
 pub async fn create_snapshot(
-    State(node): State<Node>,
+    Own(node): Own<Node>,
     SandboxId(id): SandboxId,
     call: Call,
     Body(request): Body<wire::NewSnapshot>,
@@ -120,7 +132,7 @@ async fn joining_notice(catalog: &Catalog, snapshot: &Build) -> Result<Option<St
 }
 
 pub async fn list_snapshots(
-    State(catalog): State<Catalog>,
+    Own(catalog): Own<Catalog>,
     Query(query): Query<TemplateQuery>,
 ) -> Result<Page<wire::Snapshot>> {
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
@@ -133,8 +145,13 @@ pub async fn list_snapshots(
     Ok(Page(items, found.next))
 }
 
-pub async fn pull(State(node): State<Node>, Body(body): Body<WithEntrypoint<wire::Pull>>) -> Result<Events<PullEvent>> {
+pub async fn pull(
+    Own(node): Own<Node>,
+    call: Call,
+    Body(body): Body<WithEntrypoint<wire::Pull>>,
+) -> Result<Events<PullEvent>> {
     let wire::Pull { image, template, credentials } = body.request;
+    call.note_subject(template.name.as_ref().unwrap_or(&image));
     Ok(make(node, Source::Registry { image, credentials }, WithEntrypoint::new(template, body.run_entrypoint)))
 }
 
@@ -154,11 +171,14 @@ pub struct ImportQuery {
 }
 
 pub async fn import(
-    State(node): State<Node>,
+    Own(node): Own<Node>,
+    call: Call,
     Query(query): Query<ImportQuery>,
     RawBody(body): RawBody,
 ) -> Result<Events<PullEvent>> {
     let ImportQuery { name, cpu_count, memory_mb, start_cmd, ready_cmd, probe, run_entrypoint } = query;
+    call.note_subject(name.as_deref().unwrap_or_default());
+    node.check_storage().await?;
     let template = NewTemplate { name, cpu_count, memory_mb, start_cmd, ready_cmd, probe };
     let template = WithEntrypoint::new(template, run_entrypoint);
     // A file without a name leaves nothing behind, however this ends.
@@ -183,7 +203,8 @@ pub async fn describe_build(catalog: &Catalog, build: Build) -> Result<wire::Tem
     let template = found.items.into_iter().next();
     let template = template.ok_or_else(|| Error::new(StatusCode::CONFLICT, "the template was deleted meanwhile"))?;
     let starts = catalog.starts(&[&template.id]).await?.remove(&template.id);
-    Ok(with_starts(describe(Template { build, ..template }), starts.as_ref()))
+    let public = !catalog.published(&[&template.id]).await?.is_empty();
+    Ok(wire::Template { public, ..with_starts(describe(Template { build, ..template }), starts.as_ref()) })
 }
 
 fn make(node: Node, source: Source, template: WithEntrypoint<NewTemplate>) -> Events<PullEvent> {

@@ -10,7 +10,7 @@ use crate::{
 
 pub const DRAINING: &str = "draining, since it is no cluster; `aenv stop` pauses its sandboxes";
 const VOLUMES: &str = "volumes; upload the files, or put them in a template or a snapshot";
-const SECRETS: &str = "secrets; pass the values in envVars";
+const SECRETS: &str = "`secrets` on a sandbox; name them in the headers of `network.rules`";
 
 pub fn refusal(feature: &str) -> Error {
     Error::invalid(format!("this server does not support {feature}")).with_code("not_supported")
@@ -18,10 +18,6 @@ pub fn refusal(feature: &str) -> Error {
 
 pub async fn volumes() -> Error {
     refusal(VOLUMES)
-}
-
-pub async fn secrets() -> Error {
-    refusal(SECRETS)
 }
 
 pub fn check_sandbox(request: &NewSandbox) -> Result<()> {

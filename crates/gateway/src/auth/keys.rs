@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 use aenv_api::{
     API_KEY_HEADER,
     key::{CreatedKey, Key},
+    team::{Role, TEAM_HEADER, Team},
 };
-use aenv_catalog::Catalog;
+use aenv_catalog::{Catalog, KnownKey};
 use http::{HeaderMap, HeaderValue, StatusCode, header::AUTHORIZATION};
 use jiff::Timestamp;
 use parking_lot::RwLock;
@@ -26,14 +27,18 @@ const SERVERS_OWN: &str = "server";
 /// A copy of the catalog's keys, so that no request waits for a query.
 pub struct Keys {
     catalog: Catalog,
-    /// Each with its digest.
-    known: RwLock<Vec<(Key, String)>>,
+    known: RwLock<Vec<KnownKey>>,
     /// Has when the last refresh began.
     changing: tokio::sync::Mutex<Instant>,
 }
 
 fn digest(key: &[u8]) -> String {
     hex::encode(Sha256::digest(key))
+}
+
+pub fn no_team(name: &str) -> Error {
+    Error::new(StatusCode::NOT_FOUND, format!("team '{name:.70}' was not found; see `aenv team list`"))
+        .with_code("team_not_found")
 }
 
 /// Prometheus sends its key this way.
@@ -55,9 +60,15 @@ impl Keys {
     }
 
     async fn load(&self) -> aenv_catalog::Result<()> {
-        let keys = self.catalog.keys().await?;
+        let keys = self.catalog.known_keys().await?;
         *self.known.write() = keys;
         Ok(())
+    }
+
+    /// For a change that this process has made to keys in some other way.
+    pub async fn reload(&self) -> aenv_catalog::Result<()> {
+        let _turn = self.changing.lock().await;
+        self.load().await
     }
 
     /// Learns what other gateways have changed. If the catalog is away, the keys stay as they are.
@@ -79,13 +90,14 @@ impl Keys {
         let given = headers.get(API_KEY_HEADER).cloned().or_else(|| bearer(headers.get(AUTHORIZATION)?));
         let problem = match given {
             Some(given) => {
-                let mut id = self.find(&given);
-                if id.is_none() && self.catalog.is_shared() {
+                let mut found = self.find(&given);
+                if found.is_none() && self.catalog.is_shared() {
                     self.refresh().await;
-                    id = self.find(&given);
+                    found = self.find(&given);
                 }
-                if let Some(id) = id {
-                    return Ok(Caller::Key { id });
+                if let Some(KnownKey { key, team, role, .. }) = found {
+                    let team = self.team_to_act_in(team, role, headers).await?;
+                    return Ok(Caller::Key { id: key.id, team, role });
                 }
                 "the API key is wrong or revoked"
             }
@@ -93,6 +105,18 @@ impl Keys {
         };
         let advice = "use the key in secrets/api-key under the server's home, or the one that it was started with";
         Err(Error::new(StatusCode::UNAUTHORIZED, format!("{problem}; {advice}")))
+    }
+
+    async fn team_to_act_in(&self, own: Team, role: Role, headers: &HeaderMap) -> Result<Team> {
+        let Some(named) = headers.get(TEAM_HEADER).filter(|named| *named != own.as_str()) else { return Ok(own) };
+        if role != Role::Admin {
+            let message =
+                format!("this key is team {own}'s, and only an administrator's can act in another; name no team");
+            return Err(Error::new(StatusCode::FORBIDDEN, message).with_code("forbidden"));
+        }
+        let named = String::from_utf8_lossy(named.as_bytes());
+        let team = named.parse().map_err(|_| no_team(&named))?;
+        self.catalog.of(&team).quota().await?.map(|_| team).ok_or_else(|| no_team(&named))
     }
 
     /// Keeps our keys from a guest. Any other is meant for its own server.
@@ -105,19 +129,19 @@ impl Keys {
         }
     }
 
-    /// The ID of a key. The search takes the same time whichever key it is, and however near a wrong one comes.
-    fn find(&self, given: &HeaderValue) -> Option<String> {
+    /// The search takes the same time whichever key it is, and however near a wrong one comes.
+    fn find(&self, given: &HeaderValue) -> Option<KnownKey> {
         let given = digest(given.as_bytes());
         let known = self.known.read();
         let mut found = u64::MAX;
-        for (index, (_, digest)) in (0..).zip(known.iter()) {
+        for (index, KnownKey { digest, .. }) in (0..).zip(known.iter()) {
             let is_same: Choice = digest.as_bytes().ct_eq(given.as_bytes());
             found.conditional_assign(&index, is_same);
         }
-        known.get(found as usize).map(|(key, _)| key.id.clone())
+        known.get(found as usize).cloned()
     }
 
-    pub async fn create(&self, name: String) -> Result<CreatedKey> {
+    pub async fn create(&self, name: String, team: &Team, role: Role) -> Result<CreatedKey> {
         if name.len() > LONGEST_NAME {
             return Err(Error::invalid(format!("a key's name can have at most {LONGEST_NAME} bytes")));
         }
@@ -127,7 +151,9 @@ impl Keys {
         }
         let details = Key { id: aenv_api::id::short(), name, created_at: Timestamp::now() };
         let key = aenv_api::id::api_key();
-        self.catalog.put_key(&details, &digest(key.as_bytes())).await?;
+        if !self.catalog.of(team).add_key(&details, &digest(key.as_bytes()), role).await? {
+            return Err(no_team(team.as_str()));
+        }
         self.load().await?;
         Ok(CreatedKey { details, key })
     }
@@ -138,7 +164,8 @@ impl Keys {
             return Err(Error::new(StatusCode::NOT_FOUND, format!("key '{id}' was not found; see `aenv key list`")));
         }
         if !self.catalog.revoke_key(id).await? {
-            return Err(Error::new(StatusCode::CONFLICT, "that is the last key; make another with `aenv key create`"));
+            let message = "that is the last key of an administrator; make another with `aenv key create`";
+            return Err(Error::new(StatusCode::CONFLICT, message));
         }
         Ok(self.load().await?)
     }

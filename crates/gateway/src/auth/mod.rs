@@ -9,6 +9,6 @@ mod peer;
 
 pub use self::{
     caller::{Caller, Permission},
-    keys::Keys,
+    keys::{Keys, no_team},
     peer::{ARRIVE_PATH, BLOB_PATH, Credentials, KnownSandbox, PEER_HEADER, PeerHeader, RUNNING_PATH, Verdict, guard},
 };

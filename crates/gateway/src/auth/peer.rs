@@ -126,6 +126,8 @@ async fn check(State(guard): State<Arc<Guard>>, mut request: Request, next: Next
 
 #[cfg(test)]
 mod tests {
+    use aenv_api::team::{Role, Team};
+
     use super::{super::caller::Permission, *};
 
     #[test]
@@ -140,11 +142,11 @@ mod tests {
         assert_eq!(caller(token, first_release), Some(Caller::Gateway));
 
         let client = caller(token, r#","caller":{"kind":"key","id":"a","added_later":1}"#).unwrap();
-        assert_eq!(client, Caller::Key { id: "a".to_owned() });
-        assert!(Permission::Key.allows(&client) && !Permission::Peer.allows(&client));
+        assert_eq!(client, Caller::Key { id: "a".to_owned(), team: Team::default(), role: Role::Admin });
+        assert!(Permission::Read.allows(&client) && !Permission::Peer.allows(&client));
 
         let stranger = caller(token, r#","caller":{"kind":"added_later"}"#).unwrap();
-        assert!(Permission::Public.allows(&stranger) && !Permission::Key.allows(&stranger));
+        assert!(Permission::Public.allows(&stranger) && !Permission::Read.allows(&stranger));
 
         assert_eq!(caller(&Credentials::derive("secret", "another").of_gateway, ""), None);
         assert_eq!(caller(&credentials.of_node, ""), None);

@@ -59,6 +59,11 @@ impl Class {
         matches!(self, Self::Create | Self::CreateCold | Self::Fork)
     }
 
+    /// Whether the path's first parameter is a sandbox's ID.
+    pub fn names_a_sandbox(self) -> bool {
+        matches!(self, Self::Owner | Self::Resume | Self::Delete | Self::Fork)
+    }
+
     /// Whether the body is read whole before a node is chosen, even if its length was not declared.
     pub(super) fn keeps_body(self) -> bool {
         matches!(self, Self::Create | Self::CreateCold | Self::Pull | Self::Build | Self::Fork)

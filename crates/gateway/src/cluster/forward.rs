@@ -178,7 +178,11 @@ impl Cluster {
         head.extensions_mut().clear();
         *head.version_mut() = Version::HTTP_11;
 
-        let mut attempts = Attempts { needs_services: sender.needs_services, ..Attempts::default() };
+        let mut attempts = Attempts {
+            needs_services: sender.needs_services,
+            team: sender.caller.team().cloned(),
+            ..Attempts::default()
+        };
         let mut refusals = 0;
         let mut deadline = None;
         let mut failed_load = None;
@@ -235,7 +239,7 @@ impl Cluster {
                 Next::Exclude => {
                     attempts.unfit.extend(choice.node);
                     if let Goal::Start(Some(source)) = goal {
-                        self.needs.lock().remove(source);
+                        self.needs.lock().remove(&(attempts.team.clone(), source.clone()));
                     }
                 }
                 Next::GiveUp => match refusal {

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
+use aenv_api::team::Team;
 use aenv_catalog::Whereabouts;
 use aenv_node::{Affinity, Room};
 use aenv_store::{Manifest, manifest::Host};
@@ -66,6 +67,8 @@ pub struct Attempts {
     pub suspect: Vec<Host>,
     /// Whether the request itself needs a node that [has services](Peer::has_services).
     pub needs_services: bool,
+    /// The team whose sandbox or template the request names, unless it is the gateway's own.
+    pub team: Option<Team>,
 }
 
 impl Attempts {

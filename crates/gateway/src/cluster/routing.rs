@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use aenv_catalog::{Sandbox as Record, State, Whereabouts};
+use aenv_catalog::{Catalog, Sandbox as Record, State, Whereabouts};
 use aenv_node::Room;
 
 use super::{
@@ -36,8 +36,8 @@ impl Cluster {
             Goal::Any => Ok(self.any(attempts)),
             Goal::Start(None) => Ok(self.place(&Needs::default(), attempts)),
             Goal::Start(Some(source)) => {
-                let cell = self.needs.lock().entry(source.clone()).or_default().clone();
-                let needs = cell.get_or_try_init(|| self.needs_of(source)).await?;
+                let cell = self.needs.lock().entry((attempts.team.clone(), source.clone())).or_default().clone();
+                let needs = cell.get_or_try_init(|| self.needs_of(source, attempts)).await?;
                 let is_first = needs.is_cold();
                 let choice = self.place(needs, attempts);
                 // An image may take minutes to convert, and the requests that follow should wait for the same node.
@@ -76,7 +76,7 @@ impl Cluster {
         }
         let missing =
             |error| if matches!(purpose, Purpose::Traffic(_)) { for_traffic(error) } else { Error::from(error) };
-        let record = match self.shared.catalog.sandbox(id).await {
+        let record = match self.catalog_for(attempts).sandbox(id).await {
             Ok(record) => record.ok_or_else(|| missing(aenv_node::Error::no_sandbox(id, None)))?,
             Err(error) => {
                 self.call_roll().await;
@@ -97,7 +97,8 @@ impl Cluster {
                 let manifest = self.shared.catalog.snapshot(snapshot).await?.map(|snapshot| snapshot.manifest);
                 let holder = self.shared.catalog.holder(snapshot).await?.map(|(node, _)| node);
                 // Most of a sandbox's layers are its template's, so a node that caches the template has little to fetch.
-                let warm = self.needs_of(&record.template_id).await.map(|needs| needs.warm()).unwrap_or_default();
+                let warm =
+                    self.needs_of(&record.template_id, attempts).await.map(|needs| needs.warm()).unwrap_or_default();
                 // A sandbox that is moving was sent away by the node that holds its data, so others are asked first.
                 let (holder, away) = if record.is_moving { (None, holder) } else { (holder, None) };
                 let mut attempts = attempts.clone();
@@ -125,8 +126,12 @@ impl Cluster {
         }))
     }
 
-    async fn needs_of(&self, source: &str) -> Result<Arc<Needs>> {
-        let catalog = &self.shared.catalog;
+    fn catalog_for(&self, attempts: &Attempts) -> Catalog {
+        attempts.team.as_ref().map_or_else(|| self.shared.catalog.clone(), |team| self.shared.catalog.of(team))
+    }
+
+    async fn needs_of(&self, source: &str, attempts: &Attempts) -> Result<Arc<Needs>> {
+        let catalog = self.catalog_for(attempts);
         let snapshot = catalog.build_named(source).await?.map(|build| build.snapshot);
         let source = snapshot.as_ref().map_or(source.to_owned(), |snapshot| snapshot.id.to_string());
         Ok(Arc::new(Needs::new(snapshot.map(|snapshot| snapshot.manifest), catalog.whereabouts(&source).await?)))

@@ -8,11 +8,15 @@ use std::{
     },
 };
 
+use aenv_api::team::Team;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::OnceCell;
 
 use super::{locations::Locations, placement::Needs, view::View};
 use crate::shared::Shared;
+
+/// The name of a template or an image, and the team that gave it.
+type Source = (Option<Team>, String);
 
 pub struct Cluster {
     pub shared: Arc<Shared>,
@@ -21,8 +25,8 @@ pub struct Cluster {
     /// Whether the last look at the catalog failed.
     pub(super) is_blind: AtomicBool,
     pub(super) locations: Locations,
-    /// By the name of a template or an image. Emptied with each new view.
-    pub(super) needs: Mutex<HashMap<String, Arc<OnceCell<Arc<Needs>>>>>,
+    /// Emptied with each new view.
+    pub(super) needs: Mutex<HashMap<Source, Arc<OnceCell<Arc<Needs>>>>>,
     /// From a panic of the background loops until they are started again.
     pub(super) is_watch_down: AtomicBool,
 }

@@ -71,7 +71,7 @@ impl Observed<'_> {
 
 /// One of a few names, so that clients cannot make series.
 fn route(request: &Request) -> String {
-    let is_known = [Method::GET, Method::POST, Method::PUT, Method::DELETE].contains(request.method());
+    let is_known = [Method::GET, Method::POST, Method::PUT, Method::PATCH, Method::DELETE].contains(request.method());
     let pattern = request.extensions().get::<MatchedPath>().map_or("other", MatchedPath::as_str);
     format!("{} {pattern}", if is_known { request.method().as_str() } else { "OTHER" })
 }

@@ -109,7 +109,10 @@ async fn the_node_is_told_who_is_calling() {
     let bench = cluster(done).await;
     let id = add_sandbox(&bench).await;
     bench.ask("POST /v2/sandboxes", "").await;
-    assert_eq!(only(&bench).header.caller, Caller::Key { id: "server".to_owned() });
+    assert_eq!(
+        only(&bench).header.caller,
+        Caller::Key { id: "server".to_owned(), team: Default::default(), role: aenv_api::team::Role::Admin }
+    );
 
     let reply = bench.ask("POST /keys", "").await;
     let made: aenv_api::key::CreatedKey = serde_json::from_str(reply.split_once("\r\n\r\n").unwrap().1).unwrap();

@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use aenv_api::template::RegistryCredentials;
+use aenv_api::{team::Team, template::RegistryCredentials};
 use aenv_catalog::{Build, Catalog, Released, Snapshot};
 use aenv_store::{Doomed, LocalBlobs, Location, Pin, Pins};
 use futures::{FutureExt, future::join_all};
@@ -97,11 +97,16 @@ impl Blobs {
         Ok(self.logins.remember(repository, login)?)
     }
 
+    /// Keeps the login for one team's layer, which then uses no other.
+    pub fn remember_login_for(&self, blob: Uuid, login: RegistryCredentials) -> Result<()> {
+        Ok(self.logins.remember(&blob.to_string(), login)?)
+    }
+
     /// Finds a template or a snapshot by its name or ID.
-    pub async fn find_build(&self, name: &str) -> Result<(Build, Arc<Pinned>)> {
+    pub async fn find_build(&self, team: &Team, name: &str) -> Result<(Build, Arc<Pinned>)> {
         let mut damaged = None;
         loop {
-            let build = self.catalog.build_named(name).await?.ok_or_else(|| Error::no_template(name))?;
+            let build = self.catalog.of(team).build_named(name).await?.ok_or_else(|| Error::no_template(name))?;
             match self.open_snapshot(build.snapshot.clone()).await {
                 Ok(snapshot) => return Ok((build, snapshot)),
                 Err(error) if !error.is_damage() => return Err(error),
@@ -211,7 +216,7 @@ impl Blobs {
         let mut placed = Vec::new();
         for blob in blobs {
             let location = locations.get(&blob).ok_or_else(|| Error::damaged(format!("blob {blob} is missing")))?;
-            placed.push((blob, location.clone(), self.logins.find(location)));
+            placed.push((blob, location.clone(), self.logins.find(blob, location)));
         }
         self.server.locate(placed).await?;
         for pin in pending {

@@ -6,10 +6,13 @@ use aenv_api::template::RegistryCredentials;
 use aenv_store::Location;
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
+use uuid::Uuid;
 
 const LOGINS_VERSION: u64 = 1;
 
 /// The logins that clients gave for repositories whose layers are read in place. They stay on this host, out of the store.
+///
+/// The default team's are kept by repository, and other teams' by the ID of each layer's blob.
 pub struct Logins {
     path: PathBuf,
     by_repository: Mutex<BTreeMap<String, RegistryCredentials>>,
@@ -38,9 +41,10 @@ impl Logins {
         aenv_store::replace_file(&self.path, file.to_string(), aenv_store::Outlast::Host)
     }
 
-    pub fn find(&self, location: &Location) -> Option<RegistryCredentials> {
+    pub fn find(&self, blob: Uuid, location: &Location) -> Option<RegistryCredentials> {
         let Location::Registry { repository, .. } = location else { return None };
-        self.by_repository.lock().get(repository).cloned()
+        let logins = self.by_repository.lock();
+        logins.get(&blob.to_string()).or(logins.get(repository)).cloned()
     }
 }
 

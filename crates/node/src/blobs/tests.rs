@@ -201,7 +201,7 @@ async fn the_loop_stores_a_snapshot_and_its_local_copy_goes_with_its_last_pin() 
         rig.collector.collect(suspect).await.unwrap();
     }
 
-    let (_, found) = rig.blobs.find_build("a").await.unwrap();
+    let (_, found) = rig.blobs.find_build(&Default::default(), "a").await.unwrap();
     assert!(rig.server.located.lock().contains(&blob));
     drop(found);
     rig.collect().await;
@@ -253,7 +253,7 @@ async fn an_outage_is_not_damage_but_a_missing_blob_is() {
     rig.save("stored", &[rig.new_layer()]).await;
     rig.settle().await;
     rig.server.is_away.store(true, Relaxed);
-    let outage = rig.blobs.find_build("stored").await.err().unwrap();
+    let outage = rig.blobs.find_build(&Default::default(), "stored").await.err().unwrap();
     assert_eq!((outage.kind, outage.is_damage()), (ErrorKind::Unavailable, false));
     assert!(!outage.message.contains("delete"), "{outage}");
 
@@ -261,7 +261,7 @@ async fn an_outage_is_not_damage_but_a_missing_blob_is() {
     let path = rig.blobs.local().path(layer.id());
     rig.save("lost", &[layer]).await;
     std::fs::remove_file(path).unwrap();
-    assert!(rig.blobs.find_build("lost").await.err().unwrap().is_damage());
+    assert!(rig.blobs.find_build(&Default::default(), "lost").await.err().unwrap().is_damage());
 }
 
 #[derive(Debug, Clone)]
@@ -301,7 +301,7 @@ async fn play(steps: Vec<Step>) {
     let mut saved: [Vec<Uuid>; 3] = Default::default();
     for step in steps {
         match step {
-            Step::Start(name) => match rig.blobs.find_build(NAMES[name]).await {
+            Step::Start(name) => match rig.blobs.find_build(&Default::default(), NAMES[name]).await {
                 Ok((_, snapshot)) => guests.push(snapshot.pins().cloned().collect()),
                 Err(error) => assert!(matches!(error.kind, ErrorKind::NotFound | ErrorKind::Unavailable), "{error}"),
             },

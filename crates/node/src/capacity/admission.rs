@@ -1,22 +1,25 @@
-//! Which starts may go ahead. The others wait in order of arrival, and are refused at a deadline.
+//! Which starts may go ahead. The others wait, each team's in order of arrival and the teams in turn, and are refused at a deadline.
 //!
 //! No guest starts without a [`Ticket`], since the function that starts one demands it.
 
 use std::{
-    collections::VecDeque,
+    collections::{HashMap, VecDeque},
     sync::Arc,
     time::{Duration, Instant},
 };
 
+use aenv_api::team::Team;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::Notify;
 
 use super::{
+    fair_queue::FairQueue,
     gauge::{Level, Reading},
     limits::MIB,
 };
 use crate::error::{Error, ErrorKind, Result};
 
+/// For each team.
 const LONGEST_QUEUE: usize = 1024;
 /// How long after its start a guest is sure to be in a reading.
 const SETTLING: Duration = Duration::from_secs(2);
@@ -27,8 +30,9 @@ pub struct Admission {
     start_cost: u64,
     /// How long a client's start waits for room.
     patience: Duration,
-    places: Semaphore,
-    front: tokio::sync::Mutex<()>,
+    /// How many starts wait, of each team and of none.
+    waiting: Mutex<HashMap<Option<Team>, usize>>,
+    front: FairQueue,
     measured: Notify,
 }
 
@@ -53,8 +57,8 @@ impl Admission {
             ledger,
             start_cost,
             patience,
-            places: Semaphore::new(LONGEST_QUEUE),
-            front: Default::default(),
+            waiting: Mutex::default(),
+            front: FairQueue::new(1),
             measured: Notify::new(),
         }
     }
@@ -64,7 +68,7 @@ impl Admission {
     }
 
     pub fn queued(&self) -> usize {
-        LONGEST_QUEUE - self.places.available_permits()
+        self.waiting.lock().values().sum()
     }
 
     pub fn update(&self, reading: Reading) {
@@ -105,23 +109,23 @@ impl Admission {
         (self.queued() == 0).then(|| self.take_start()).flatten()
     }
 
-    /// Waits for room for a client's start.
-    pub async fn admit_in_time(&self) -> Result<Ticket> {
-        self.admit(self.patience).await
+    /// Waits for room for a client's start, for what is left of its patience once it has `waited` for something else.
+    pub async fn admit_for(&self, team: &Team, waited: Duration) -> Result<Ticket> {
+        self.queue(Some(team), self.patience.saturating_sub(waited)).await
     }
 
-    /// Like [`Self::admit_in_time`], for a request that has `waited` for something else already.
-    pub async fn admit_after(&self, waited: Duration) -> Result<Ticket> {
-        self.admit(self.patience.saturating_sub(waited)).await
-    }
-
+    /// Waits for room for a guest of the node's own, such as one that builds.
     pub async fn admit(&self, patience: Duration) -> Result<Ticket> {
+        self.queue(None, patience).await
+    }
+
+    async fn queue(&self, team: Option<&Team>, patience: Duration) -> Result<Ticket> {
         if let Some(ticket) = self.try_admit() {
             return Ok(ticket);
         }
-        let _place = self.places.try_acquire().map_err(|_| self.refusal())?;
+        let _place = Place::take(self, team.cloned()).ok_or_else(|| self.refusal())?;
         let wait = async {
-            let _front = self.front.lock().await;
+            let _front = self.front.enter(team).await;
             loop {
                 let measured = self.measured.notified();
                 match self.take_start() {
@@ -156,6 +160,30 @@ impl Admission {
         };
         let message = format!("the node is full: {cause}; try again later, pause or delete sandboxes, or {remedy}");
         Error::new(ErrorKind::TooMany, message).with_code("node_full")
+    }
+}
+
+/// Counts one start as waiting.
+struct Place<'a> {
+    admission: &'a Admission,
+    team: Option<Team>,
+}
+
+impl<'a> Place<'a> {
+    fn take(admission: &'a Admission, team: Option<Team>) -> Option<Self> {
+        let mut waiting = admission.waiting.lock();
+        let count = waiting.entry(team.clone()).or_default();
+        if *count == LONGEST_QUEUE {
+            return None;
+        }
+        *count += 1;
+        Some(Self { admission, team })
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        *self.admission.waiting.lock().entry(self.team.take()).or_default() -= 1;
     }
 }
 
@@ -198,8 +226,25 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_team_that_has_filled_its_queue_keeps_no_other_out() {
+        let admission = Admission::new(reading(32, 5), 7, Duration::from_secs(3600));
+        let [busy, quiet] = ["busy", "quiet"].map(|name| name.parse::<Team>().unwrap());
+        let wait = |team| Box::pin(admission.admit_for(team, Duration::ZERO));
+        let mut waiters = Vec::from_iter(std::iter::repeat_n(&busy, LONGEST_QUEUE).chain([&quiet]).map(wait));
+        for waiter in &mut waiters {
+            assert!(tokio::task::unconstrained(waiter).now_or_never().is_none());
+        }
+        assert_eq!(wait(&busy).await.err().unwrap().kind, ErrorKind::TooMany);
+
+        admission.update(reading(32 + 2 * 7, 5));
+        let _first = waiters.remove(0).await.unwrap();
+        assert!(waiters.remove(0).now_or_never().is_none());
+        waiters.pop().unwrap().await.unwrap();
+    }
+
+    #[tokio::test]
     async fn a_full_disk_is_named() {
-        let refusal = Admission::new(reading(1000, 4), 7, Duration::ZERO).admit_in_time().await.err().unwrap();
+        let refusal = Admission::new(reading(1000, 4), 7, Duration::ZERO).admit(Duration::ZERO).await.err().unwrap();
         assert!(refusal.message.contains("its disk"), "{refusal}");
     }
 }

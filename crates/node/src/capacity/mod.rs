@@ -5,6 +5,7 @@
 
 mod admission;
 pub mod balloon;
+mod fair_queue;
 mod gauge;
 mod limits;
 pub mod policy;
@@ -12,6 +13,7 @@ mod withheld;
 
 pub use self::{
     admission::{Admission, Ticket},
+    fair_queue::FairQueue,
     gauge::{Gauge, Level, Reading},
     limits::{DiskReserve, Limits, MIB},
     withheld::Withheld,

@@ -21,7 +21,7 @@ pub(super) async fn wire_making(
     config: &Config,
     tuning: &Tuning,
 ) -> Making {
-    let Base { host: Host { home, block, .. }, catalog, lease, background } = base;
+    let Base { host: Host { home, block, .. }, catalog, lease, background, quotas, .. } = base;
     let blobs = &storage.blobs;
     let Tuning { warm_after, run_entrypoint, snapshot_retention, .. } = *tuning;
     let tuning = &tuning.registries;
@@ -85,6 +85,7 @@ pub(super) async fn wire_making(
         images: images.clone(),
         workshop: workshop.clone(),
         templates: templates.clone(),
+        quotas: quotas.clone(),
         concurrency: tuning.pull_concurrency,
         queued: Default::default(),
     });

@@ -10,9 +10,11 @@ mod parts;
 mod sandboxes;
 mod services;
 mod storage;
+mod teams;
 mod templates;
 
 pub use self::{
     parts::Node,
     sandboxes::{Create, CreateOptions},
+    teams::require_rollout,
 };

@@ -28,9 +28,11 @@ use crate::{
     home::Home,
     machine::{Allocator, Machines, Platform, Pool, PoolSize},
     preparation::Upkeep,
+    quota::Quotas,
     run::{Bases, LayerStore, MemorySavers, Orphanage, RunFactory, Runner},
     sandbox::{Ender, Handover, Reclaimer, Records, Roles, Sandboxes, Saver, Starter, recover},
     template::{ListPuller, StartCounts, Sweeper},
+    vault::Keyring,
 };
 
 /// The longest that a request waits for its sandbox's guest to be adopted.
@@ -89,7 +91,8 @@ impl Node {
         if let Some(upkeep) = Upkeep::new(&host.home, &config, &tuning.host).filter(|_| !config.stopping) {
             supervise(background, "kernel settings", &upkeep, Upkeep::run);
         }
-        Ok(Self(Arc::new(parts)))
+        let catalog = parts.base.catalog.clone();
+        Ok(Self(Arc::new(parts), catalog))
     }
 
     /// Finishes the requests under way. Running sandboxes carry on, for the next server to take over; if there are
@@ -119,7 +122,7 @@ impl Node {
     }
 
     pub fn catalog(&self) -> &Catalog {
-        &self.0.base.catalog
+        &self.1
     }
 
     pub fn home(&self) -> &Home {
@@ -157,6 +160,13 @@ async fn open_base(home: Home, config: &Config, tuning: &Tuning) -> Result<(Base
     let (pins, candidates) = Pins::new(LocalBlobs::open(&home.local())?);
     let modules = import_modules(&catalog, &pins, &guest.modules).await?;
 
+    if let Err(error) = catalog.cancel_reservation(None).await {
+        tracing::error!("starts that the last server left unfinished still count toward their teams' quotas: {error}");
+    }
+    let quotas = Arc::new(Quotas::new(catalog.clone(), background.clone(), tuning.history_retention));
+    let key_file = home.secrets().join("secrets-key");
+    let keyring = Arc::new(Keyring::new(tuning.secrets_key.clone(), key_file, config.cluster.is_some()));
+
     let (host, network) = Host::open(home, config, tuning, &guest).await?;
     let blobs = Arc::new(Blobs::open(catalog.clone(), pins, host.block.clone(), logins, background.clone()).await?);
     let publisher = Publisher::new(catalog.clone(), store.clone(), blobs.clone(), lease.clone(), background.clone());
@@ -164,7 +174,7 @@ async fn open_base(home: Home, config: &Config, tuning: &Tuning) -> Result<(Base
     let storage = Storage { store, blobs, publisher: Arc::new(publisher), collector: Arc::new(collector) };
     let platform =
         Platform { hypervisor, network, guest: Arc::new(guest), modules, disk_rate: config.limits.disk_rate };
-    Ok((Base { host, catalog, lease, background }, storage, platform))
+    Ok((Base { host, catalog, lease, background, quotas, keyring }, storage, platform))
 }
 
 /// The first release kept no note of its store, so the catalog has to tell that an empty directory is a share that is
@@ -223,6 +233,7 @@ fn wire_roles(
         blobs.clone(),
         runner.clone(),
         admission.clone(),
+        base.quotas.clone(),
         base.background.clone(),
     ));
     let saver = Saver::new(
@@ -257,8 +268,16 @@ fn wire_roles(
 
 /// A node that `is_stopping` only pauses what runs, so it leaves the store and its cluster alone.
 fn start_loops(parts: &Parts, allocator: &Arc<Allocator>, tuning: &Tuning, is_stopping: bool) {
-    let Parts { base: Base { catalog, background, .. }, storage, making, pool, sandboxes, governor, member, .. } =
-        parts;
+    let Parts {
+        base: Base { catalog, background, quotas, .. },
+        storage,
+        making,
+        pool,
+        sandboxes,
+        governor,
+        member,
+        ..
+    } = parts;
     let (collector, ended_retention) = (storage.collector.clone(), tuning.ended_retention);
     background.supervise_to_its_end("collector", move || collector.clone().run(ended_retention));
     supervise(background, "pool", pool, Pool::expire);
@@ -271,6 +290,7 @@ fn start_loops(parts: &Parts, allocator: &Arc<Allocator>, tuning: &Tuning, is_st
     supervise(background, "clean-up", &making.sweeper, Sweeper::run);
     supervise(background, "list pulls", &making.lists, ListPuller::run);
     supervise(background, "start counts", &making.starts, StartCounts::keep_storing);
+    supervise(background, "quotas", quotas, Quotas::run);
     supervise(background, "governor", governor, Governor::run);
     supervise(background, "publisher", &storage.publisher, Publisher::run);
     let collection = (catalog.clone(), storage.store.clone());

@@ -15,14 +15,16 @@ use crate::{
     cluster_lease::ClusterLease,
     governor::Governor,
     machine::{Allocator, Machines, Pool},
+    quota::Quotas,
     run::{Orphanage, Runner},
     sandbox::{Ender, Records, Sandboxes},
     template::{Builds, Images, ListPuller, Origins, Projects, Pusher, StartCounts, Sweeper, Templates, Workshop},
+    vault::Keyring,
 };
 
 /// Every operation, once begun, runs to its end even if its caller goes away.
 #[derive(Clone)]
-pub struct Node(pub(super) Arc<Parts>);
+pub struct Node(pub(super) Arc<Parts>, pub(super) Catalog);
 
 pub(super) struct Parts {
     pub base: Base,
@@ -44,6 +46,8 @@ pub(super) struct Base {
     pub catalog: Catalog,
     pub lease: ClusterLease,
     pub background: Background,
+    pub quotas: Arc<Quotas>,
+    pub keyring: Arc<Keyring>,
 }
 
 pub(super) struct Storage {

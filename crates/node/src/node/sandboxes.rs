@@ -8,7 +8,7 @@ use aenv_api::{
     network::{Egress, NetworkUpdate},
     observation::Metric,
 };
-use aenv_catalog::{Build, OnTimeout, Options, Sandbox as Record, Started};
+use aenv_catalog::{Amount, Build, OnTimeout, Options, Sandbox as Record, Started};
 use aenv_net::Policy;
 use futures::future::join_all;
 use jiff::Timestamp;
@@ -75,15 +75,19 @@ impl Node {
         names::check_metadata(&request.metadata)?;
         options::check(&request.options)?;
         self.check_endpoints(&request.options.network.egress, request.options.internet)?;
+        let team = self.team();
+        self.check_storage().await?;
         let Making { origins, projects, .. } = &self.0.making;
+        let Create { source, cpus, memory_mib, .. } = &request;
         let origin = match further.project {
-            Some(project) => projects.resolve(project, request.cpus, request.memory_mib).await?,
-            None => origins.resolve(&request.source, request.cpus, request.memory_mib, further.run_entrypoint).await?,
+            Some(project) => projects.resolve(&team, project, *cpus, *memory_mib).await?,
+            None => origins.resolve(&team, source, *cpus, *memory_mib, further.run_entrypoint).await?,
         };
-        phases.mark("catalog");
-        let ticket = self.admit().await?;
-        phases.mark("queue");
         let mut record = new_record(&origin, &request, self.catalog().node());
+        record.set_team(&team);
+        phases.mark("catalog");
+        let ticket = self.admit(&record, &origin.snapshot).await?;
+        phases.mark("queue");
         if let Some(notice) = &origin.notice {
             log::warn(&mut record, notice);
         }
@@ -127,6 +131,7 @@ impl Node {
     /// Saves a sandbox for others to start from, and leaves it as it is.
     pub async fn snapshot(&self, id: &str, name: Option<&str>, memory: bool, phases: Phases) -> Result<Build> {
         let name = name.map(names::template).transpose()?;
+        self.check_storage().await?;
         self.ask(id, Request::Publish { name, contents: Contents::with_memory(memory), phases }).await?.into_build()
     }
 
@@ -141,6 +146,7 @@ impl Node {
         timeout: Duration,
         phases: Phases,
     ) -> Result<Vec<Result<Record>>> {
+        self.check_storage().await?;
         let node = self.clone();
         let id = id.to_owned();
         let working = self.0.member.note_work();
@@ -168,11 +174,15 @@ impl Node {
         timeout: Duration,
     ) -> Result<Record> {
         let ticket = match is_kept {
-            None => Some(self.admit().await?),
+            None => Some(self.admit(&record, &snapshot).await?),
             Some(true) => self.0.admission.try_admit(),
             Some(false) => None,
         };
-        let Some(ticket) = ticket else { return self.0.records.offer(record, &snapshot, timeout).await };
+        let Some(ticket) = ticket else {
+            let (team, id) = (record.team(), record.id.clone());
+            let offer = self.0.records.offer(record, &snapshot, timeout);
+            return self.0.base.quotas.within(&team, &id, amount(&snapshot), offer).await;
+        };
         self.0
             .sandboxes
             .start(record, NewGuest { snapshot, kin: Kin::Fork, timeout, phases: Phases::start(), ticket })
@@ -181,7 +191,7 @@ impl Node {
 
     /// Puts a sandbox back to a snapshot, under the same ID and token. If that fails, it stays as it was.
     pub async fn rollback(&self, id: &str, snapshot: &str, phases: Phases) -> Result<Record> {
-        let (build, mut snapshot) = self.0.making.templates.find(snapshot).await?;
+        let (build, mut snapshot) = self.0.making.templates.find(&self.team(), snapshot).await?;
         if build.sandbox_id.is_none() && self.runs_entrypoint(id).await? {
             snapshot = self.0.making.origins.with_any_entrypoint(snapshot)?;
         }
@@ -265,8 +275,13 @@ impl Node {
     }
 
     /// Waits for room for a new sandbox.
-    async fn admit(&self) -> Result<Ticket> {
-        self.0.base.background.unless_closing(self.0.admission.admit_in_time()).await?
+    async fn admit(&self, record: &Record, snapshot: &Pinned) -> Result<Ticket> {
+        if let Some(ticket) = self.0.admission.try_admit() {
+            return Ok(ticket);
+        }
+        let team = record.team();
+        self.0.base.quotas.check(&team, &record.id, amount(snapshot)).await?;
+        self.0.base.background.unless_closing(self.0.admission.admit_for(&team, Duration::ZERO)).await?
     }
 
     pub(super) async fn ask(&self, id: &str, request: Request) -> Result<Answer> {
@@ -276,6 +291,10 @@ impl Node {
     async fn tell(&self, id: &str, request: Request) -> Result<()> {
         self.ask(id, request).await.map(drop)
     }
+}
+
+fn amount(snapshot: &Pinned) -> Amount {
+    Amount::of_one(snapshot.manifest.cpus, snapshot.manifest.memory_mib)
 }
 
 fn new_record(origin: &Resolved, request: &Create, node: &str) -> Record {

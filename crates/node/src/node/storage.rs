@@ -24,11 +24,11 @@ impl Node {
 
     /// Removes from the store what nothing refers to.
     pub async fn collect(&self, request: Collect) -> Result<CollectReport> {
-        tokio::spawn(collect_store(self.catalog().clone(), self.0.storage.store.clone(), request)).await?
+        tokio::spawn(collect_store(self.catalog().of_all(), self.0.storage.store.clone(), request)).await?
     }
 
     /// Adds what the store holds to the catalog. No blob is read.
     pub async fn import(&self) -> Result<Imported> {
-        import(self.catalog(), &self.0.storage.store, &self.0.storage.blobs).await
+        import(&self.catalog().of_all(), &self.0.storage.store, &self.0.storage.blobs).await
     }
 }

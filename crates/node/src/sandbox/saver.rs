@@ -163,7 +163,7 @@ impl Saver {
             _ => snapshot = Arc::new(Pinned::create(self.blobs.pins(), snapshot.manifest.clone())?),
         }
         let name = name.as_ref().map(|(name, tag)| (name.as_str(), tag.as_str()));
-        let build = self.templates.put(&snapshot, name, Some(&record)).await?;
+        let build = self.templates.put(&record.team(), &snapshot, name, Some(&record)).await?;
         sandbox.set_record(record);
         Ok(build)
     }

@@ -6,7 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use aenv_api::{observation::Ending, sandbox::DEFAULT_TIMEOUT};
-use aenv_catalog::{Options, Sandbox as Record, State};
+use aenv_catalog::{Amount, Options, Sandbox as Record, State};
 use jiff::Timestamp;
 
 use super::{
@@ -26,6 +26,7 @@ use crate::{
     machine::services::is_failure_of_a_service,
     names,
     phases::Phases,
+    quota::Quotas,
     run::{Death, Flushed, Launch, Run, Runner, Supply},
 };
 
@@ -71,6 +72,7 @@ pub struct Starter {
     blobs: Arc<Blobs>,
     runner: Arc<Runner>,
     admission: Arc<Admission>,
+    quotas: Arc<Quotas>,
     background: Background,
 }
 
@@ -81,15 +83,17 @@ impl Starter {
         blobs: Arc<Blobs>,
         runner: Arc<Runner>,
         admission: Arc<Admission>,
+        quotas: Arc<Quotas>,
         background: Background,
     ) -> Self {
-        Self { records, ender, blobs, runner, admission, background }
+        Self { records, ender, blobs, runner, admission, quotas, background }
     }
 
     /// Waits for room, for what is left of the patience of a request that came at `asked_at`.
     pub(super) async fn admit(&self, sandbox: &Sandbox, asked_at: Timestamp) -> Result<Ticket> {
         let waited = Timestamp::now().duration_since(asked_at).try_into().unwrap_or_default();
-        let admitted = self.background.unless_closing(self.admission.admit_after(waited));
+        let team = sandbox.record().team();
+        let admitted = self.background.unless_closing(self.admission.admit_for(&team, waited));
         sandbox.interrupt().wait(Wait::Harmless, admitted).await??
     }
 
@@ -257,7 +261,7 @@ impl Starter {
         let record = sandbox.draft();
         let ticket = self.admission.replacement();
         let phases = &Phases::start();
-        self.start(sandbox, Start { reason: Reason::Resume, record, snapshot, timeout: None, ticket, phases }).await
+        self.launch(sandbox, Start { reason: Reason::Resume, record, snapshot, timeout: None, ticket, phases }).await
     }
 
     /// Takes on a guest of an earlier server's. One that is too busy to answer its greeting still has all that it needs.
@@ -279,7 +283,21 @@ impl Starter {
         Ok(())
     }
 
+    /// Takes room in the team's quota first, unless the sandbox has enough already.
     async fn start(&self, sandbox: &mut Sandbox, start: Start<'_>) -> Result<()> {
+        let (cpus, memory_mib) = (start.snapshot.manifest.cpus, start.snapshot.manifest.memory_mib);
+        let record = sandbox.record();
+        let has_room = record.is_active() && cpus <= record.cpus && memory_mib <= record.memory_mib;
+        let (team, id) = (record.team(), record.id.clone());
+        let launch = Box::pin(self.launch(sandbox, start));
+        if has_room {
+            launch.await
+        } else {
+            self.quotas.within(&team, &id, Amount::of_one(cpus, memory_mib), launch).await
+        }
+    }
+
+    async fn launch(&self, sandbox: &mut Sandbox, start: Start<'_>) -> Result<()> {
         let Start { reason, mut record, snapshot, timeout, ticket, phases } = start;
         let launch = Launch {
             origin: snapshot.clone(),

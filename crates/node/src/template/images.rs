@@ -1,4 +1,6 @@
 //! From an image to a disk: each of its layers is converted once, on top of those below it.
+//!
+//! Teams share no layer. A layer is found by its digest alone, so an image that only claimed another's digests would get its files.
 
 use std::{
     collections::BTreeMap,
@@ -7,7 +9,7 @@ use std::{
     sync::Arc,
 };
 
-use aenv_api::template::PullEvent;
+use aenv_api::{team::Team, template::PullEvent};
 use aenv_block::Kind;
 use aenv_catalog::Catalog;
 use aenv_image::{CONVERTER_VERSION, Conversion, DISK_SIZE, Image, OverlaybdLayer, Spool};
@@ -78,33 +80,34 @@ impl Images {
     /// which nothing else may refer to them.
     pub(super) async fn kept_snapshot(
         &self,
+        team: &Team,
         image: Option<&Image>,
         shape: Shape,
         report: impl Fn(PullEvent) + Send + Sync,
     ) -> Result<Pinned> {
-        let snapshot = self.snapshot(image, shape, report).await?;
+        let snapshot = self.snapshot(team, image, shape, report).await?;
         if image.is_some() {
-            self.keep(IMAGE_LAYERS, snapshot.manifest.disk.clone()).await;
+            self.keep(team, IMAGE_LAYERS, snapshot.manifest.disk.clone()).await;
         }
         Ok(snapshot)
     }
 
     /// Keeps layers whose use has failed for a day, so that the next attempt need not convert them again.
-    pub(super) async fn keep_for_retry(&self, disk: Disk, failure: &Error) {
+    pub(super) async fn keep_for_retry(&self, team: &Team, disk: Disk, failure: &Error) {
         // A full disk needs the room.
         if !failure.is_disk_full() {
-            self.keep("unused layers", disk).await;
+            self.keep(team, "unused layers", disk).await;
         }
     }
 
     /// Makes a cached step of a disk whose layers are pinned. The catalog chooses its retention by `label`.
-    async fn keep(&self, label: &str, disk: Disk) {
+    async fn keep(&self, team: &Team, label: &str, disk: Disk) {
         let input = input_of(label, &disk);
         let _turn = self.converting.take(input.clone()).await;
         let keep = async {
             if self.catalog.cached_step(&input).await?.is_none() {
                 let snapshot = Pinned::create(self.blobs.pins(), manifest(disk, DEFAULT_SHAPE, None))?;
-                self.blobs.release(self.catalog.put_cached_step(&input, &snapshot).await?);
+                self.blobs.release(self.catalog.of(team).put_cached_step(&input, &snapshot).await?);
             }
             Result::<()>::Ok(())
         };
@@ -116,42 +119,55 @@ impl Images {
     /// A snapshot that boots the image's disk or, without an image, an empty one.
     pub(super) async fn snapshot(
         &self,
+        team: &Team,
         image: Option<&Image>,
         shape: Shape,
         report: impl Fn(PullEvent) + Send + Sync,
     ) -> Result<Pinned> {
-        let (disk, _layers) = self.disk(image, report).await?;
+        let (disk, _layers) = self.disk(team, image, report).await?;
         Pinned::create(self.blobs.pins(), manifest(disk, shape, image))
     }
 
     /// The image as a disk, and the pins of its layers.
-    async fn disk(&self, image: Option<&Image>, report: impl Fn(PullEvent) + Send + Sync) -> Result<(Disk, Vec<Pin>)> {
+    async fn disk(
+        &self,
+        team: &Team,
+        image: Option<&Image>,
+        report: impl Fn(PullEvent) + Send + Sync,
+    ) -> Result<(Disk, Vec<Pin>)> {
         let (layers, size) = match image.and_then(|image| Some((image, image.overlaybd_layers()?))) {
             Some((image, remote)) => {
-                let layers = self.refer(image, remote).await?;
+                let layers = self.refer(team, image, remote).await?;
                 let size = self.filesystem_size(&layers).await?;
                 (layers, size)
             }
-            None => (self.convert_all(image, report).await?, DISK_SIZE),
+            None => (self.convert_all(team, image, report).await?, DISK_SIZE),
         };
         Ok((disk_of(&layers, size), layers))
     }
 
     /// Makes blobs of layers that stay in their registry.
-    async fn refer(&self, image: &Image, layers: Vec<OverlaybdLayer>) -> Result<Vec<Pin>> {
+    async fn refer(&self, team: &Team, image: &Image, layers: Vec<OverlaybdLayer>) -> Result<Vec<Pin>> {
         // The host's own login may last only an hour, so the block server should ask for it whenever it needs it.
         let login = if self.block_paths.finds_host_logins() { image.given_credentials() } else { image.credentials() };
-        if let Some((layer, login)) = layers.first().zip(login) {
+        if let Some((layer, login)) = layers.first().zip(login.clone()).filter(|_| team.is_default()) {
             self.blobs.remember_login(&layer.repository, login)?;
         }
         let mut pins = Vec::new();
         for OverlaybdLayer { repository, digest, size } in layers {
-            let input = format!("{repository}@{digest}");
+            let input = team.cache_key(&format!("{repository}@{digest}"));
             let _turn = self.converting.take(input.clone()).await;
+            let remember_login = |blob| match login.clone().filter(|_| !team.is_default()) {
+                Some(login) => self.blobs.remember_login_for(blob, login),
+                None => Ok(()),
+            };
+            // Finding a layer also tells the block server its login.
+            self.catalog.conversion(&input).await?.map(remember_login).transpose()?;
             let pin = match self.blobs.find_conversion(&input).await? {
                 Some(pin) => pin,
                 None => {
                     let pin = self.blobs.pins().reserve();
+                    remember_login(pin.id())?;
                     let location = Location::Registry { repository, digest, size };
                     self.catalog.put_locations(&BTreeMap::from([(pin.id(), location)])).await?;
                     self.catalog.put_conversion(&input, pin.id()).await?;
@@ -189,8 +205,15 @@ impl Images {
         Ok(blocks << block_shift)
     }
 
-    async fn convert_all(&self, image: Option<&Image>, report: impl Fn(PullEvent) + Send + Sync) -> Result<Vec<Pin>> {
-        let mut layers = vec![self.convert(&[], "ext4", async |disk| aenv_image::format_disk(disk).await).await?.0];
+    async fn convert_all(
+        &self,
+        team: &Team,
+        image: Option<&Image>,
+        report: impl Fn(PullEvent) + Send + Sync,
+    ) -> Result<Vec<Pin>> {
+        // Every later layer's input names the one below it, so this keeps them all to the team.
+        let input = team.cache_key("ext4");
+        let mut layers = vec![self.convert(&[], &input, async |disk| aenv_image::format_disk(disk).await).await?.0];
         let Some(image) = image else { return Ok(layers) };
         let mut conversion = Conversion::new(image, &self.spool);
         for (index, layer) in image.layers().iter().enumerate() {
@@ -214,7 +237,7 @@ impl Images {
             };
             let (converted, cached) = match self.convert(&layers, &layer.diff_id, apply).await {
                 Err(error) if index > 0 => {
-                    self.keep_for_retry(disk_of(&layers, DISK_SIZE), &error).await;
+                    self.keep_for_retry(team, disk_of(&layers, DISK_SIZE), &error).await;
                     return Err(error);
                 }
                 converted => converted?,

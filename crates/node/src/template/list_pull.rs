@@ -4,6 +4,7 @@ use std::{collections::HashSet, panic::AssertUnwindSafe, sync::Arc, time::Durati
 
 use aenv_api::{
     dataset::{LONGEST_IMAGE, ListPull, ListedImage, MOST_IMAGES, check_labels},
+    team::Team,
     template::NewTemplate,
 };
 use aenv_catalog::{Build, Catalog, Outcome, QueuedImage, Reference, Turn, template_name_of};
@@ -26,6 +27,7 @@ use crate::{
     cluster_lease::ClusterLease,
     error::{Error, ErrorKind, Result},
     names::{self, DEFAULT_SHAPE},
+    quota::Quotas,
 };
 
 /// How often the queue is looked at while images wait, or another node may have been given some.
@@ -42,6 +44,7 @@ pub struct ListPuller {
     pub images: Arc<Images>,
     pub workshop: Arc<Workshop>,
     pub templates: Arc<Templates>,
+    pub quotas: Arc<Quotas>,
     /// The most images that the whole cluster pulls from one registry at once.
     pub concurrency: u32,
     pub queued: Notify,
@@ -49,7 +52,7 @@ pub struct ListPuller {
 
 impl ListPuller {
     /// Refuses what is wrong with the request as a whole. What is wrong with one image fails only that one.
-    pub async fn queue(&self, id: &str, mut request: ListPull) -> Result<()> {
+    pub async fn queue(&self, team: &Team, id: &str, mut request: ListPull) -> Result<()> {
         if !(1..=64).contains(&id.len()) || !id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
             return Err(Error::invalid("a pull's ID is 1 to 64 letters, digits or hyphens"));
         }
@@ -63,7 +66,7 @@ impl ListPuller {
         let content = serde_json::json!([request.images, request.template, request.labels]);
         let digest = hex::encode(Sha256::digest(content.to_string()));
         let images = queued(std::mem::take(&mut request.images))?;
-        if !self.catalog.put_pull(id, &digest, &request, &images).await? {
+        if !self.catalog.of(team).put_pull(id, &digest, &request, &images).await? {
             return Err(Error::conflict(format!("pull {id} is of another list, or has other settings; use a new ID")));
         }
         self.queued.notify_one();
@@ -125,28 +128,30 @@ impl ListPuller {
         }
     }
 
-    async fn pull(&self, Turn { image: QueuedImage { image, name, registry, .. }, settings, .. }: &Turn) -> Result<()> {
+    async fn pull(&self, turn: &Turn) -> Result<()> {
+        let Turn { team, image: QueuedImage { image, name, registry, .. }, settings, .. } = turn;
         // A wrong image makes a wrong name too, and is the cause.
         aenv_image::registry_of(image)?;
+        self.quotas.check_storage(team).await?;
         let mut request = settings.template.clone();
         request.request.name = Some(name.clone());
         let source =
             Source::Registry { image: image.clone(), credentials: settings.credentials.get(registry).cloned() };
         let (unheard, _) = mpsc::channel(1);
-        let (name, tag, snapshot) = prepare(&self.images, &self.workshop, source, request, unheard).await?;
+        let (name, tag, snapshot) = prepare(&self.images, &self.workshop, team, source, request, unheard).await?;
 
         // An image that has not changed keeps its build, with the memory that it may have earned.
-        match self.catalog.build(Reference::Template(&name, Some(&tag))).await? {
+        match self.catalog.of(team).build(Reference::Template(&name, Some(&tag))).await? {
             Some(Build { snapshot: present, .. }) if present.manifest == snapshot.manifest => {
                 self.catalog.renew_build(present.id).await?;
             }
             _ => {
-                self.templates.put(&snapshot, Some((&name, &tag)), None).await?;
+                self.templates.put(team, &snapshot, Some((&name, &tag)), None).await?;
                 self.templates.note_warm(snapshot.id.to_string());
             }
         }
         let labels = settings.labels.iter().map(|(name, value)| (name.clone(), Some(value.clone())));
-        self.templates.change_labels(&name, &labels.collect()).await.map(drop)
+        self.templates.change_labels(team, &name, &labels.collect()).await.map(drop)
     }
 }
 

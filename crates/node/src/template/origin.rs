@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use aenv_api::{storage::AttachedDrive, template::RegistryCredentials};
+use aenv_api::{storage::AttachedDrive, team::Team, template::RegistryCredentials};
 use aenv_catalog::{Build, Started};
 use aenv_image::Image;
 use aenv_store::{
@@ -89,7 +89,7 @@ pub struct Origins {
     agent: String,
     /// How long a start waits for its image, if not to the end.
     image_wait: Option<Duration>,
-    /// By image, for the next start of it.
+    /// By image and team, for the next start of it.
     unheard_failures: Mutex<HashMap<String, (Instant, Error)>>,
 }
 
@@ -119,6 +119,7 @@ impl Origins {
     /// Any part of the size that is not given is the origin's own.
     pub async fn resolve(
         self: &Arc<Self>,
+        team: &Team,
         origin: &Origin,
         cpus: Option<u32>,
         memory_mib: Option<u32>,
@@ -128,11 +129,11 @@ impl Origins {
         let (image, cold) = match origin {
             Origin::Cold(cold) => (&cold.image, Some(cold.clone())),
             Origin::Image(image) => (image, None),
-            Origin::Name(name) => match self.templates.find(name).await {
+            Origin::Name(name) => match self.templates.find(team, name).await {
                 Ok((build, snapshot)) => {
                     let shape = shape(snapshot.shape())?;
                     let is_of_a_sandbox = build.sandbox_id.is_some();
-                    let resolved = self.resolve_build(build, snapshot, shape).await?;
+                    let resolved = self.resolve_build(team, build, snapshot, shape).await?;
                     return self.settle_entrypoint(resolved, run_entrypoint, is_of_a_sandbox);
                 }
                 Err(error) if error.kind == ErrorKind::NotFound && names_a_registry(name) => (name, None),
@@ -141,9 +142,16 @@ impl Origins {
         };
         let needs_command = run_entrypoint.unwrap_or(self.workshop.runs_entrypoints());
         // Unboxed, the future of a create is nested too deeply for the compiler of any crate that awaits it.
-        let prepare = Box::pin(self.clone().resolve_image(image.clone(), cold, shape(DEFAULT_SHAPE)?, needs_command));
+        let prepare = Box::pin(self.clone().resolve_image(
+            team.clone(),
+            image.clone(),
+            cold,
+            shape(DEFAULT_SHAPE)?,
+            needs_command,
+        ));
         let background = self.background.clone();
-        let resolved = self.wait_for_image(image, Box::pin(async move { background.detach(prepare).await })).await?;
+        let resolved =
+            self.wait_for_image(team, image, Box::pin(async move { background.detach(prepare).await })).await?;
         self.templates.note_warm(image.clone());
         self.settle_entrypoint(resolved, run_entrypoint, false)
     }
@@ -187,10 +195,11 @@ impl Origins {
     /// Says so if the work on an image, which goes on regardless, takes longer than clients usually wait.
     async fn wait_for_image(
         self: &Arc<Self>,
+        team: &Team,
         image: &str,
         mut work: BoxFuture<'static, Result<Resolved>>,
     ) -> Result<Resolved> {
-        if let Some(error) = self.take_unheard_failure(image) {
+        if let Some(error) = self.take_unheard_failure(&team.cache_key(image)) {
             return Err(error);
         }
         let limit = self.image_wait.unwrap_or(SDK_PATIENCE);
@@ -205,7 +214,7 @@ impl Origins {
             limit.as_secs()
         );
         if self.image_wait.is_some() {
-            self.background.spawn(self.clone().keep_any_failure(image.to_owned(), work));
+            self.background.spawn(self.clone().keep_any_failure(team.cache_key(image), work));
             return Err(Error::new(ErrorKind::TooMany, message).with_code("image_not_ready"));
         }
         // Nothing in a request says how long its client will wait, so an error here would cut off the patient ones.
@@ -228,6 +237,7 @@ impl Origins {
 
     async fn resolve_image(
         self: Arc<Self>,
+        team: Team,
         name: String,
         cold: Option<Box<Cold>>,
         shape: Shape,
@@ -239,31 +249,37 @@ impl Origins {
         let template_id = image.reference().unwrap_or_default();
         let (snapshot, input, warm_input) = match cold {
             Some(cold) => {
-                let snapshot = self.boot_disk(&image, &cold, shape).await?;
+                let snapshot = self.boot_disk(&team, &image, &cold, shape).await?;
                 let input = kept_as(&snapshot.manifest.disk);
                 (Arc::new(snapshot), input, String::new())
             }
             None => {
-                let (key, warm_key) = self.image_keys(&image, shape);
-                (self.image_template(image, shape, needs_command).await?, key, warm_key)
+                let (key, warm_key) = self.image_keys(&team, &image, shape);
+                (self.image_template(&team, image, shape, needs_command).await?, key, warm_key)
             }
         };
         let started = Some(Started::Image { name: name.clone(), input, warm_input });
         Ok(Resolved { snapshot, template_id, alias: Some(name), notice: None, started })
     }
 
-    async fn resolve_build(self: &Arc<Self>, build: Build, snapshot: Arc<Pinned>, shape: Shape) -> Result<Resolved> {
+    async fn resolve_build(
+        self: &Arc<Self>,
+        team: &Team,
+        build: Build,
+        snapshot: Arc<Pinned>,
+        shape: Shape,
+    ) -> Result<Resolved> {
         let is_of_a_sandbox = build.sandbox_id.is_some();
         let has_memory = snapshot.manifest.memory.is_some();
         let is_resized = shape != snapshot.shape();
         if is_resized && has_memory && is_of_a_sandbox {
             return Err(Error::resize(snapshot.shape()));
         }
-        let key = self.warm_key(&format!("template {}", snapshot.id), shape);
+        let key = self.warm_key(team, &format!("template {}", snapshot.id), shape);
         // A template's disk was synced, and its start command can be run again.
         let mut snapshot = if is_resized { Arc::new(snapshot.disk_only(shape)) } else { snapshot };
         if snapshot.manifest.memory.is_none() && !is_of_a_sandbox {
-            snapshot = self.warmest(key, snapshot).await?;
+            snapshot = self.warmest(team, key, snapshot).await?;
         }
         self.templates.note_warm(build.snapshot.id.to_string());
         let (template_id, alias) = build.template.unzip();
@@ -273,26 +289,34 @@ impl Origins {
     }
 
     /// The inputs of the cached steps that hold an image's disk, and any memory that it earns.
-    fn image_keys(&self, image: &Image, shape: Shape) -> (String, String) {
+    fn image_keys(&self, team: &Team, image: &Image, shape: Shape) -> (String, String) {
         // Layers that are read in place stay tied to the registry or the mirror that served them.
         let source = if image.overlaybd_layers().is_some() { image.reference() } else { image.identity() };
         let input = format!("image {}", source.unwrap_or_default());
         let key = format!("{input} as a disk and its settings, for {} CPUs and {} MiB", shape.cpus, shape.memory_mib);
-        (key, self.warm_key(&input, shape))
+        (team.cache_key(&key), self.warm_key(team, &input, shape))
     }
 
-    async fn image_template(self: &Arc<Self>, image: Image, shape: Shape, needs_command: bool) -> Result<Arc<Pinned>> {
-        let (key, warm_key) = self.image_keys(&image, shape);
+    async fn image_template(
+        self: &Arc<Self>,
+        team: &Team,
+        image: Image,
+        shape: Shape,
+        needs_command: bool,
+    ) -> Result<Arc<Pinned>> {
+        let (key, warm_key) = self.image_keys(team, &image, shape);
         if let Some(disk) = self.templates.find_cached(&key).await? {
-            return self.warmest(warm_key, disk).await;
+            return self.warmest(team, warm_key, disk).await;
         }
         let reference = image.reference().unwrap_or_default();
         let first_releases_key = format!("image {reference} with {} CPUs and {} MiB", shape.cpus, shape.memory_mib);
         // The first release kept no entrypoint with its templates.
         let has_entrypoint = !image.config().entrypoint.is_empty() || needs_command;
-        let convert = Box::pin(self.clone().convert_once(key, image, shape));
-        let Some(earlier) = self.find_restorable(&first_releases_key).await?.filter(|_| !has_entrypoint) else {
-            return self.warmest(warm_key, convert.await?).await;
+        let convert = Box::pin(self.clone().convert_once(team.clone(), key, image, shape));
+        let Some(earlier) =
+            self.find_restorable(&team.cache_key(&first_releases_key)).await?.filter(|_| !has_entrypoint)
+        else {
+            return self.warmest(team, warm_key, convert.await?).await;
         };
         // It serves until the image has been converted again, so that an upgrade holds up no start.
         self.background.spawn_until_closing(async move {
@@ -303,18 +327,19 @@ impl Origins {
         Ok(earlier)
     }
 
-    async fn convert_once(self: Arc<Self>, key: String, image: Image, shape: Shape) -> Result<Arc<Pinned>> {
+    async fn convert_once(self: Arc<Self>, team: Team, key: String, image: Image, shape: Shape) -> Result<Arc<Pinned>> {
         let _making = self.making.take(key.clone()).await;
         if let Some(known) = self.templates.find_cached(&key).await? {
             return Ok(known);
         }
-        let disk = self.images.snapshot(Some(&image), shape, drop).await?;
-        self.templates.put_cached(&key, &disk).await?;
+        let disk = self.images.snapshot(&team, Some(&image), shape, drop).await?;
+        self.templates.put_cached(&team, &key, &disk).await?;
         Ok(Arc::new(disk))
     }
 
-    fn warm_key(&self, input: &str, shape: Shape) -> String {
-        format!("{input} with {} CPUs, {} MiB and the agent {}", shape.cpus, shape.memory_mib, self.agent)
+    fn warm_key(&self, team: &Team, input: &str, shape: Shape) -> String {
+        let Shape { cpus, memory_mib } = shape;
+        team.cache_key(&format!("{input} with {cpus} CPUs, {memory_mib} MiB and the agent {}", self.agent))
     }
 
     async fn find_restorable(&self, key: &str) -> Result<Option<Arc<Pinned>>> {
@@ -322,9 +347,9 @@ impl Origins {
     }
 
     /// The template with memory that `disk` needs or has earned, or else `disk` itself.
-    async fn warmest(self: &Arc<Self>, key: String, disk: Arc<Pinned>) -> Result<Arc<Pinned>> {
+    async fn warmest(self: &Arc<Self>, team: &Team, key: String, disk: Arc<Pinned>) -> Result<Arc<Pinned>> {
         if self.workshop.saves_memory(&disk.manifest) {
-            return self.background.detach(Box::pin(self.clone().warm_once(key, disk))).await;
+            return self.background.detach(Box::pin(self.clone().warm_once(team.clone(), key, disk))).await;
         }
         let Ok(Ok(cached)) = tokio::time::timeout(WARM_WITHIN, self.templates.find_cached(&key)).await else {
             return Ok(disk);
@@ -334,7 +359,7 @@ impl Origins {
             // It serves another kind of node. Were it replaced, the two would take it from each other for ever.
             Some(_) => {}
             None if self.popularity.count(&key) => {
-                let warm = Box::pin(self.clone().warm_once(key, disk.clone()));
+                let warm = Box::pin(self.clone().warm_once(team.clone(), key, disk.clone()));
                 self.background.spawn_until_closing(async move {
                     if let Err(error) = warm.await {
                         tracing::warn!("cannot save memory for a much used image: {error}");
@@ -347,7 +372,7 @@ impl Origins {
     }
 
     /// A template that has memory and no name, made once however many ask.
-    async fn warm_once(self: Arc<Self>, key: String, disk: Arc<Pinned>) -> Result<Arc<Pinned>> {
+    async fn warm_once(self: Arc<Self>, team: Team, key: String, disk: Arc<Pinned>) -> Result<Arc<Pinned>> {
         if let Some(known) = self.find_restorable(&key).await? {
             return Ok(known);
         }
@@ -356,14 +381,14 @@ impl Origins {
             return Ok(known);
         }
         let template = make_warm_template(&self.workshop, disk.manifest.clone(), &|_| {}).await?;
-        self.templates.put_cached(&key, &template).await?;
+        self.templates.put_cached(&team, &key, &template).await?;
         Ok(Arc::new(template))
     }
 
-    async fn boot_disk(&self, image: &Image, cold: &Cold, shape: Shape) -> Result<Pinned> {
+    async fn boot_disk(&self, team: &Team, image: &Image, cold: &Cold, shape: Shape) -> Result<Pinned> {
         // One image's failure does not cut short the others, whose layers the next attempt will need.
-        let drives = join_all(cold.drives.iter().map(|drive| self.drive(drive, cold, shape)));
-        let (root, drives) = tokio::join!(self.images.kept_snapshot(Some(image), shape, drop), drives);
+        let drives = join_all(cold.drives.iter().map(|drive| self.drive(team, drive, cold, shape)));
+        let (root, drives) = tokio::join!(self.images.kept_snapshot(team, Some(image), shape, drop), drives);
         let root = root?;
         let drives = drives.into_iter().collect::<Result<Vec<_>>>()?;
         let manifest = Manifest {
@@ -376,11 +401,11 @@ impl Origins {
     }
 
     /// The drive, and a snapshot that pins its layers.
-    async fn drive(&self, drive: &AttachedDrive, cold: &Cold, shape: Shape) -> Result<(Drive, Pinned)> {
+    async fn drive(&self, team: &Team, drive: &AttachedDrive, cold: &Cold, shape: Shape) -> Result<(Drive, Pinned)> {
         let credentials =
             cold.credentials.clone().filter(|_| aenv_image::have_same_registry(&drive.source.image, &cold.image));
         let image = self.images.finder().find(&drive.source.image, credentials, Purpose::Start).await?;
-        let snapshot = self.images.kept_snapshot(Some(&image), shape, drop).await?;
+        let snapshot = self.images.kept_snapshot(team, Some(&image), shape, drop).await?;
         let read_only = drive.read_only.unwrap_or(true);
         let disk = sized(snapshot.manifest.disk.clone(), drive.disk_size_mb.filter(|_| !read_only));
         Ok((Drive { disk, mount_path: mount_path(drive), sub_path: drive.sub_path.clone(), read_only }, snapshot))

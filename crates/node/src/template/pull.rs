@@ -8,6 +8,7 @@ use std::{
 
 use aenv_api::{
     image::WithEntrypoint,
+    team::Team,
     template::{NewTemplate, PullEvent, RegistryCredentials},
 };
 use aenv_catalog::Build;
@@ -35,12 +36,13 @@ pub async fn pull(
     images: &Images,
     workshop: &Workshop,
     templates: &Templates,
+    team: &Team,
     source: Source,
     request: WithEntrypoint<NewTemplate>,
     events: mpsc::Sender<PullEvent>,
 ) -> Result<Build> {
-    let (name, tag, snapshot) = prepare(images, workshop, source, request, events).await?;
-    let build = templates.put(&snapshot, Some((&name, &tag)), None).await?;
+    let (name, tag, snapshot) = prepare(images, workshop, team, source, request, events).await?;
+    let build = templates.put(team, &snapshot, Some((&name, &tag)), None).await?;
     templates.warm_up(snapshot);
     Ok(build)
 }
@@ -49,6 +51,7 @@ pub async fn pull(
 pub(super) async fn prepare(
     images: &Images,
     workshop: &Workshop,
+    team: &Team,
     source: Source,
     request: WithEntrypoint<NewTemplate>,
     events: mpsc::Sender<PullEvent>,
@@ -72,7 +75,7 @@ pub(super) async fn prepare(
         (None, None) => return Err(Error::invalid("the image has no name of its own; give one with --name")),
     };
 
-    let disk = images.snapshot(Some(&image), shape, report).await?;
+    let disk = images.snapshot(team, Some(&image), shape, report).await?;
 
     let is_started = startup.is_some() || run_entrypoint == Some(true);
     let mut manifest = Manifest { startup, ..disk.manifest.clone() };

@@ -1,8 +1,8 @@
 //! Publishing a snapshot's root filesystem as an overlaybd image.
 
-use std::{io, path::PathBuf, sync::Arc};
+use std::{io, path::PathBuf, sync::Arc, time::Duration};
 
-use aenv_api::storage::Push;
+use aenv_api::{storage::Push, team::Team};
 use aenv_image::{AllowedRegistries, PushLayer};
 use aenv_store::Pin;
 use parking_lot::Mutex;
@@ -40,9 +40,9 @@ impl Pusher {
     }
 
     /// Returns the image's name, pinned by digest.
-    pub async fn push(&self, name: &str, request: Push) -> Result<String> {
+    pub async fn push(&self, team: &Team, name: &str, request: Push) -> Result<String> {
         self.registries.check(&request.image)?;
-        let (build, mut snapshot) = self.blobs.find_build(name).await?;
+        let (build, mut snapshot) = self.blobs.find_build(team, name).await?;
         let extension = snapshot.manifest.extension();
         if extension.is_project() {
             let advice = "build a service with `aenv build`, and push that template";
@@ -50,7 +50,7 @@ impl Pusher {
         }
         // A template's disk was synced before it was saved, but a sandbox's latest writes may be only in its memory.
         if build.sandbox_id.is_some() && self.runner.can_restore_memory(&snapshot) {
-            let ticket = self.admission.admit_in_time().await?;
+            let ticket = self.admission.admit_for(team, Duration::ZERO).await?;
             snapshot = match self.runner.flush(snapshot, &Interrupt::default(), &ticket).await? {
                 Flushed::Whole(whole) => whole,
                 Flushed::Impossible(cause) => {

@@ -6,6 +6,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use aenv_api::{
     dataset::{Labels, check_labels},
+    team::Team,
     template::DEFAULT_TAG,
 };
 use aenv_catalog::{Build, Catalog, Reference, Released, Sandbox as Record};
@@ -44,38 +45,46 @@ impl Templates {
         Self { catalog, blobs, pool, runner, lease, background }
     }
 
-    /// Finds a template or a snapshot by its name or ID.
-    pub async fn find(&self, name: &str) -> Result<(Build, Arc<Pinned>)> {
-        self.blobs.find_build(name).await
+    /// Finds a template or a snapshot by its name or ID: the team's own, or a published one.
+    pub async fn find(&self, team: &Team, name: &str) -> Result<(Build, Arc<Pinned>)> {
+        self.blobs.find_build(team, name).await
     }
 
     /// Adds a snapshot under a name and a tag, together with the record of the sandbox that it was taken of.
-    pub async fn put(&self, snapshot: &Pinned, name: Option<(&str, &str)>, sandbox: Option<&Record>) -> Result<Build> {
-        let (build, released) = self.catalog.put_build(snapshot, name, sandbox).await?;
+    pub async fn put(
+        &self,
+        team: &Team,
+        snapshot: &Pinned,
+        name: Option<(&str, &str)>,
+        sandbox: Option<&Record>,
+    ) -> Result<Build> {
+        let (build, released) = self.catalog.of(team).put_build(snapshot, name, sandbox).await?;
         self.release(released);
         Ok(build)
     }
 
     /// The snapshot that was made from `input` before, if it can still be used.
+    /// That must be a [key](Team::cache_key) of the team that asks.
     pub(super) async fn find_cached(&self, input: &str) -> Result<Option<Arc<Pinned>>> {
         self.blobs.find_cached(input).await
     }
 
-    pub(super) async fn put_cached(&self, input: &str, snapshot: &Pinned) -> Result<()> {
-        self.release(self.catalog.put_cached_step(input, snapshot).await?);
+    pub(super) async fn put_cached(&self, team: &Team, input: &str, snapshot: &Pinned) -> Result<()> {
+        self.release(self.catalog.of(team).put_cached_step(input, snapshot).await?);
         Ok(())
     }
 
     /// Deletes what a start by this name would find. Of an image's name, that is its template and also the image.
-    pub async fn delete(&self, name: &str) -> Result<()> {
-        if self.delete_builds(Reference::parse(name)).await? {
+    pub async fn delete(&self, team: &Team, name: &str) -> Result<()> {
+        let catalog = self.catalog.of(team);
+        if self.delete_builds(&catalog, Reference::parse(name)).await? {
             return Ok(());
         }
-        let had_template = match self.catalog.build_named(name).await? {
-            Some(listed) => self.delete_builds(Reference::Build(listed.snapshot.id)).await?,
+        let had_template = match catalog.own_build_named(name).await? {
+            Some(listed) => self.delete_builds(&catalog, Reference::Build(listed.snapshot.id)).await?,
             None => false,
         };
-        match self.catalog.delete_started_image(name).await? {
+        match catalog.delete_started_image(name).await? {
             Some(released) => self.release(released),
             None if had_template => {}
             None => return Err(Error::no_template(name)),
@@ -84,16 +93,21 @@ impl Templates {
     }
 
     /// Says whether there were any.
-    async fn delete_builds(&self, reference: Reference<'_>) -> Result<bool> {
-        let released = self.catalog.delete_builds(reference).await?;
+    async fn delete_builds(&self, catalog: &Catalog, reference: Reference<'_>) -> Result<bool> {
+        let released = catalog.delete_builds(reference).await?;
         let was_found = !released.builds.is_empty();
         self.release(released);
         Ok(was_found)
     }
 
     /// Returns all the labels that the template then has.
-    pub async fn change_labels(&self, name: &str, changes: &BTreeMap<String, Option<String>>) -> Result<Labels> {
-        let template = self.catalog.template_named(name).await?.ok_or_else(|| Error::no_template(name))?;
+    pub async fn change_labels(
+        &self,
+        team: &Team,
+        name: &str,
+        changes: &BTreeMap<String, Option<String>>,
+    ) -> Result<Labels> {
+        let template = self.catalog.of(team).template_named(name).await?.ok_or_else(|| Error::no_template(name))?;
         let mut labels = self.catalog.labels(&[&template.id]).await?.remove(&template.id).unwrap_or_default();
         for (name, value) in changes {
             match value {
@@ -109,8 +123,8 @@ impl Templates {
         Ok(labels)
     }
 
-    pub async fn delete_snapshots(&self, name: &str) -> Result<()> {
-        let released = self.catalog.delete_snapshots(Reference::parse(name)).await?;
+    pub async fn delete_snapshots(&self, team: &Team, name: &str) -> Result<()> {
+        let released = self.catalog.of(team).delete_snapshots(Reference::parse(name)).await?;
         let was_found = !released.builds.is_empty();
         self.release(released);
         if was_found {
@@ -120,9 +134,9 @@ impl Templates {
         Err(Error::new(ErrorKind::NotFound, format!("snapshot '{name}' was not found; {advice}")))
     }
 
-    pub async fn tag(&self, target: &str, tags: Vec<String>) -> Result<(Uuid, Vec<String>)> {
+    pub async fn tag(&self, team: &Team, target: &str, tags: Vec<String>) -> Result<(Uuid, Vec<String>)> {
         let tags = checked_tags(tags)?;
-        let (build, _) = self.find(target).await?;
+        let build = self.catalog.of(team).own_build_named(target).await?.ok_or_else(|| Error::no_template(target))?;
         let unnamed = || Error::invalid(format!("'{target}' belongs to no template, so it cannot have tags"));
         self.release(self.catalog.put_tags(build.snapshot.id, &tags).await?.ok_or_else(unnamed)?);
         Ok((build.snapshot.id, tags))

@@ -20,7 +20,7 @@ use serde::Deserialize;
 
 use self::fleet::Fleet;
 use super::{
-    call::Call,
+    call::{Call, Own},
     idempotency,
     reply::{Created, Page},
     sandboxes,
@@ -37,16 +37,18 @@ const MOST_REVIVALS: u32 = 3;
 
 pub async fn create<F: Fleet>(
     State(fleet): State<F>,
+    call: Call,
     headers: HeaderMap,
     Body(request): Body<NewCheckpoint>,
 ) -> Result<Created<wire::Checkpoint>> {
     check(&request)?;
+    call.note_subject(&request.name);
     let key = idempotency::read(&headers, &request)?.map(|idempotency| idempotency.key);
     let once = async move {
-        let catalog = fleet.catalog();
+        let catalog = &call.confine(fleet.catalog().clone());
         let made = match catalog.checkpoint(&request.name).await? {
             Some(_) => Err(name_taken(&request.name)),
-            None => make(&fleet, &request, key.as_deref()).await,
+            None => make(&fleet, catalog, &request, key.as_deref()).await,
         };
         // An earlier attempt may have made it, and so may this one although it was not told so.
         let is_it =
@@ -73,8 +75,8 @@ fn check(NewCheckpoint { name, metadata, .. }: &NewCheckpoint) -> Result<()> {
     Ok(())
 }
 
-async fn make(fleet: &impl Fleet, request: &NewCheckpoint, key: Option<&str>) -> Result<()> {
-    let catalog = fleet.catalog();
+async fn make(fleet: &impl Fleet, catalog: &Catalog, request: &NewCheckpoint, key: Option<&str>) -> Result<()> {
+    aenv_node::check_measured_storage(catalog).await?;
     let filter = SandboxFilter { metadata: request.metadata.clone(), ..SandboxFilter::default() };
     let selected = catalog.sandboxes(&filter, None, MOST_SANDBOXES).await?;
     if selected.next.is_some() {
@@ -132,11 +134,12 @@ async fn find(catalog: &Catalog, name: &str) -> Result<Checkpoint> {
 
 pub async fn restore<F: Fleet>(
     State(fleet): State<F>,
+    call: Call,
     Path(name): Path<String>,
     Body(request): Body<RestoreCheckpoint>,
 ) -> Result<Json<Vec<RestoredSandbox>>> {
     let timeout = request.timeout.map(|seconds| sandboxes::timeout(Some(seconds))).transpose()?;
-    let checkpoint = find(fleet.catalog(), &name).await?;
+    let checkpoint = find(&call.confine(fleet.catalog().clone()), &name).await?;
     let members = fleet.catalog().checkpoint_members(&checkpoint.id).await?;
     if members.len() != checkpoint.sandbox_count as usize {
         return Err(not_found(&name));
@@ -181,7 +184,7 @@ pub struct Paging {
     next_token: Option<String>,
 }
 
-pub async fn list(State(catalog): State<Catalog>, Query(query): Query<Paging>) -> Result<Page<wire::Checkpoint>> {
+pub async fn list(Own(catalog): Own<Catalog>, Query(query): Query<Paging>) -> Result<Page<wire::Checkpoint>> {
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
     let found = catalog.checkpoints(after, limit).await?;
     let mut items = Vec::new();
@@ -191,11 +194,11 @@ pub async fn list(State(catalog): State<Catalog>, Query(query): Query<Paging>) -
     Ok(Page(items, found.next))
 }
 
-pub async fn get(State(catalog): State<Catalog>, Path(name): Path<String>) -> Result<Json<wire::Checkpoint>> {
+pub async fn get(Own(catalog): Own<Catalog>, Path(name): Path<String>) -> Result<Json<wire::Checkpoint>> {
     describe_fully(&catalog, find(&catalog, &name).await?).await.map(Json)
 }
 
-pub async fn delete(State(node): State<Node>, call: Call, Path(name): Path<String>) -> Result<NoContent> {
+pub async fn delete(Own(node): Own<Node>, call: Call, Path(name): Path<String>) -> Result<NoContent> {
     node.delete_checkpoint(&find(node.catalog(), &name).await?.id).await?;
     tracing::info!(name, caller = %call.caller, "deleted a checkpoint");
     Ok(NoContent)

@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use aenv_api::{agent::filesystem::FileType, ignore::Ignore, mode::Mode, wildcard};
+use aenv_api::{agent::filesystem::FileType, ignore::Ignore, mode::Mode, team::Team, wildcard};
 use axum::body::Body;
 use serde::Serialize;
 use tokio::task::spawn_blocking;
@@ -66,7 +66,7 @@ impl Copying {
 }
 
 pub enum Origin<'a> {
-    Uploads(&'a Uploads),
+    Uploads(&'a Uploads, &'a Team),
     Guest(&'a Guest),
 }
 
@@ -184,9 +184,9 @@ fn unreadable(error: io::Error) -> Error {
 async fn fetch(copying: &Copying, pattern: &Pattern, origin: &Origin<'_>) -> Result<Vec<(File, Pattern)>> {
     let mut sources = Vec::new();
     match (origin, &copying.files) {
-        (Origin::Uploads(uploads), Files::Upload(hash)) => {
+        (Origin::Uploads(uploads, team), Files::Upload(hash)) => {
             let missing = || Error::invalid("its files were not uploaded, or have expired; build it again");
-            sources.push((uploads.fetch(hash).await?.ok_or_else(missing)?, pattern.clone()));
+            sources.push((uploads.fetch(&Uploads::name(team, hash)?).await?.ok_or_else(missing)?, pattern.clone()));
         }
         (Origin::Guest(donor), _) if pattern.pivot.is_some() => {
             let stem = pattern.names.iter().map(String::as_str).take_while(|name| !wildcard::is_wildcard(name));
@@ -201,7 +201,7 @@ async fn fetch(copying: &Copying, pattern: &Pattern, origin: &Origin<'_>) -> Res
                 sources.push((download(donor, &path, None).await?, Pattern::new(if path == "/" { "." } else { "*" })));
             }
         }
-        (Origin::Uploads(_), Files::Stage(_)) => {}
+        (Origin::Uploads(..), Files::Stage(_)) => {}
     }
     Ok(sources)
 }

@@ -9,6 +9,7 @@ use aenv_api::{
     build::{BuildPlan, Level, SCRATCH, Step, StepKind},
     compose::{ComposeBuild, ComposeEvent, ComposeProject},
     service::BINDS_DIRECTORY,
+    team::Team,
 };
 use aenv_catalog::Build;
 use aenv_compose::{ImageSource, Project, ServiceImage};
@@ -64,15 +65,16 @@ impl Projects {
     /// The snapshot from which a new sandbox boots the project. Work on its images goes on if the caller leaves.
     pub async fn resolve(
         self: &Arc<Self>,
+        team: &Team,
         request: ComposeProject,
         cpus: Option<u32>,
         memory_mib: Option<u32>,
     ) -> Result<Resolved> {
         let (project, shape) = read(&request, cpus, memory_mib)?;
-        let projects = self.clone();
+        let (projects, team) = (self.clone(), team.clone());
         let resolve = async move {
             let (nobody, _) = mpsc::channel(1);
-            let snapshot = Arc::new(projects.assemble(&project, &request, shape, &nobody).await?);
+            let snapshot = Arc::new(projects.assemble(&team, &project, &request, shape, &nobody).await?);
             let notice = Some(project.notices.join("; ")).filter(|notice| !notice.is_empty());
             Ok(Resolved {
                 snapshot,
@@ -86,30 +88,38 @@ impl Projects {
     }
 
     /// Without a name, this only leaves the project's images in the cache.
-    pub async fn build(&self, request: ComposeBuild, events: mpsc::Sender<ComposeEvent>) -> Result<Option<Build>> {
+    pub async fn build(
+        &self,
+        team: &Team,
+        request: ComposeBuild,
+        events: mpsc::Sender<ComposeEvent>,
+    ) -> Result<Option<Build>> {
         let name = request.name.as_deref().map(names::template).transpose()?;
         let (project, shape) = read(&request.project, request.cpu_count, request.memory_mb)?;
-        let disks = self.assemble(&project, &request.project, shape, &events).await?;
+        let disks = self.assemble(team, &project, &request.project, shape, &events).await?;
         let Some((name, tag)) = name else { return Ok(None) };
         let log = Log::live(events, None);
         log.say(Level::Info, "Starting the project, and waiting until it is healthy");
         let template =
             Box::pin(make_template(&self.workshop, disks.manifest.clone(), &|line| log.output(line))).await?;
-        let build = self.templates.put(&template, Some((&name, &tag)), None).await?;
+        let build = self.templates.put(team, &template, Some((&name, &tag)), None).await?;
         self.templates.warm_up(Arc::new(template));
         Ok(Some(build))
     }
 
     async fn assemble(
         &self,
+        team: &Team,
         project: &Project,
         request: &ComposeProject,
         shape: Shape,
         events: &mpsc::Sender<ComposeEvent>,
     ) -> Result<Pinned> {
         // One image's failure does not cut short the others, whose layers the next attempt will need.
-        let made =
-            project.images.iter().map(|(service, source)| Box::pin(self.disk(service, source, request, shape, events)));
+        let made = project
+            .images
+            .iter()
+            .map(|(service, source)| Box::pin(self.disk(team, service, source, request, shape, events)));
         let mut disks = BTreeMap::new();
         for (service, disk) in project.images.keys().zip(join_all(made).await) {
             disks.extend(
@@ -143,7 +153,7 @@ impl Projects {
         let mut extension = Extension::default();
         extension.workload = Some(project.workload(&images).map_err(|error| Error::invalid(error.to_string()))?);
         extension.startup_timeout = request.startup_timeout;
-        let root = self.root_disk(request.files_hash.clone(), shape, events).await?;
+        let root = self.root_disk(team, request.files_hash.clone(), shape, events).await?;
         let mut manifest = Manifest { drives, defaults: Default::default(), ..root.manifest.clone() };
         manifest.set_extension(&extension);
         Pinned::create(self.workshop.blobs().pins(), manifest)
@@ -152,6 +162,7 @@ impl Projects {
     /// Gives none for a service that has another's image.
     async fn disk(
         &self,
+        team: &Team,
         service: &str,
         source: &ImageSource,
         request: &ComposeProject,
@@ -165,16 +176,16 @@ impl Projects {
                 log.say(Level::Info, &format!("Reading {name}"));
                 let purpose = if *always_pull { Purpose::Pull } else { Purpose::Start };
                 let image = self.images.finder().find(name, request.credentials.get(name).cloned(), purpose).await?;
-                self.images.kept_snapshot(Some(&image), shape, |event| report_conversion(&log, event)).await?
+                self.images.kept_snapshot(team, Some(&image), shape, |event| report_conversion(&log, event)).await?
             }
             ImageSource::Template(name) => {
                 let mut plan = BuildPlan::default();
                 plan.last.from_template = Some(name.clone());
-                self.builds.builder().disk(&plan, shape, &log).await?
+                self.builds.builder(team).disk(&plan, shape, &log).await?
             }
             ImageSource::Build(_) => {
                 let plan = request.builds.get(service).ok_or_else(|| Error::internal("it has no plan"))?;
-                self.run_plan(plan, shape, &log).await?
+                self.run_plan(team, plan, shape, &log).await?
             }
         };
         if !disk.manifest.drives.is_empty() {
@@ -185,12 +196,13 @@ impl Projects {
 
     async fn root_disk(
         &self,
+        team: &Team,
         files_hash: Option<String>,
         shape: Shape,
         events: &mpsc::Sender<ComposeEvent>,
     ) -> Result<Pinned> {
         if files_hash.is_none() {
-            return self.images.snapshot(None, shape, drop).await;
+            return self.images.snapshot(team, None, shape, drop).await;
         }
         let args = vec![".".to_owned(), format!("{BINDS_DIRECTORY}/")];
         let label = Some("Copying the files that the services bind".to_owned());
@@ -198,11 +210,12 @@ impl Projects {
         plan.docker = true;
         plan.last.from_image = Some(SCRATCH.to_owned());
         plan.last.steps.push(Step { kind: StepKind::Copy, args, files_hash, label, ..Step::default() }.into());
-        self.run_plan(&plan, shape, &Log::live(events.clone(), None)).await
+        self.run_plan(team, &plan, shape, &Log::live(events.clone(), None)).await
     }
 
-    async fn run_plan(&self, plan: &BuildPlan, shape: Shape, log: &Log) -> Result<Pinned> {
-        let built = self.builds.within_limits(log, Box::pin(self.builds.builder().disk(plan, shape, log))).await;
+    async fn run_plan(&self, team: &Team, plan: &BuildPlan, shape: Shape, log: &Log) -> Result<Pinned> {
+        let built =
+            self.builds.within_limits(team, log, Box::pin(self.builds.builder(team).disk(plan, shape, log))).await;
         built.map_err(|error| Error { message: log.blame(&error.message), ..error })
     }
 }

@@ -76,7 +76,7 @@ impl Builder {
     /// The whole configuration that a stage gets from its base.
     pub async fn config(&self, request: ConfigRequest) -> Result<ImageConfig> {
         let template = match (request.image, request.template) {
-            (None, Some(name)) => self.templates.find(&name).await?.1,
+            (None, Some(name)) => self.templates.find(&self.team, &name).await?.1,
             (Some(name), None) => match self.stand_in(&name).await? {
                 Some(template) => template,
                 None => {
@@ -96,7 +96,7 @@ impl Builder {
         if image.strip_suffix(":latest").unwrap_or(image) != DEFAULT_IMAGE.0 {
             return Ok(None);
         }
-        match self.templates.find(DEFAULT_IMAGE.1).await {
+        match self.templates.find(&self.team, DEFAULT_IMAGE.1).await {
             Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
             found => found.map(|(_, template)| Some(template)),
         }
@@ -177,7 +177,8 @@ impl Stages<'_> {
             if name == SCRATCH { None } else { Some(images.finder().find(name, credentials, Purpose::Build).await?) };
         let log = self.log;
         let report = |event| report_conversion(log, event);
-        let mut state = self.state(&images.kept_snapshot(image.as_ref(), self.shape, report).await?);
+        let mut state =
+            self.state(&images.kept_snapshot(&self.builder.team, image.as_ref(), self.shape, report).await?);
         if !self.plan.docker {
             self.log.say(Level::Info, &format!("Adding the account '{}'", accounts::DEFAULT_USER));
             Box::pin(self.steps.apply(&mut state, &Action::Provision, &self.finished)).await?;
@@ -189,7 +190,7 @@ impl Stages<'_> {
     }
 
     async fn template(&mut self, name: &str) -> Result<State> {
-        let (build, snapshot) = self.builder.templates.find(name).await?;
+        let (build, snapshot) = self.builder.templates.find(&self.builder.team, name).await?;
         let mut state = self.state(&snapshot);
         if state.extension.is_project() {
             return Err(Error::invalid(format!(

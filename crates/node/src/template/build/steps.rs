@@ -102,7 +102,7 @@ impl<'a> Steps<'a> {
                     copy::copy(copy, Origin::Guest(&donor), &guest).await?;
                     self.donor = Some((disk, donor));
                 }
-                None => copy::copy(copy, Origin::Uploads(self.builder.uploads()), &guest).await?,
+                None => copy::copy(copy, Origin::Uploads(self.builder.uploads(), &self.builder.team), &guest).await?,
             },
         }
         state.disk = self.keep(&key, guest.save().await?).await?;
@@ -180,7 +180,7 @@ impl<'a> Steps<'a> {
         }
         let disk = match known.or(stage) {
             Some(disk) => disk,
-            None => Arc::new(self.builder.images.snapshot(None, self.shape, drop).await?),
+            None => Arc::new(self.builder.images.snapshot(&self.builder.team, None, self.shape, drop).await?),
         };
         Ok(Some(Mounted { disk, cache_key: Some(key) }))
     }
@@ -196,12 +196,13 @@ impl<'a> Steps<'a> {
     }
 
     pub async fn cached(&self, key: &str) -> Result<Option<Arc<Pinned>>> {
-        let disk = self.builder.templates.find_cached(key).await?;
+        let disk = self.builder.templates.find_cached(&self.builder.team.cache_key(key)).await?;
         Ok(disk.map(|disk| Arc::new(disk.disk_only(self.shape))))
     }
 
     pub async fn keep(&self, key: &str, disk: Pinned) -> Result<Arc<Pinned>> {
-        self.builder.templates.put_cached(key, &disk).await?;
+        let team = &self.builder.team;
+        self.builder.templates.put_cached(team, &team.cache_key(key), &disk).await?;
         Ok(Arc::new(disk.disk_only(self.shape)))
     }
 }

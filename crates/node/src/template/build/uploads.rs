@@ -7,6 +7,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use aenv_api::team::Team;
 use aenv_store::Store;
 use axum::body::Body;
 use futures::TryStreamExt;
@@ -44,11 +45,16 @@ impl Uploads {
         Self { directory, key, store }
     }
 
-    fn path(&self, hash: &str) -> Result<PathBuf> {
-        match (1..=128).contains(&hash.len()) && hash.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
-            true => Ok(self.directory.join(hash)),
-            false => Err(Error::invalid(format!("{hash:?} cannot be a hash; use up to 128 letters and digits"))),
-        }
+    /// What the other methods take as a team's `hash`. Clients choose their hashes, so each team has its own files.
+    pub fn name(team: &Team, hash: &str) -> Result<String> {
+        check_hash(hash)?;
+        Ok(if team.is_default() { hash.to_owned() } else { format!("{hash}.{team}") })
+    }
+
+    fn path(&self, name: &str) -> Result<PathBuf> {
+        let hash = name.split_once('.').filter(|(_, team)| team.parse::<Team>().is_ok()).map_or(name, |(hash, _)| hash);
+        check_hash(hash)?;
+        Ok(self.directory.join(name))
     }
 
     /// Whether a build that starts soon will find these files.
@@ -130,6 +136,13 @@ impl Uploads {
             }
         }
         Ok(())
+    }
+}
+
+fn check_hash(hash: &str) -> Result<()> {
+    match (1..=128).contains(&hash.len()) && hash.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+        true => Ok(()),
+        false => Err(Error::invalid(format!("{hash:?} cannot be a hash; use up to 128 letters and digits"))),
     }
 }
 
