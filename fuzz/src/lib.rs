@@ -2,6 +2,7 @@
 
 mod compose;
 mod dns;
+mod egress;
 #[cfg(test)]
 mod seeded;
 mod tarball;
@@ -18,6 +19,7 @@ use aenv_store::Manifest;
 pub use self::{
     compose::compose,
     dns::dns,
+    egress::{header_rules, socks_reply, tls_hello},
     tarball::{image_tar, transfer_tar},
 };
 

@@ -88,6 +88,24 @@ services:
   side: {build: ., mem_limit: 0.5gb}
 "#;
 
+const PROXYING: &str = r#"[{"*.A.test":[{"transform":{"headers":{"a":"x ${e2b.secrets.One}${y}","B":"${e2b.secrets.v2.r}"}}}],
+"b.test":[]},{"address":"p.test:1080","username":"u","password":"p","tls":{"enabled":true,"caCert":"c"}}]"#;
+
+/// A TLS 1.2 hello for `a.test` that offers `h2`.
+fn tls_hello_record() -> Vec<u8> {
+    let counted = |bytes: &[u8]| [&(bytes.len() as u16).to_be_bytes(), bytes].concat();
+    let extensions = b"\0\0\0\x0b\0\x09\0\0\x06a.test\0\x0d\0\x04\0\x02\x04\x03\0\x10\0\x05\0\x03\x02h2";
+    let hello = [&b"\x03\x03"[..], &[7; 32], b"\0\0\x02\xc0\x2b\x01\0", &counted(extensions)].concat();
+    [&b"\x16\x03\x01"[..], &counted(&[&b"\x01\0"[..], &counted(&hello)].concat())].concat()
+}
+
+#[test]
+fn the_undamaged_hello_is_read() {
+    let (_, hello) =
+        futures::executor::block_on(aenv_egress::hello::read(&mut &tls_hello_record()[..])).expect("it reads");
+    assert_eq!(hello.map(|hello| (hello.server_name, hello.protocols)), Some(("a.test".into(), vec![b"h2".into()])));
+}
+
 fn cases(cases: u32) -> ProptestConfig {
     ProptestConfig { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() }
 }
@@ -98,6 +116,21 @@ proptest! {
     #[test]
     fn dns(bytes in prop_oneof![damaged(dns_query()), damaged(dns_reply())]) {
         crate::dns(&bytes);
+    }
+
+    #[test]
+    fn header_rules(bytes in damaged(PROXYING.into())) {
+        crate::header_rules(&bytes);
+    }
+
+    #[test]
+    fn socks_reply(bytes in damaged(b"\x05\x02\x01\0\x05\0\0\x03\x01a\0\x50data".into())) {
+        crate::socks_reply(&bytes);
+    }
+
+    #[test]
+    fn tls_hello(bytes in damaged(tls_hello_record())) {
+        crate::tls_hello(&bytes);
     }
 
     #[test]

@@ -41,11 +41,13 @@ pub struct Egress {
     /// Addresses that are allowed too when `allow_out` has a domain.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dns_servers: Option<Vec<String>>,
-    /// Read only to be refused.
-    #[serde(skip_serializing)]
+    /// The headers that the host sets in HTTPS requests: `{DOMAIN: [{transform: {headers: {NAME: VALUE}}}]}`. A value
+    /// may have `${e2b.secrets.NAME}`. Details leave out the headers that have a random placeholder.
+    #[serde(skip_serializing_if = "Value::is_null")]
     pub rules: Value,
-    /// Read only to be refused.
-    #[serde(skip_serializing)]
+    /// A SOCKS5 server for all outbound TCP: `{address, username?, password?, tls?: {enabled, serverName?, caCert?}}`.
+    /// Details leave out `password` and `caCert`.
+    #[serde(skip_serializing_if = "Value::is_null")]
     pub egress_proxy: Value,
 }
 

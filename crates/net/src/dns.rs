@@ -161,8 +161,10 @@ impl Resolver {
             }
             let _permit = self.forwarder.capacity.acquire().await;
             let addresses = self.egress.open_endpoint(name.clone()).await;
-            self.egress.note_answer(&name, addresses.as_deref().unwrap_or_default());
-            return Ok(addresses.map_or_else(|_| question.failure(SERVER_FAILURE), |found| question.answer(&found)));
+            let Ok(addresses) = addresses else { return Ok(question.failure(SERVER_FAILURE)) };
+            self.egress.note_answer(&name, &addresses);
+            let sorted = self.egress.sort_name(name, addresses.clone()).await;
+            return Ok(sorted.map_or_else(|_| question.failure(SERVER_FAILURE), |()| question.answer(&addresses)));
         }
         if !policy.resolves(&name) {
             self.egress.note_refused_lookup(&name);
@@ -183,8 +185,9 @@ impl Resolver {
             return Ok(question.failure(NO_SUCH_NAME));
         }
         // The way is open before the guest hears of it.
+        let sorted = self.egress.sort_name(name.clone(), addresses.clone()).await;
         let opened = self.egress.open_name(name, addresses).await;
-        Ok(opened.map_or_else(|_| question.failure(SERVER_FAILURE), |()| reply))
+        Ok(sorted.and(opened).map_or_else(|_| question.failure(SERVER_FAILURE), |()| reply))
     }
 }
 

@@ -1,11 +1,12 @@
 //! One sandbox's policy, as a table in its namespace. A sandbox that is denied nothing has none.
 //!
 //! The table judges each packet, in either direction, by the address that its connection was made to. A domain stands
-//! for the addresses that the host's resolvers gave for it, whatever the guest later says to them.
+//! for the addresses that the host's resolvers gave for it, whatever the guest later says to them. That goes for the
+//! connections that are diverted to the egress proxy too.
 
 use std::collections::{HashSet, VecDeque};
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, TcpListener};
 use std::sync::Arc;
 
 use aenv_api::activity::Refusal;
@@ -13,10 +14,11 @@ use anyhow::Result;
 use libc::{NF_ACCEPT, NF_DROP};
 use parking_lot::Mutex;
 
+use crate::diversion::Diversion;
 use crate::endpoints::{self, Endpoints, Opening};
 use crate::namespace::Namespace;
 use crate::netlink::{Message, Netlink};
-use crate::nftables::{Rule, Table, commit};
+use crate::nftables::{Attempt, Rule, Table, commit};
 use crate::policy::Policy;
 use crate::range::Ranges;
 use crate::refusals::{self, Refusals};
@@ -37,6 +39,8 @@ pub struct Egress {
     /// Locked while the kernel is told, so only by blocking tasks.
     filled: Mutex<Filled>,
     refusals: Mutex<Refusals>,
+    /// It changes only while `filled` is locked.
+    diversion: Diversion,
 }
 
 /// What lookups have put into the table.
@@ -48,14 +52,30 @@ struct Filled {
 }
 
 impl Egress {
-    pub fn unrestricted(namespace: Namespace, endpoints: Arc<Endpoints>) -> Self {
+    pub fn unrestricted(namespace: Namespace, endpoints: Arc<Endpoints>, diversion: Diversion) -> Self {
         let policy = Mutex::new(Some(Arc::default()));
-        Self { namespace, endpoints, policy, filled: Mutex::default(), refusals: Mutex::default() }
+        Self { namespace, endpoints, policy, filled: Mutex::default(), refusals: Mutex::default(), diversion }
     }
 
-    pub fn adopt(namespace: Namespace, endpoints: Arc<Endpoints>) -> io::Result<Self> {
-        let restricted = TABLE.has_chain(&mut namespace.enter(Netlink::netfilter)?, FORWARD)?;
-        Ok(Self { policy: Mutex::new((!restricted).then(Arc::default)), ..Self::unrestricted(namespace, endpoints) })
+    pub fn adopt(namespace: Namespace, endpoints: Arc<Endpoints>, mut diversion: Diversion) -> io::Result<Self> {
+        let mut netlink = namespace.enter(Netlink::netfilter)?;
+        diversion.find_earlier(&mut netlink)?;
+        let has_table = TABLE.has_chain(&mut netlink, FORWARD)? || diversion.is_installed();
+        let policy = Mutex::new((!has_table).then(Arc::default));
+        Ok(Self { policy, ..Self::unrestricted(namespace, endpoints, diversion) })
+    }
+
+    pub fn listener(&self) -> Option<Arc<TcpListener>> {
+        self.diversion.listener()
+    }
+
+    /// The allowed name that opened an address, unless the policy allows the address itself. Of several it is
+    /// `preferred`, or else the latest. This blocks.
+    pub fn name_that_opened(&self, address: Ipv4Addr, preferred: Option<&str>) -> Option<String> {
+        let filled = self.filled.lock();
+        self.policy().filter(|policy| !policy.allowed.contains(address))?;
+        let mut names = filled.resolved.iter().filter(|(_, known)| *known == address).map(|(name, _)| name);
+        names.clone().find(|name| Some(name.as_str()) == preferred).or_else(|| names.next_back()).cloned()
     }
 
     pub fn policy(&self) -> Option<Arc<Policy>> {
@@ -92,7 +112,8 @@ impl Egress {
         for attempt in denied.into_iter().flatten() {
             refusals.note_connection(attempt, true);
         }
-        for attempt in to_closed.iter().filter(|attempt| !openings.iter().any(|opening| opening.admits(attempt))) {
+        let is_open = |attempt: &Attempt| openings.iter().any(|opening| opening.admits(attempt.address, attempt.port));
+        for attempt in to_closed.iter().filter(|attempt| !is_open(attempt)) {
             refusals.note_connection(*attempt, false);
         }
         Ok(!to_closed.is_empty())
@@ -120,15 +141,22 @@ impl Egress {
         {
             changes.push(slot_rules::TABLE.empty_set(refusals::SET));
         }
-        if present.is_none() && TABLE.has_chain(&mut netlink, &policy.fingerprint())? {
+        let diversion = self.diversion.plan(&self.namespace, &policy, &mut changes)?;
+        if present.is_none() && TABLE.has_chain(&mut netlink, &policy.fingerprint(diversion.is_some()))? {
             // The addresses that an earlier server resolved stay open.
             changes.extend(TABLE.replace_rules(endpoints::CHAIN, endpoints::rules(&openings)));
         } else {
-            changes.extend(present.is_none_or(|present| !present.is_open()).then(|| TABLE.delete()));
-            changes.extend(if policy.is_open() { Vec::new() } else { table(&policy, &openings) });
+            if present.is_none_or(|present| !present.is_open()) {
+                // An adopted slot may have no table, and deleting one that does not exist would fail.
+                changes.extend([TABLE.create(), TABLE.delete()]);
+            }
+            changes.extend(if policy.is_open() { Vec::new() } else { table(&policy, &openings, diversion.is_some()) });
         }
         changes.extend(TABLE.add_addresses(RESOLVED, addresses(&resolved)));
         commit(&mut netlink, changes)?;
+        if let Some(committed) = diversion {
+            self.diversion.take_on(committed);
+        }
         *self.policy.lock() = Some(Arc::new(policy));
         *filled = Filled { resolved, openings };
         Ok(())
@@ -161,6 +189,20 @@ impl Egress {
         opened.await.inspect_err(|error| tracing::warn!("cannot open an allowed domain's addresses: {error:#}"))
     }
 
+    /// Has HTTPS to the addresses that were found for a name diverted if it has a header rule, and otherwise not.
+    pub async fn sort_name(self: &Arc<Self>, name: String, found: Vec<Ipv4Addr>) -> Result<()> {
+        if found.is_empty() || !self.policy().is_some_and(|policy| policy.has_rules()) {
+            return Ok(());
+        }
+        let egress = self.clone();
+        let sorted = blocking(move || {
+            let _unchanging = egress.filled.lock();
+            let Some(policy) = egress.policy() else { return Ok(()) };
+            Ok(egress.diversion.sort(policy.has_rule_for(&name), &found, |changes| egress.commit(changes))?)
+        });
+        sorted.await.inspect_err(|error| tracing::warn!("cannot note a domain's addresses for header rules: {error:#}"))
+    }
+
     /// Resolves the name of one of the operator's endpoints, and opens its addresses.
     pub async fn open_endpoint(self: &Arc<Self>, name: String) -> Result<Vec<Ipv4Addr>> {
         let egress = self.clone();
@@ -187,8 +229,8 @@ fn addresses(resolved: &VecDeque<(String, Ipv4Addr)>) -> HashSet<Ipv4Addr> {
     resolved.iter().map(|(_, address)| *address).collect()
 }
 
-fn table(policy: &Policy, openings: &[Opening]) -> Vec<Message> {
-    let forward = [
+fn verdicts() -> [Rule; 7] {
+    [
         Rule::default().no_connection().verdict(NF_DROP),
         Rule::default().connected_to_any("allowed").verdict(NF_ACCEPT),
         Rule::default().connected_to_any(RESOLVED).verdict(NF_ACCEPT),
@@ -197,13 +239,25 @@ fn table(policy: &Policy, openings: &[Opening]) -> Vec<Message> {
         // A refusal fails at once in the guest, where silence would be a long wait.
         Rule::default().connected_to_any("denied").reset_tcp(),
         Rule::default().connected_to_any("denied").prohibit(),
-    ];
+    ]
+}
+
+fn table(policy: &Policy, openings: &[Opening], judges_diverted: bool) -> Vec<Message> {
     let mut changes =
         vec![TABLE.create(), TABLE.address_set(RESOLVED), TABLE.attempt_set(refusals::SET, refusals::MOST_NOTED)];
     changes.extend(TABLE.range_set("allowed", &policy.allowed));
     changes.extend(TABLE.range_set("denied", &policy.denied));
-    changes.extend(TABLE.chain(&policy.fingerprint(), []));
+    changes.extend(TABLE.chain(&policy.fingerprint(judges_diverted), []));
     changes.extend(TABLE.chain(endpoints::CHAIN, endpoints::rules(openings)));
-    changes.extend(TABLE.hook(FORWARD, "filter", libc::NF_INET_FORWARD, libc::NF_IP_PRI_FILTER, forward));
+    changes.extend(TABLE.hook(FORWARD, "filter", libc::NF_INET_FORWARD, libc::NF_IP_PRI_FILTER, verdicts()));
+    if judges_diverted {
+        changes.extend(TABLE.chain("diverted", verdicts()));
+        for (name, hook) in [("input", libc::NF_INET_LOCAL_IN), ("output", libc::NF_INET_LOCAL_OUT)] {
+            let diverted = || Rule::default().redirected();
+            // The reset that refuses a connection passes these hooks itself.
+            let judge = [diverted().resetting().verdict(NF_ACCEPT), diverted().jump("diverted")];
+            changes.extend(TABLE.hook(name, "filter", hook, libc::NF_IP_PRI_FILTER, judge));
+        }
+    }
     changes
 }

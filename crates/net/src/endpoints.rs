@@ -14,7 +14,7 @@ use serde::Deserialize;
 use crate::audience::Audiences;
 use crate::home::Home;
 use crate::netlink::Netlink;
-use crate::nftables::{Attempt, Rule, Table, commit};
+use crate::nftables::{Rule, Table, commit};
 use crate::options::Options;
 use crate::policy::{Policy, domain};
 use crate::range::Range;
@@ -84,8 +84,8 @@ pub struct Opening {
 }
 
 impl Opening {
-    pub fn admits(&self, attempt: &Attempt) -> bool {
-        self.range.contains(attempt.address) && self.port.is_none_or(|port| port == attempt.port)
+    pub fn admits(&self, address: Ipv4Addr, port: u16) -> bool {
+        self.range.contains(address) && self.port.is_none_or(|open| open == port)
     }
 
     /// The rules that accept its connections, of those that `start` matches.

@@ -7,11 +7,12 @@
 //!
 //! Every guest has the same address, so its namespace translates that to one of the slot's own. Rules that hold for
 //! every sandbox are in the home's table on the host (`host_rules`). Rules about one sandbox belong in its namespace
-//! (`slot_rules`, `egress`), where they outlive the server and vanish with the sandbox.
+//! (`slot_rules`, `egress`, `diversion`), where they outlive the server and vanish with the sandbox.
 
 mod audience;
 mod conntrack;
 mod diagnose;
+mod diversion;
 mod dns;
 mod dns_cache;
 // Public only for `fuzz/`.
@@ -30,6 +31,7 @@ mod policy;
 mod pool;
 mod range;
 mod refusals;
+mod router;
 mod slot;
 mod slot_rules;
 mod tool;
@@ -38,12 +40,14 @@ mod upkeep;
 use aenv_netlink::{nftables, route, socket as netlink};
 pub use audience::NamedEndpoint;
 pub use diagnose::{diagnose, diagnose_with};
+pub use diversion::HTTPS_PORT;
 pub use endpoints::Endpoint;
 pub use namespace::Namespace;
 pub use network::Network;
 pub use observer::{Observer, Traffic};
 pub use options::{Cidr, Options};
 pub use policy::Policy;
+pub use router::{Diverted, Router};
 pub use slot::Slot;
 
 /// Runs work that may wait on the kernel's network lock away from the async runtime. The work finishes even if the

@@ -33,9 +33,14 @@ impl Namespace {
         Ok(user_of(rustix::fs::fstat(&*self.0)?.st_ino))
     }
 
+    /// A socket of the namespace, whose connection to the outside meets the host's rules as a guest's does.
+    pub fn tcp_socket(&self) -> io::Result<TcpSocket> {
+        self.enter(TcpSocket::new_v4)
+    }
+
     /// Connects to a port of the guest, with `TCP_NODELAY` set.
     pub async fn connect(&self, port: u16) -> io::Result<TcpStream> {
-        let socket = self.enter(TcpSocket::new_v4)?;
+        let socket = self.tcp_socket()?;
         if !tap_is_running(socket.as_fd())? {
             // The hypervisor may have just opened the tap. Losing the SYN to that would cost a second.
             let mut netlink = self.enter(Netlink::route)?;
@@ -45,7 +50,8 @@ impl Namespace {
         socket.connect((GUEST_ADDRESS, port).into()).await
     }
 
-    pub(crate) fn adopt(descriptor: OwnedFd) -> Self {
+    /// Takes on a namespace that another process has made.
+    pub fn adopt(descriptor: OwnedFd) -> Self {
         Self(Arc::new(descriptor))
     }
 

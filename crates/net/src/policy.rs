@@ -3,6 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::{Ipv4Addr, Ipv6Addr};
 
+use aenv_api::egress::Proxying;
 use aenv_api::network::Egress;
 use anyhow::{Result, bail, ensure};
 
@@ -24,6 +25,10 @@ pub struct Policy {
     /// The names of the operator's endpoints that it asks for.
     pub(crate) endpoints: Vec<String>,
     pub(crate) is_for_build: bool,
+    /// The domains that have header rules, written as `domains` are.
+    ruled: Vec<String>,
+    /// Whether all its TCP goes through a SOCKS server.
+    pub(crate) is_tunnelled: bool,
 }
 
 impl Policy {
@@ -65,7 +70,9 @@ impl Policy {
             domains.is_empty() || denied.is_everything(),
             "domains in allowOut restrict nothing by themselves; add 0.0.0.0/0 (ALL_TRAFFIC) to denyOut"
         );
-        let open = Self { endpoints, ..Self::default() };
+        let proxying = Proxying::of(egress)?;
+        let ruled = proxying.rules.domains().map(str::to_owned).collect();
+        let open = Self { endpoints, ruled, is_tunnelled: proxying.socks.is_some(), ..Self::default() };
         Ok(if denied.spans().is_empty() {
             open
         } else {
@@ -80,10 +87,10 @@ impl Policy {
 
     /// The name of an empty chain, by which the next server knows the policy that a table was made from. Endpoints are
     /// left out, since that server writes their chain anew.
-    pub(crate) fn fingerprint(&self) -> String {
+    pub(crate) fn fingerprint(&self, judges_diverted: bool) -> String {
         let mut hasher = DefaultHasher::new();
         (&self.allowed, &self.denied, &self.domains).hash(&mut hasher);
-        format!("policy_{:016x}", hasher.finish())
+        format!("policy_{:016x}{}", hasher.finish(), if judges_diverted { "_diverted" } else { "" })
     }
 
     pub(crate) fn is_open(&self) -> bool {
@@ -97,12 +104,37 @@ impl Policy {
 
     /// Whether the addresses of a name are allowed. A wildcard matches at any depth, but not the domain itself.
     pub(crate) fn allows(&self, name: &str) -> bool {
-        self.domains.iter().any(|domain| domain.strip_prefix('*').map_or(domain == name, |end| name.ends_with(end)))
+        is_among(name, &self.domains)
+    }
+
+    pub(crate) fn has_rules(&self) -> bool {
+        !self.ruled.is_empty()
+    }
+
+    pub(crate) fn has_rule_for(&self, name: &str) -> bool {
+        is_among(name, &self.ruled)
+    }
+
+    /// Whether any of its connections go to the egress proxy.
+    pub(crate) fn diverts(&self) -> bool {
+        self.has_rules() || self.is_tunnelled
     }
 
     pub(crate) fn exact_names(&self) -> impl Iterator<Item = &str> {
-        self.domains.iter().map(String::as_str).filter(|domain| !domain.starts_with('*'))
+        exact(&self.domains)
     }
+
+    pub(crate) fn exact_ruled_names(&self) -> impl Iterator<Item = &str> {
+        exact(&self.ruled)
+    }
+}
+
+fn is_among(name: &str, domains: &[String]) -> bool {
+    domains.iter().any(|domain| domain.strip_prefix('*').map_or(domain == name, |end| name.ends_with(end)))
+}
+
+fn exact(domains: &[String]) -> impl Iterator<Item = &str> {
+    domains.iter().map(String::as_str).filter(|domain| !domain.starts_with('*'))
 }
 
 fn list<'a>(name: &str, entries: &'a Option<Vec<String>>) -> Result<impl Iterator<Item = &'a str>> {

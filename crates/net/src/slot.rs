@@ -12,6 +12,7 @@ use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::conntrack::{self, Sweeper};
+use crate::diversion::Diversion;
 use crate::dns::{Forwarder, Resolver};
 use crate::egress::Egress;
 use crate::home::{Home, SLOTS};
@@ -22,6 +23,7 @@ use crate::observer::Observer;
 use crate::policy::Policy;
 use crate::pool::Lease;
 use crate::route::{self, End};
+use crate::router::{Diverted, Router};
 use crate::{blocking, slot_rules};
 
 /// The veth's end inside the namespace.
@@ -40,6 +42,7 @@ pub struct Slot {
     resolver: AbortOnDropHandle<()>,
     egress: Arc<Egress>,
     forwarder: Forwarder,
+    router: Router,
     /// The lookups of the policy's domains that are still under way.
     lookups: JoinSet<()>,
     /// The [audiences](crate::audience) that its link is in, which is unknown in an adopted slot.
@@ -61,6 +64,13 @@ impl Slot {
 
     pub fn observer(&self) -> Observer {
         Observer { namespace: self.namespace.clone(), egress: self.egress.clone() }
+    }
+
+    /// What the egress proxy needs, once a policy has had header rules or a SOCKS server. Connections wait in the
+    /// listener until it is served.
+    pub fn diverted(&self) -> Option<Diverted> {
+        let listener = self.egress.listener()?;
+        Some(Diverted { listener, namespace: self.namespace.clone(), router: self.router.clone() })
     }
 
     /// Puts a policy in force for every packet, those of established connections included, or changes nothing. This
@@ -112,6 +122,7 @@ impl Slot {
     async fn restrict(&mut self, policy: Policy, found: Vec<(String, Ipv4Addr)>, is_change: bool) -> Result<()> {
         let is_missing = |name: &&str| !found.iter().any(|(known, _)| known == name);
         let missing: Vec<String> = policy.exact_names().filter(is_missing).map(str::to_owned).collect();
+        let ruled = Vec::from_iter(policy.exact_ruled_names().map(str::to_owned));
         let egress = self.egress.clone();
         blocking(move || Ok(egress.enforce(policy, found, is_change)?))
             .await
@@ -123,6 +134,13 @@ impl Slot {
             self.lookups.spawn(async move {
                 let addresses = forwarder.look_up(&name).await;
                 let _logged = egress.open_name(name, addresses).await;
+            });
+        }
+        for name in ruled {
+            let (router, egress) = (self.router.clone(), self.egress.clone());
+            self.lookups.spawn(async move {
+                let addresses = router.look_up(&name).await;
+                let _logged = egress.sort_name(name, addresses).await;
             });
         }
         Ok(())
@@ -179,7 +197,7 @@ impl Slot {
             .with_context(|| format!("cannot configure the other end of {name}"))?;
         // The host's end came up without a carrier, and looking at it makes the kernel notice that it has one now.
         route::link(&mut host, &name)?;
-        let egress = Egress::unrestricted(namespace.clone(), network.endpoints.clone());
+        let egress = Egress::unrestricted(namespace.clone(), network.endpoints.clone(), Diversion::new(network));
         Self::start(network, lease, namespace, egress, Some(0))
     }
 
@@ -191,7 +209,7 @@ impl Slot {
         ensure!(inner.peer == Some(outer.index), lost());
         let mut lease = network.pool.take(index).with_context(|| format!("network slot {index} is already held"))?;
         lease.clean = false;
-        let egress = Egress::adopt(namespace.clone(), network.endpoints.clone())?;
+        let egress = Egress::adopt(namespace.clone(), network.endpoints.clone(), Diversion::new(network))?;
         Self::start(network, lease, namespace, egress, None)
     }
 
@@ -210,6 +228,7 @@ impl Slot {
             home: network.home,
             namespace,
             resolver,
+            router: Router::new(network, egress.clone()),
             egress,
             forwarder,
             lookups: JoinSet::new(),

@@ -297,6 +297,12 @@ impl Rule {
         status.mask(DESTINATION_TRANSLATED.to_ne_bytes()).compare(NFT_CMP_NEQ, &[0; 4])
     }
 
+    /// Matches the packets that reset a connection, which must be known to be TCP.
+    pub fn resetting(self) -> Self {
+        const RST: u8 = 4;
+        self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 12, 4).mask([0, RST, 0, 0]).compare(NFT_CMP_NEQ, &[0; 4])
+    }
+
     pub fn no_connection(self) -> Self {
         self.in_state(INVALID_OR_UNTRACKED)
     }
