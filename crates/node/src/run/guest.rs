@@ -231,7 +231,7 @@ impl Run {
 
     fn init_for(&mut self, sandbox: Option<&Record>) -> Init {
         if let Some(sandbox) = sandbox {
-            self.defaults.env.extend(sandbox.env.clone());
+            self.defaults.env.extend(sandbox.variables());
         }
         let booted = Some(&self.origin.manifest).filter(|manifest| manifest.memory.is_none());
         let drive = |(drive, index): (&Drive, u32)| control::Drive {
