@@ -35,6 +35,7 @@ mod node;
 mod phases;
 mod preparation;
 mod quota;
+mod rollout;
 mod run;
 mod sandbox;
 mod template;
@@ -54,10 +55,11 @@ pub use crate::{
     host_tuning::HostTuning,
     keyed_locks::{KeyedLocks, KeyedLocks as Turns},
     machine::{Link, UntilCut},
-    node::{Create, CreateOptions, Node, require_rollout},
+    node::{Create, CreateOptions, Node},
     phases::Phases,
     preparation::{LISTEN_BACKLOG, Need},
     quota::check_measured_storage,
+    rollout::require_rollout,
     sandbox::{Connect, Entrance, log::notice},
     template::{BuildLimits, Cold, LARGEST_UPLOAD, Origin, RegistryTuning, Source, Uploads},
     vault::SecretsKey,

@@ -30,6 +30,7 @@ mod images;
 mod managed;
 mod rollout;
 mod servers;
+mod teams;
 
 use aenv_catalog::{Entry, Snapshot};
 use aenv_store::Manifest;

@@ -11,12 +11,14 @@ use crate::{
     servers::{Postgres, Process, ask, connect, eventually, isolate, join},
 };
 
+/// The version that the first migration after the real ones makes.
+const NEXT: usize = 4;
 const ADDITIVE: Migration = Migration {
     sql: "ALTER TABLE sandboxes ADD COLUMN later TEXT; ALTER TABLE nodes ADD COLUMN later BIGINT NOT NULL DEFAULT 0;
         CREATE TABLE later (id TEXT PRIMARY KEY)",
     oldest_to_run: 1,
 };
-const NEEDS_THE_ADDITIVE: Migration = Migration { sql: "ALTER TABLE later ADD COLUMN more TEXT", oldest_to_run: 3 };
+const NEEDS_THE_ADDITIVE: Migration = Migration { sql: "ALTER TABLE later ADD COLUMN more TEXT", oldest_to_run: NEXT };
 /// The first release starts only if this gives at most 1.
 const FIRST_RELEASES_CHECK: &str = "SELECT COALESCE(MAX(version), 0) FROM migrations";
 
@@ -54,7 +56,7 @@ async fn an_additive_migration_leaves_the_previous_release_working_and_able_to_s
 
     join(url, "third", &release_with(&[ADDITIVE, NEEDS_THE_ADDITIVE])).await.unwrap();
     join(url, "second", &second).await.unwrap();
-    assert!(matches!(join(url, "first", &release_with(&[])).await, Err(Error::Newer(3))));
+    assert!(matches!(join(url, "first", &release_with(&[])).await, Err(Error::Newer(NEXT))));
 }
 
 #[tokio::test]
@@ -82,7 +84,7 @@ async fn any_migration_of_sqlite_bars_the_previous_release() {
     for _ in 0..2 {
         Catalog::open_with(&file.database("local"), &release_with(&[ADDITIVE])).await.unwrap().close().await;
     }
-    assert!(matches!(Catalog::open(&file.database("local")).await, Err(Error::Newer(3))));
+    assert!(matches!(Catalog::open(&file.database("local")).await, Err(Error::Newer(NEXT))));
 }
 
 #[tokio::test]

@@ -16,5 +16,4 @@ mod templates;
 pub use self::{
     parts::Node,
     sandboxes::{Create, CreateOptions},
-    teams::require_rollout,
 };

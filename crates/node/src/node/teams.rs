@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use aenv_api::team::Team;
-use aenv_catalog::{Catalog, Released, Vault};
+use aenv_catalog::{Released, Vault};
 
 use super::parts::Node;
 use crate::error::{Error, Result};
@@ -57,16 +57,5 @@ impl Node {
     /// Fails in a cluster that has no key for secrets.
     pub async fn vault(&self) -> Result<Vault> {
         self.0.base.keyring.vault().await
-    }
-}
-
-/// Must come before the first use of teams, volumes or header rules, which the first release would drop unnoticed.
-pub async fn require_rollout(catalog: &Catalog) -> Result<()> {
-    match catalog.close_to_first_release().await? {
-        None => Ok(()),
-        Some(node) => {
-            let message = format!("node {node} still runs version 0.1.0, which lacks this feature; upgrade it first");
-            Err(Error::conflict(message).with_code("rollout_unfinished"))
-        }
     }
 }
