@@ -96,8 +96,8 @@ def test_a_policy_that_cannot_be_enforced_is_refused(server):
         ({"denyOut": ["example.test"]}, "denyOut"),
         ({"allowOut": ["203.0.113.0/33"]}, "203.0.113.0/33"),
         ({"dnsServers": ["example.test"]}, "dnsServers"),
-        ({"rules": {"example.test": [{"transform": {"headers": {"A": "b"}}}]}}, "not support.*rules"),
-        ({"egressProxy": {"address": "proxy.example.test:1080"}}, "not support.*egressProxy"),
+        ({"rules": {"a.test": [{"transform": {"headers": {"A": "${e2b.identity.tokens.a}"}}}]}}, "identity token"),
+        ({"egressProxy": {"address": "proxy.example.test:1080"}}, "egressProxy.*does not resolve"),
     ]:
         assert_error(server.api("POST", "/v2/sandboxes", json={"network": network}), 400, pattern)
         assert_error(server.api("PUT", f"/sandboxes/{sandbox.sandbox_id}/network", json=network), 400, pattern)

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Subcommand;
 
-use crate::{bench, block, cli, convert, doctor, layer, migrate, server, settings::SettingsArgs, setup, stop};
+use crate::{bench, block, cli, convert, doctor, egress, layer, migrate, server, settings::SettingsArgs, setup, stop};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -38,6 +38,8 @@ pub enum Command {
     ConvertLayer(convert::Arguments),
     #[command(hide = true)]
     BlockServer(block::Arguments),
+    #[command(hide = true)]
+    EgressProxy(egress::Arguments),
 }
 
 impl Command {
@@ -50,6 +52,7 @@ impl Command {
             Self::Migrate(settings) => migrate::run(&settings.resolve()?),
             Self::Stop(arguments) => stop::stop(arguments),
             Self::BlockServer(arguments) => block::run(arguments),
+            Self::EgressProxy(arguments) => egress::run(arguments),
             Self::Bench(arguments) => bench::run(arguments),
             Self::Layer(command) => layer::run(command),
             Self::ConvertLayer(arguments) => Ok(convert::run(arguments)),

@@ -10,6 +10,8 @@ mod convert;
 #[cfg(feature = "server")]
 mod doctor;
 #[cfg(feature = "server")]
+mod egress;
+#[cfg(feature = "server")]
 mod host;
 #[cfg(feature = "server")]
 mod host_commands;

@@ -147,6 +147,9 @@ impl HeaderRules {
 }
 
 fn parse_list(list: &Value) -> Result<Vec<Option<Vec<Header>>>> {
+    if list.is_null() {
+        return Ok(Vec::new());
+    }
     let list = list.as_array().ok_or_else(|| Invalid("give a list, as in [{transform: {headers: {…}}}]".into()))?;
     require!(list.len() <= 1, "there are {}; put all the headers in one", list.len());
     list.iter().map(parse_rule).collect()
@@ -326,7 +329,7 @@ pub struct SocksTls {
 
 impl SocksProxy {
     fn parse(proxy: &Value) -> Result<Option<Self>> {
-        if object(proxy, "egressProxy")?.is_none_or(Map::is_empty) {
+        if object(proxy, "egressProxy")?.is_none_or(|fields| fields.values().all(Value::is_null)) {
             return Ok(None);
         }
         only_fields(proxy, "egressProxy", &["address", "username", "password", "tls"])?;
@@ -372,7 +375,9 @@ impl SocksTls {
 }
 
 fn object<'a>(value: &'a Value, what: &str) -> Result<Option<&'a Map<String, Value>>> {
-    require!(value.is_null() || value.is_object(), "{what} must be an object");
+    // Some languages write an empty object as an empty list.
+    let is_nothing = value.is_null() || value.as_array().is_some_and(Vec::is_empty);
+    require!(is_nothing || value.is_object(), "{what} must be an object");
     Ok(value.as_object())
 }
 

@@ -21,8 +21,17 @@ pub fn read(headers: &HeaderMap, request: &impl serde::Serialize) -> Result<Opti
     let key = key.to_str().ok().filter(is_valid);
     let key =
         key.ok_or_else(|| Error::invalid("Idempotency-Key must be 1 to 255 lower-case letters, digits or hyphens"))?;
-    let request = serde_json::to_vec(request).map_err(std::io::Error::from)?;
+    let request = digestible(request).map_err(std::io::Error::from)?;
     Ok(Some(Idempotency { key: key.to_owned(), request_digest: hex::encode(Sha256::digest(request)) }))
+}
+
+/// The digest is stored, and would let someone test guesses at a password. Other requests keep the digest that they had.
+fn digestible(request: &impl serde::Serialize) -> serde_json::Result<Vec<u8>> {
+    let mut fields = serde_json::to_value(request)?;
+    match fields.pointer_mut("/network/egressProxy/password").map(serde_json::Value::take) {
+        Some(_) => serde_json::to_vec(&fields),
+        None => serde_json::to_vec(request),
+    }
 }
 
 pub fn mismatch() -> Error {

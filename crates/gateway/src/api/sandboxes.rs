@@ -252,7 +252,6 @@ pub async fn set_network(
     SandboxId(id): SandboxId,
     Body(update): Body<NetworkUpdate>,
 ) -> Result<NoContent> {
-    unsupported::check_egress(&update.egress)?;
     node.set_network(&id, update).await?;
     Ok(NoContent)
 }

@@ -1,7 +1,7 @@
 //! Refusals of the E2B features that this server lacks. Running a sandbox without something that it asked for could
 //! open a network, or lose data, unnoticed.
 
-use aenv_api::{network::Egress, sandbox::NewSandbox};
+use aenv_api::sandbox::NewSandbox;
 
 use crate::{
     error::{Error, Result},
@@ -30,15 +30,5 @@ pub fn check_sandbox(request: &NewSandbox) -> Result<()> {
             _ => {}
         }
     }
-    request.network.as_ref().map_or(Ok(()), |network| check_egress(&network.egress))
-}
-
-pub fn check_egress(egress: &Egress) -> Result<()> {
-    match egress {
-        Egress { rules, .. } if !is_empty(rules) => Err(refusal("rewriting outbound headers; leave out `rules`")),
-        Egress { egress_proxy, .. } if !is_empty(egress_proxy) => {
-            Err(refusal("egress proxies; leave out `egressProxy`"))
-        }
-        _ => Ok(()),
-    }
+    Ok(())
 }

@@ -87,7 +87,7 @@ pub(super) fn unexpected(status: StatusCode, body: &[u8]) -> Error {
     failure(format!("it answered {status}: {:.1000}", String::from_utf8_lossy(body).escape_debug().to_string()))
 }
 
-pub(super) async fn exchange(
+pub async fn exchange(
     link: &Link,
     request: Builder,
     body: Vec<u8>,

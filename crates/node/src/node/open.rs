@@ -23,6 +23,7 @@ use crate::{
     cluster::Member,
     cluster_lease::{ClusterLease, check_store},
     config::{Config, Tuning},
+    egress::EgressProxy,
     expiry::expire_paused,
     governor::Governor,
     home::Home,
@@ -83,11 +84,10 @@ impl Node {
             admission.clone(),
             base.background.clone(),
         ));
-        let parts =
-            Parts { base, storage, making, network, admission, pool, records, ender, sandboxes, governor, member };
+        let parts = Parts { base, storage, making, admission, pool, records, ender, sandboxes, governor, member };
         start_loops(&parts, &allocator, &tuning, config.stopping);
         let Base { host, background, .. } = &parts.base;
-        supervise(background, "firewall", &parts.network, Network::keep_connected);
+        supervise(background, "firewall", &network, Network::keep_connected);
         if let Some(upkeep) = Upkeep::new(&host.home, &config, &tuning.host).filter(|_| !config.stopping) {
             supervise(background, "kernel settings", &upkeep, Upkeep::run);
         }
@@ -108,6 +108,7 @@ impl Node {
         base.lease.end(&base.catalog, left_running == 0).await;
         base.catalog.close().await;
         if left_running == 0 {
+            base.egress.stop().await?;
             base.host.clear().await?;
         }
         Ok(left_running)
@@ -168,13 +169,14 @@ async fn open_base(home: Home, config: &Config, tuning: &Tuning) -> Result<(Base
     let keyring = Arc::new(Keyring::new(tuning.secrets_key.clone(), key_file, config.cluster.is_some()));
 
     let (host, network) = Host::open(home, config, tuning, &guest).await?;
+    let egress = Arc::new(EgressProxy::open(&host.home, config, catalog.clone(), keyring.clone(), network.clone())?);
     let blobs = Arc::new(Blobs::open(catalog.clone(), pins, host.block.clone(), logins, background.clone()).await?);
     let publisher = Publisher::new(catalog.clone(), store.clone(), blobs.clone(), lease.clone(), background.clone());
     let collector = Collector::new(catalog.clone(), blobs.clone(), candidates, background.clone());
     let storage = Storage { store, blobs, publisher: Arc::new(publisher), collector: Arc::new(collector) };
     let platform =
         Platform { hypervisor, network, guest: Arc::new(guest), modules, disk_rate: config.limits.disk_rate };
-    Ok((Base { host, catalog, lease, background, quotas, keyring }, storage, platform))
+    Ok((Base { host, catalog, lease, background, quotas, keyring, egress }, storage, platform))
 }
 
 /// The first release kept no note of its store, so the catalog has to tell that an empty directory is a share that is
@@ -234,6 +236,7 @@ fn wire_roles(
         runner.clone(),
         admission.clone(),
         base.quotas.clone(),
+        base.egress.clone(),
         base.background.clone(),
     ));
     let saver = Saver::new(
@@ -269,7 +272,7 @@ fn wire_roles(
 /// A node that `is_stopping` only pauses what runs, so it leaves the store and its cluster alone.
 fn start_loops(parts: &Parts, allocator: &Arc<Allocator>, tuning: &Tuning, is_stopping: bool) {
     let Parts {
-        base: Base { catalog, background, quotas, .. },
+        base: Base { catalog, background, quotas, egress, .. },
         storage,
         making,
         pool,
@@ -291,6 +294,8 @@ fn start_loops(parts: &Parts, allocator: &Arc<Allocator>, tuning: &Tuning, is_st
     supervise(background, "list pulls", &making.lists, ListPuller::run);
     supervise(background, "start counts", &making.starts, StartCounts::keep_storing);
     supervise(background, "quotas", quotas, Quotas::run);
+    supervise(background, "egress proxy", egress, EgressProxy::keep_running);
+    supervise(background, "egress answers", egress, EgressProxy::keep_answering);
     supervise(background, "governor", governor, Governor::run);
     supervise(background, "publisher", &storage.publisher, Publisher::run);
     let collection = (catalog.clone(), storage.store.clone());

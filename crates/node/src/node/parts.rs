@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use aenv_catalog::Catalog;
-use aenv_net::Network;
 use aenv_store::Store;
 
 use super::host::Host;
@@ -13,6 +12,7 @@ use crate::{
     capacity::{Admission, Gauge},
     cluster::Member,
     cluster_lease::ClusterLease,
+    egress::EgressProxy,
     governor::Governor,
     machine::{Allocator, Machines, Pool},
     quota::Quotas,
@@ -30,7 +30,6 @@ pub(super) struct Parts {
     pub base: Base,
     pub storage: Storage,
     pub making: Making,
-    pub network: Network,
     pub admission: Arc<Admission>,
     pub pool: Arc<Pool>,
     pub records: Records,
@@ -48,6 +47,7 @@ pub(super) struct Base {
     pub background: Background,
     pub quotas: Arc<Quotas>,
     pub keyring: Arc<Keyring>,
+    pub egress: Arc<EgressProxy>,
 }
 
 pub(super) struct Storage {

@@ -2,14 +2,8 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use aenv_api::{
-    agent::HEALTH_PATH,
-    compose::ComposeProject,
-    network::{Egress, NetworkUpdate},
-    observation::Metric,
-};
+use aenv_api::{agent::HEALTH_PATH, compose::ComposeProject, network::NetworkUpdate, observation::Metric};
 use aenv_catalog::{Amount, Build, OnTimeout, Options, Sandbox as Record, Started};
-use aenv_net::Policy;
 use futures::future::join_all;
 use jiff::Timestamp;
 
@@ -17,10 +11,12 @@ use super::parts::{Making, Node};
 use crate::{
     blobs::Pinned,
     capacity::Ticket,
+    egress::Admitted,
     error::{Error, Result},
     machine::Link,
     names,
     phases::Phases,
+    rollout::require_rollout,
     run::Contents,
     sandbox::{Answer, Connect, Entrance, Kin, NewGuest, Request, child_record, log, options, unstarted},
     template::{Origin, Resolved},
@@ -74,7 +70,9 @@ impl Node {
         names::check_environment(&request.env)?;
         names::check_metadata(&request.metadata)?;
         options::check(&request.options)?;
-        self.check_endpoints(&request.options.network.egress, request.options.internet)?;
+        let egress = request.options.network.egress.clone();
+        let network =
+            self.admit_network(NetworkUpdate { egress, allow_internet_access: request.options.internet }).await?;
         let team = self.team();
         self.check_storage().await?;
         let Making { origins, projects, .. } = &self.0.making;
@@ -85,6 +83,7 @@ impl Node {
         };
         let mut record = new_record(&origin, &request, self.catalog().node());
         record.set_team(&team);
+        network.apply_to(&mut record);
         phases.mark("catalog");
         let ticket = self.admit(&record, &origin.snapshot).await?;
         phases.mark("queue");
@@ -100,10 +99,12 @@ impl Node {
         Ok(record)
     }
 
-    /// A sandbox keeps its policy if the operator later takes an endpoint away, so only a client's request is checked.
-    fn check_endpoints(&self, egress: &Egress, internet: Option<bool>) -> Result<()> {
-        let checked = Policy::new(egress, internet).and_then(|policy| self.0.network.check(&policy));
-        checked.map_err(|error| Error::invalid(error.to_string()))
+    async fn admit_network(&self, update: NetworkUpdate) -> Result<Admitted> {
+        let admitted = self.0.base.egress.admit(update).await?;
+        if !admitted.echo().is_empty() {
+            require_rollout(self.catalog()).await?;
+        }
+        Ok(admitted)
     }
 
     /// Resumes a sandbox if it is paused, and says whether it was.
@@ -213,8 +214,8 @@ impl Node {
 
     /// Replaces the egress policy of a running or a paused sandbox.
     pub async fn set_network(&self, id: &str, update: NetworkUpdate) -> Result<()> {
-        self.check_endpoints(&update.egress, update.allow_internet_access)?;
-        self.tell(id, Request::SetNetwork(update)).await
+        let admitted = self.admit_network(update).await?;
+        self.tell(id, Request::SetNetwork(Box::new(admitted))).await
     }
 
     pub async fn set_retention(&self, id: &str, seconds: Option<u64>) -> Result<()> {

@@ -13,7 +13,7 @@ use aenv_block::Client;
 use aenv_catalog::Sandbox as Record;
 use aenv_store::{
     Pin, Pins,
-    manifest::{Drive, Guest, Host},
+    manifest::{Drive, Guest, Host, Manifest},
 };
 use aenv_vm::ExitReason;
 use tokio_util::{
@@ -157,6 +157,11 @@ impl Run {
 
     pub fn machine(&self) -> &Machine {
         &self.machine
+    }
+
+    /// Of the snapshot that it started from.
+    pub fn manifest(&self) -> &Manifest {
+        &self.origin.manifest
     }
 
     pub fn slot(&mut self) -> Result<&mut aenv_net::Slot> {

@@ -306,7 +306,7 @@ impl Driver {
 
             Request::SetTimeout(timeout) => records.set_timeout(sandbox, timeout).await?,
             Request::Extend(timeout) => records.extend(sandbox, timeout).await?,
-            Request::SetNetwork(update) => records.set_network(sandbox, update).await?,
+            Request::SetNetwork(admitted) => starter.set_network(sandbox, *admitted).await?,
             Request::SetRetention(seconds) => records.set_retention(sandbox, seconds).await?,
 
             Request::Depart => {

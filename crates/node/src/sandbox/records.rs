@@ -5,12 +5,12 @@
 
 use std::{sync::Arc, time::Duration};
 
-use aenv_api::{network::NetworkUpdate, observation::Ending};
+use aenv_api::observation::Ending;
 use aenv_catalog::{Catalog, Options, Sandbox as Record, State};
 use futures::future::OptionFuture;
 use jiff::Timestamp;
 
-use super::{lifecycle::Phase, options, state::Sandbox};
+use super::{options, state::Sandbox};
 use crate::{
     blobs::{Blobs, Pinned},
     error::{Error, Result},
@@ -123,25 +123,5 @@ impl Records {
         record.options.paused_retention = seconds;
         options::check(&record.options)?;
         self.commit(sandbox, record, None).await
-    }
-
-    /// Replaces the egress policy, or changes nothing.
-    pub(super) async fn set_network(&self, sandbox: &mut Sandbox, update: NetworkUpdate) -> Result<()> {
-        let previous = sandbox.draft();
-        let mut record = sandbox.draft();
-        record.options.network.egress = update.egress;
-        record.options.internet = update.allow_internet_access;
-        let policy = options::policy(&record.options)?;
-        record.note("its network policy was replaced");
-        // The record goes first, since it is what the next server would enforce.
-        self.commit(sandbox, record, None).await?;
-        if sandbox.phase() != Phase::Running {
-            return Ok(());
-        }
-        let changed = sandbox.run()?.slot()?.change_policy(policy).await;
-        if changed.is_err() {
-            self.commit(sandbox, previous, None).await?;
-        }
-        Ok(changed?)
     }
 }

@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use aenv_api::network::NetworkUpdate;
 use aenv_catalog::{Build, OnTimeout, Sandbox as Record};
 use jiff::Timestamp;
 
@@ -13,6 +12,7 @@ use super::{
 use crate::{
     blobs::Pinned,
     capacity::Ticket,
+    egress::Admitted,
     error::{Error, Result},
     phases::Phases,
     run::{Adopted, Contents, Death},
@@ -88,7 +88,7 @@ pub enum Request {
     SetTimeout(Duration),
     /// Like `SetTimeout`, but never brings the deadline forward.
     Extend(Duration),
-    SetNetwork(NetworkUpdate),
+    SetNetwork(Box<Admitted>),
     SetRetention(Option<u64>),
     /// Ends the sandbox if it is paused and past its retention.
     Expire,

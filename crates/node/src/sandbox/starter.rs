@@ -21,6 +21,7 @@ use crate::{
     background::Background,
     blobs::{Blobs, Pinned},
     capacity::{Admission, Ticket},
+    egress::{Admitted, EgressProxy, Trust},
     error::{Error, ErrorKind, Result},
     interrupt::Wait,
     machine::services::is_failure_of_a_service,
@@ -73,10 +74,12 @@ pub struct Starter {
     runner: Arc<Runner>,
     admission: Arc<Admission>,
     quotas: Arc<Quotas>,
+    egress: Arc<EgressProxy>,
     background: Background,
 }
 
 impl Starter {
+    #[expect(clippy::too_many_arguments, reason = "a start takes something from each")]
     pub fn new(
         records: Records,
         ender: Arc<Ender>,
@@ -84,9 +87,10 @@ impl Starter {
         runner: Arc<Runner>,
         admission: Arc<Admission>,
         quotas: Arc<Quotas>,
+        egress: Arc<EgressProxy>,
         background: Background,
     ) -> Self {
-        Self { records, ender, blobs, runner, admission, quotas, background }
+        Self { records, ender, blobs, runner, admission, quotas, egress, background }
     }
 
     /// Waits for room, for what is left of the patience of a request that came at `asked_at`.
@@ -268,7 +272,7 @@ impl Starter {
     pub(super) async fn adopt(&self, sandbox: &mut Sandbox, run: Box<Run>) -> Result<()> {
         let record = sandbox.record().clone();
         sandbox.set_guest(sandbox.draft(), run);
-        let Ok(enforced) = self.background.unless_closing(enforce_policy(sandbox)).await else { return Ok(()) };
+        let Ok(enforced) = self.background.unless_closing(self.keep_network(sandbox)).await else { return Ok(()) };
         if let Err(error) = enforced
             && !sandbox.interrupt().is_ending()
         {
@@ -281,6 +285,55 @@ impl Starter {
         }
         sandbox.open_entrance();
         Ok(())
+    }
+
+    /// The earlier server's rules are still in force, so a passing failure can be waited out.
+    async fn keep_network(&self, sandbox: &mut Sandbox) -> Result<()> {
+        let record = sandbox.record().clone();
+        loop {
+            let run = sandbox.run()?;
+            let kept = async {
+                run.slot()?.enforce(options::policy(&record.options)?).await?;
+                self.egress.take_on(run, &record).await.map(drop)
+            };
+            match kept.await {
+                Err(error) if error.kind == ErrorKind::Unavailable && !sandbox.interrupt().is_ending() => {}
+                kept => return kept,
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    /// Replaces the egress policy, the header rules and the SOCKS server, or changes nothing.
+    pub(super) async fn set_network(&self, sandbox: &mut Sandbox, admitted: Admitted) -> Result<()> {
+        let previous = sandbox.draft();
+        let mut record = sandbox.draft();
+        admitted.apply_to(&mut record);
+        record.note("its network policy was replaced");
+        if sandbox.phase() != Phase::Running {
+            return self.records.commit(sandbox, record, None).await;
+        }
+        if let Some(trust) = self.egress.trust_for(&record).await? {
+            let run = sandbox.run()?;
+            run.unpark().await?;
+            trust.install(run).await?;
+        }
+        // The record goes first, since it is what the next server would enforce.
+        self.records.commit(sandbox, record, None).await?;
+        let changed = self.change_network(sandbox).await;
+        if changed.is_err() {
+            self.records.commit(sandbox, previous, None).await?;
+            // What failed may fail again, and the first error is the one to report.
+            let _ = self.change_network(sandbox).await;
+        }
+        changed
+    }
+
+    async fn change_network(&self, sandbox: &mut Sandbox) -> Result<()> {
+        let record = sandbox.record().clone();
+        let run = sandbox.run()?;
+        run.slot()?.change_policy(options::policy(&record.options)?).await?;
+        self.egress.attach(run, &record).await
     }
 
     /// Takes room in the team's quota first, unless the sandbox has enough already.
@@ -307,6 +360,7 @@ impl Starter {
             phases,
         };
         let mut run = Box::new(self.runner.start(launch, ticket).await?);
+        let trust = self.egress.take_on(&mut run, &record).await?;
 
         record.note(self.history(reason, &record, &snapshot));
         // This comes before its time begins to count, and before the catalog knows of a new sandbox.
@@ -314,7 +368,7 @@ impl Starter {
         let starts_workload =
             extension.workload.is_some() && (snapshot.manifest.memory.is_none() || extension.is_workload_pending);
         if starts_workload {
-            self.start_workload(&mut run, &mut record, reason).await?;
+            self.start_workload(&mut run, &mut record, trust.as_ref(), reason).await?;
             phases.mark("services");
         }
         record.state = State::Running { machine: run.machine().resources().name().to_owned(), origin: snapshot.id };
@@ -327,13 +381,14 @@ impl Starter {
             record.end_at = record.started_at + timeout;
         }
         let greeted = match reason {
-            Reason::New(_) => self.greet_while_storing(sandbox, &mut run, &record, &snapshot).await,
+            Reason::New(_) => self.greet_while_storing(sandbox, &mut run, &record, trust.as_ref(), &snapshot).await,
             Reason::Restore | Reason::Rollback | Reason::Recall => run.greet_after_rollback(&record).await,
             Reason::Resume if extension.is_rolled_back => run.greet_after_rollback(&record).await,
             Reason::Resume | Reason::Arrival => run.greet(Some(&record)).await,
         };
         greeted.inspect_err(|error| self.runner.note_failed_greeting(&run, error))?;
         if !matches!(reason, Reason::New(_)) {
+            install_trust(&run, &mut record, trust.as_ref(), reason).await?;
             self.records.store(&record, Some(&snapshot)).await?;
         }
         phases.mark("agent");
@@ -352,10 +407,23 @@ impl Starter {
     }
 
     /// A sandbox that is not new goes on even if its services fail, since there is no other way to its files.
-    async fn start_workload(&self, run: &mut Run, record: &mut Record, reason: Reason) -> Result<()> {
+    async fn start_workload(
+        &self,
+        run: &mut Run,
+        record: &mut Record,
+        trust: Option<&Trust>,
+        reason: Reason,
+    ) -> Result<()> {
         let greeted = run.greet(Some(record)).await;
         greeted.inspect_err(|error| self.runner.note_failed_greeting(run, error))?;
-        match self.background.unless_closing(run.start_workload(|_| {})).await? {
+        install_trust(run, record, trust, reason).await?;
+        let start = async {
+            match trust {
+                Some(trust) => trust.start_workload(run).await,
+                None => run.start_workload(|_| {}).await,
+            }
+        };
+        match self.background.unless_closing(start).await? {
             Err(error) if is_failure_of_a_service(&error) && !matches!(reason, Reason::New(_)) => {
                 log::warn(record, &error.message);
                 Ok(())
@@ -370,9 +438,17 @@ impl Starter {
         sandbox: &mut Sandbox,
         run: &mut Run,
         record: &Record,
+        trust: Option<&Trust>,
         snapshot: &Pinned,
     ) -> Result<()> {
-        let (stored, greeted) = tokio::join!(self.records.store(record, Some(snapshot)), run.greet(Some(record)));
+        let greet = async {
+            run.greet(Some(record)).await?;
+            match trust {
+                Some(trust) => trust.install(run).await,
+                None => Ok(()),
+            }
+        };
+        let (stored, greeted) = tokio::join!(self.records.store(record, Some(snapshot)), greet);
         stored?;
         if let Err(error) = &greeted {
             let failed = sandbox.record().ended(Ending::StartFailed, format!("it did not start: {error}"));
@@ -400,14 +476,14 @@ fn is_resize(record: &Record, request: &Connect) -> bool {
         || request.memory_mib.is_some_and(|mib| mib != record.memory_mib)
 }
 
-/// The earlier server's rules are still in force, so a passing failure can be waited out.
-async fn enforce_policy(sandbox: &mut Sandbox) -> Result<()> {
-    let policy = options::policy(&sandbox.record().options)?;
-    loop {
-        match sandbox.run()?.slot()?.enforce(policy.clone()).await.map_err(Error::from) {
-            Err(error) if error.kind == ErrorKind::Unavailable && !sandbox.interrupt().is_ending() => {}
-            enforced => return enforced,
+/// A sandbox that is not new goes on even if its files cannot be written, since there is no other way to them.
+async fn install_trust(run: &Run, record: &mut Record, trust: Option<&Trust>, reason: Reason) -> Result<()> {
+    let Some(trust) = trust else { return Ok(()) };
+    match trust.install(run).await {
+        Err(error) if error.kind == ErrorKind::Invalid && !matches!(reason, Reason::New(_)) => {
+            log::warn(record, &error.message);
+            Ok(())
         }
-        tokio::time::sleep(Duration::from_secs(1)).await;
+        installed => installed,
     }
 }
