@@ -3,12 +3,14 @@
 //! Each call is a `POST` to the agent's port with a JSON body and [`HEADER`]. The agent accepts it only from the
 //! gateway's address, and the proxy strips the header, so neither clients nor guest programs can make one.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, num::NonZeroU64};
 
 use serde::{Deserialize, Serialize};
 
 /// The protocol's version, which is also the value of [`HEADER`].
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
+/// The version from which a guest boots with the [disk for volumes](VOLUME_DISK_SIZE), if it has room for a device.
+pub const WITH_VOLUMES: u32 = 2;
 pub const HEADER: &str = "aenv-control";
 
 /// Takes [`InitRequest`]. Sent after every boot and restore, before any client's request. A guest reads its root
@@ -24,6 +26,19 @@ pub const FREEZE_PATH: &str = "/aenv/freeze";
 pub const TRIM_PATH: &str = "/aenv/trim";
 /// Ends a freeze, if there is one.
 pub const THAW_PATH: &str = "/aenv/thaw";
+/// Like [`FREEZE_PATH`], for the writable volumes alone.
+pub const FREEZE_VOLUMES_PATH: &str = "/aenv/freeze-volumes";
+/// Followed by a [`Volume::id`], a slash and the last part of one of the [content routes](crate::volume). These take the
+/// method, query and body of that route, and give its reply.
+pub const VOLUME_CONTENT_PATH: &str = "/aenv/volumes/";
+
+/// The distance from the start of one volume to that of the next on the disk that holds them all, and so the size of the
+/// largest.
+pub const VOLUME_STRIDE: NonZeroU64 = NonZeroU64::new(1 << 40).unwrap();
+/// How many volumes that disk holds.
+pub const VOLUME_WINDOWS: usize = 15;
+/// The guest knows that disk by its size. No filesystem ends half a KiB into a block, so no other disk has it.
+pub const VOLUME_DISK_SIZE: u64 = VOLUME_WINDOWS as u64 * VOLUME_STRIDE.get() + 512;
 
 /// Gives a guest its identity. The agent also drops every other connection from the host, since their far ends are
 /// gone.
@@ -64,11 +79,14 @@ pub struct InitRequest {
     /// The number says how many of the drives are mounted inside that disk. The others are for the steps' mounts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub build_drives: Option<u32>,
+    /// In the order of their windows. Those that are mounted already stay as they are.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<Volume>,
 }
 
 impl InitRequest {
     pub fn new(init: Init) -> Self {
-        Self { init, rolled_back: false, build_drives: None }
+        Self { init, rolled_back: false, build_drives: None, volumes: Vec::new() }
     }
 }
 
@@ -133,6 +151,20 @@ pub struct Drive {
     pub sub_path: Option<String>,
     /// How many bytes may be added to it.
     pub room: Option<u64>,
+}
+
+/// An ext4 filesystem in one window of the disk for volumes. A writable one is grown to its `size`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Volume {
+    /// Unique to this mount.
+    pub id: String,
+    pub size: u64,
+    /// How many bytes it may hold, if that is less than its size allows.
+    pub capacity: Option<u64>,
+    /// Each is made if it is missing.
+    pub paths: Vec<String>,
+    pub read_only: bool,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]

@@ -26,6 +26,7 @@ pub mod storage;
 pub mod team;
 pub mod template;
 pub mod units;
+pub mod volume;
 pub mod wildcard;
 
 use schemars::JsonSchema;

@@ -4,6 +4,7 @@ use std::{
     collections::BTreeSet,
     fs::File,
     io,
+    num::NonZeroU64,
     os::{
         fd::{AsRawFd, OwnedFd},
         unix::net::UnixListener,
@@ -36,7 +37,7 @@ use crate::{
     Counters, Error, ErrorKind, ExportId, Kind, Paths, Storage,
     liveness::Liveness,
     mount_guard::MountGuard,
-    protocol::{Device, Request, Response, VERSION, WITH_COUNTERS, WITH_KINDS},
+    protocol::{Device, Request, Response, VERSION, WITH_COUNTERS, WITH_KINDS, WITH_WINDOWS},
     ublk,
 };
 
@@ -144,6 +145,23 @@ impl Client {
         let (export, device): (_, Option<PathBuf>) =
             self.call(&Request::OpenDevice { owner: owner.to_owned(), size, layers }).await?;
         Ok((export, device.unwrap_or_else(|| self.path(export))))
+    }
+
+    /// Whether [`open_windows`](Self::open_windows) works. The block server of an earlier release lacks it.
+    pub fn has_windows(&self) -> bool {
+        self.version.load(Relaxed) >= WITH_WINDOWS
+    }
+
+    /// Opens a writable disk of each size and layers, and shows them in the file of `frame`, one every `stride` bytes.
+    /// The frame must be a blank [`Kind::ReadOnlyDisk`], and gets its disks only once.
+    pub async fn open_windows(
+        &self,
+        owner: &str,
+        frame: ExportId,
+        stride: NonZeroU64,
+        disks: Vec<(u64, Vec<Uuid>)>,
+    ) -> Result<Vec<ExportId>> {
+        self.call(&Request::OpenWindows { owner: owner.to_owned(), frame, stride, disks }).await
     }
 
     /// Gives blank exports their layers, or replaces a disk's layers with others of the same contents.

@@ -5,7 +5,7 @@ use std::{
     io,
     ops::Range,
     path::{Path, PathBuf},
-    sync::{Arc, LazyLock},
+    sync::{Arc, LazyLock, OnceLock},
     time::{Duration, Instant},
 };
 
@@ -21,6 +21,7 @@ use crate::{
     owners::{Owners, Requester},
     pool::{Job, Pool, Pools},
     read_ahead::ReadAhead,
+    windows::Windows,
 };
 
 /// Unsynced bytes at which syncing starts in the background.
@@ -37,6 +38,8 @@ pub struct Export {
     /// Whether the kernel is to cache only the pages of this memory that are touched.
     pub refuses_read_ahead: bool,
     pub read_ahead: ReadAhead,
+    /// The disks that it shows, if it is a frame.
+    pub windows: OnceLock<Windows>,
     /// The writable layer's files, less their extensions.
     writable: PathBuf,
     headroom: Headroom,
@@ -88,6 +91,7 @@ impl Export {
             owners: Owners::default(),
             refuses_read_ahead: false,
             read_ahead: ReadAhead::default(),
+            windows: OnceLock::new(),
             writable: directory.join(id.to_string()),
             headroom: Headroom::of(directory),
             pools,

@@ -6,13 +6,14 @@
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     io::{self, Write},
+    num::NonZeroU64,
     path::PathBuf,
     sync::Arc,
     time::{SystemTime, UNIX_EPOCH},
 };
 
 use aenv_store::{Outlast, replace_file};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use parking_lot::{Mutex, RwLock};
 use uuid::Uuid;
 
@@ -22,6 +23,7 @@ use crate::{
     export::Export,
     pool::Pools,
     records::{FileChange, OwnerChange, Record, Records},
+    windows::Windows,
 };
 
 pub struct Exports {
@@ -106,6 +108,16 @@ impl Exports {
         self.served.read().get(&id).cloned()
     }
 
+    /// The export that serves an offset of the file `id`, and the offset in that export.
+    pub fn at(&self, id: ExportId, offset: u64) -> Option<(Arc<Export>, u64)> {
+        let file = self.get(id)?;
+        let Some((disk, inner)) = file.windows.get().and_then(|windows| windows.find(offset)) else {
+            return Some((file, offset));
+        };
+        let disk = self.get(disk)?;
+        Some(if inner < disk.size { (disk, inner) } else { (file, offset) })
+    }
+
     pub fn expect(&self, id: ExportId) -> Result<Arc<Export>> {
         self.get(id).with_context(|| format!("the block server has no export {id}"))
     }
@@ -120,6 +132,27 @@ impl Exports {
 
     pub fn open_without_read_ahead(&self, owner: &str, size: u64, layers: Vec<Uuid>) -> Result<ExportId> {
         self.open_like(owner, Record { refuses_read_ahead: true, ..Record::new(Kind::Memory, size, Some(layers)) })
+    }
+
+    /// A frame gets its disks once, so a repeated request is answered with those of the first.
+    pub fn open_windows(
+        &self,
+        owner: &str,
+        frame: ExportId,
+        stride: NonZeroU64,
+        disks: Vec<(u64, Vec<Uuid>)>,
+    ) -> Result<Vec<ExportId>> {
+        let frame = self.expect(frame)?;
+        ensure!(frame.kind == Kind::ReadOnlyDisk && frame.is_blank(), "export {} cannot be a frame", frame.id);
+        ensure!(disks.iter().all(|(size, _)| *size <= stride.get()), "a disk is larger than its window");
+        let _turn = frame.sealing.lock();
+        if let Some(windows) = frame.windows.get() {
+            return Ok(windows.disks.clone());
+        }
+        let open = |(size, layers)| self.open(owner, Kind::Disk, size, Some(layers));
+        let windows = Windows { stride, disks: disks.into_iter().map(open).collect::<Result<_>>()? };
+        self.update(frame.id, |record| record.windows = Some(windows.clone()))?;
+        Ok(frame.windows.get_or_init(|| windows).disks.clone())
     }
 
     fn open_like(&self, owner: &str, wanted: Record) -> Result<ExportId> {
@@ -283,6 +316,9 @@ impl Exports {
         let pools = if record.kind == Kind::Memory { &self.memory_pools } else { &self.disk_pools };
         let mut export = Export::new(id, record.kind, record.size, &self.paths.writable(), pools.clone(), sources);
         export.refuses_read_ahead = record.refuses_read_ahead;
+        if let Some(windows) = &record.windows {
+            export.windows = windows.clone().into();
+        }
         for owner in &record.owners {
             export.owners.add(owner);
         }

@@ -200,7 +200,7 @@ impl Filesystem for Files {
     ) {
         count_fuse_request();
         populate_buffer(request);
-        let Some(export) = self.exports.get(ino.0) else { return reply.error(Errno::EIO) };
+        let Some((export, offset)) = self.exports.at(ino.0, offset) else { return reply.error(Errno::EIO) };
         let length = u64::from(size).min(export.size.saturating_sub(offset)) as usize;
         let offset = offset.min(export.size);
         let range = offset..offset + length as u64;
@@ -232,7 +232,7 @@ impl Filesystem for Files {
     ) {
         count_fuse_request();
         populate_buffer(request);
-        let Some(export) = self.exports.get(ino.0) else { return reply.error(Errno::EIO) };
+        let Some((export, offset)) = self.exports.at(ino.0, offset) else { return reply.error(Errno::EIO) };
         let length = data.len() as u32;
         let target = export.clone();
         let done = move |result| match result {
@@ -266,7 +266,7 @@ impl Filesystem for Files {
         if mode & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE) == 0 {
             return reply.ok();
         }
-        let Some(export) = self.exports.get(ino.0) else { return reply.error(Errno::EIO) };
+        let Some((export, offset)) = self.exports.at(ino.0, offset) else { return reply.error(Errno::EIO) };
         // QEMU punches holes in the file to free a guest's pages, and keeps the pages if that fails.
         if export.kind == Kind::Memory {
             return reply.ok();

@@ -29,6 +29,7 @@ mod records;
 mod rewrite;
 mod storage;
 mod ublk;
+mod windows;
 mod worker;
 
 use std::{

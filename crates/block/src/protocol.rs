@@ -1,7 +1,7 @@
 //! The control socket's messages, one JSON value per line. A block server outlives upgrades of the node, so changes
 //! here only ever add. Every request may be repeated, since a client cannot know how far a dead worker got.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, num::NonZeroU64, path::PathBuf};
 
 use aenv_api::template::RegistryCredentials;
 use aenv_store::Location;
@@ -10,11 +10,13 @@ use uuid::Uuid;
 
 use crate::Error;
 
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 /// The version that added kinds to errors, and the requests from [`Request::OpenWithoutReadAhead`] on.
 pub const WITH_KINDS: u32 = 3;
 /// The version that added [`Request::Counters`].
 pub const WITH_COUNTERS: u32 = 4;
+/// The version that added [`Request::OpenWindows`].
+pub const WITH_WINDOWS: u32 = 5;
 
 /// An export's inode number, which is also its file name. Never reused.
 pub type ExportId = u64;
@@ -147,6 +149,14 @@ pub enum Request {
     IsDeadMountInUse,
     /// Answered with [`Counters`](crate::Counters).
     Counters,
+    /// Opens a [`Kind::Disk`] of each size and layers, and shows them in the blank export `frame`, one every `stride`
+    /// bytes. Answered with their IDs.
+    OpenWindows {
+        owner: String,
+        frame: ExportId,
+        stride: NonZeroU64,
+        disks: Vec<(u64, Vec<Uuid>)>,
+    },
 }
 
 impl Request {

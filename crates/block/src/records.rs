@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{ExportId, Kind, blobs::Place};
+use crate::{ExportId, Kind, blobs::Place, windows::Windows};
 
 /// A file is replaced once it has more changes than owners, but not for fewer than this.
 const FEW_CHANGES: usize = 32;
@@ -38,6 +38,8 @@ pub struct Record {
     pub users: BTreeMap<String, u32>,
     #[serde(default)]
     pub abandoned: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub windows: Option<Windows>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -63,6 +65,7 @@ impl Record {
             refuses_read_ahead: false,
             users: BTreeMap::new(),
             abandoned: BTreeSet::new(),
+            windows: None,
         }
     }
 

@@ -132,6 +132,9 @@ impl Control {
                 let device = self.devices.add(&self.exports.expect(id)?, self.blobs.configuration.transport());
                 return Ok(json!((id, device.inspect_err(|_| drop(self.exports.release(&owner, Some(id))))?)));
             }
+            Request::OpenWindows { owner, frame, stride, disks } => {
+                return Ok(json!(self.exports.open_windows(&owner, frame, stride, disks)?));
+            }
             Request::Devices(exports) => {
                 let describe =
                     |id| Some(Device { path: self.devices.path(id)?, blank: self.exports.get(id)?.is_blank() });

@@ -13,6 +13,7 @@ pub mod network;
 pub mod page_records;
 pub mod root;
 pub mod uplink;
+pub mod volumes;
 
 use std::ffi::CStr;
 use std::fs;

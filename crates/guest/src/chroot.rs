@@ -18,6 +18,12 @@ pub struct Root(OwnedFd);
 /// Gives the thread its own root back.
 struct Restore(Root);
 
+impl From<std::fs::File> for Root {
+    fn from(directory: std::fs::File) -> Self {
+        Self(directory.into())
+    }
+}
+
 impl Root {
     pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;

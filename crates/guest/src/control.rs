@@ -1,6 +1,7 @@
 //! The host's calls: identity, clock, drives, and holding the disks still.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -11,8 +12,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use aenv_api::agent::connect::parse;
 use aenv_api::control::{
-    CLOCK_PATH, Clock, Drive, FREEZE_PATH, INIT_PATH, Init, InitReply, InitRequest, PageRecords, SYNC_PATH, THAW_PATH,
-    TRIM_PATH,
+    CLOCK_PATH, Clock, Drive, FREEZE_PATH, FREEZE_VOLUMES_PATH, INIT_PATH, Init, InitReply, InitRequest, PageRecords,
+    SYNC_PATH, THAW_PATH, TRIM_PATH, Volume,
 };
 use aenv_api::service::{self, BUILD_ROOT};
 use hyper::StatusCode;
@@ -24,7 +25,7 @@ use crate::boot::disks::{Disks, leave_room};
 use crate::boot::localhost::Localhost;
 use crate::boot::network::Interface;
 use crate::boot::uplink::Uplink;
-use crate::boot::{modules, page_records, root};
+use crate::boot::{modules, page_records, root, volumes};
 use crate::chroot::Root;
 use crate::error::{Code, Context, Error, Result, blocking, checked};
 use crate::paths::make_directories;
@@ -49,6 +50,10 @@ pub async fn call(agent: &Rc<Agent>, connection: &Connection, path: &str, body: 
         (CLOCK_PATH, Some(_)) => set_clock(parse(body)?)?,
         (SYNC_PATH, Some(machine)) => machine.sync().await?,
         (FREEZE_PATH, Some(machine)) => machine.for_each_filesystem(|it| it.set_frozen(true), "freeze").await?,
+        (FREEZE_VOLUMES_PATH, Some(machine)) => {
+            let freeze = |it: &mut Filesystem| if it.is_volume { it.set_frozen(true) } else { Ok(()) };
+            machine.for_each_filesystem(freeze, "freeze").await?;
+        }
         (THAW_PATH, Some(machine)) => machine.thaw().await?,
         (TRIM_PATH, Some(machine)) => {
             machine.sync().await?;
@@ -99,6 +104,7 @@ async fn init(agent: &Agent, connection: &Connection, request: InitRequest) -> R
             leave_room(Path::new(top), &machine.disks.root, room).or_reply("bound the disk")?;
         }
         machine.mount(drives, request.build_drives.unwrap_or(0)).await?;
+        machine.mount_volumes(request.volumes).await?;
     }
     if identity.defaults.workdir != previous.defaults.workdir
         && let Ok(caller) = identity.act(None, Ok).or_else(|_| identity.act(Some("0"), Ok))
@@ -126,6 +132,8 @@ pub struct Machine {
     offers_modules: Cell<bool>,
     /// The indexes of the drives that are mounted.
     mounted: RefCell<Vec<u32>>,
+    /// The tops of the volumes that are mounted, by their IDs.
+    volumes: Arc<Mutex<BTreeMap<String, Arc<Root>>>>,
     /// The writable ones, the root first. Locked for as long as a freeze takes, so that a thaw cannot overtake it.
     filesystems: Arc<Mutex<Vec<Filesystem>>>,
     /// Absent if the kernel cannot give the agent a link of its own. `interface` is then the network device itself.
@@ -140,6 +148,7 @@ pub struct Machine {
 struct Filesystem {
     mount_path: String,
     top: File,
+    is_volume: bool,
     frozen: bool,
 }
 
@@ -172,6 +181,7 @@ impl Machine {
             bounded: Cell::new(false),
             offers_modules: Cell::new(false),
             mounted: RefCell::default(),
+            volumes: Arc::default(),
             filesystems: Arc::default(),
             uplink,
             interface,
@@ -212,7 +222,7 @@ impl Machine {
         blocking(move || {
             let top = if is_for_build { root::mount_aside(&disk) } else { root::mount(&disk) };
             let top = top.or_reply("mount the root disk")?;
-            filesystems.push(Filesystem { mount_path: "/".to_owned(), top, frozen: false });
+            filesystems.push(Filesystem { mount_path: "/".to_owned(), top, is_volume: false, frozen: false });
             has_root.store(true, Ordering::Release);
             Ok(())
         })
@@ -242,10 +252,41 @@ impl Machine {
             let top =
                 self.disks.mount(&drive, base).or_reply(format_args!("mount the drive at {}", drive.mount_path))?;
             self.mounted.borrow_mut().push(drive.index);
-            let filesystem = top.map(|top| Filesystem { mount_path: drive.mount_path, top, frozen: false });
+            let filesystem =
+                top.map(|top| Filesystem { mount_path: drive.mount_path, top, is_volume: false, frozen: false });
             self.filesystems.lock().await.extend(filesystem);
         }
         Ok(())
+    }
+
+    /// Like [`Self::mount_root`], the locks stay with the work.
+    async fn mount_volumes(&self, wanted: Vec<Volume>) -> Result<()> {
+        let mut mounted = self.volumes.clone().lock_owned().await;
+        let missing: Vec<_> = wanted.into_iter().enumerate().filter(|(_, it)| !mounted.contains_key(&it.id)).collect();
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let disk = self.disks.volumes.clone();
+        let disk = disk.ok_or_else(|| Error::new(Code::Internal, "the guest has no disk for volumes"))?;
+        let mut filesystems = self.filesystems.clone().lock_owned().await;
+        blocking(move || {
+            for (window, volume) in missing {
+                let mount_path = volume.paths.join(" and ");
+                let top = volumes::mount(&disk, window, &volume);
+                let top = top.or_reply(format_args!("mount the volume at {mount_path}"))?;
+                let root = Root::from(top.try_clone().or_reply("keep the volume open")?);
+                mounted.insert(volume.id, Arc::new(root));
+                if !volume.read_only {
+                    filesystems.push(Filesystem { mount_path, top, is_volume: true, frozen: false });
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    pub async fn volume(&self, id: &str) -> Option<Arc<Root>> {
+        self.volumes.lock().await.get(id).cloned()
     }
 
     fn reseed(&self, bytes: [u8; 32]) -> io::Result<()> {

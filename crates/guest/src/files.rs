@@ -9,6 +9,7 @@ mod entry;
 mod metadata;
 mod multipart;
 mod upload;
+mod volume;
 mod watch;
 
 use std::fs;
@@ -25,6 +26,7 @@ pub use self::attempts::Uploads;
 pub use self::download::download;
 use self::entry::describe;
 pub use self::upload::upload;
+pub use self::volume::serve_volume;
 pub use self::watch::Watchers;
 use crate::agent::Caller;
 use crate::error::{Code, Context, Error, Result, invalid};

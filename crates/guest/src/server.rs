@@ -14,6 +14,7 @@ use std::time::Duration;
 use aenv_api::activity::JOURNAL_PATH;
 use aenv_api::agent::connect::{STREAM_CONTENT_TYPE, encode_end};
 use aenv_api::agent::{ARCHIVE_PATH, ENVS_PATH, FILES_PATH, HEALTH_PATH, METRICS_PATH};
+use aenv_api::control::VOLUME_CONTENT_PATH;
 use aenv_api::service;
 use hyper::body::Incoming;
 use hyper::header::CONTENT_TYPE;
@@ -101,7 +102,11 @@ async fn respond(agent: Rc<Agent>, connection: Rc<Connection>, request: Request<
 
 async fn route(mut call: Call) -> Result<Reply> {
     let (method, uri) = (call.head.method.clone(), call.head.uri.clone());
-    if method == Method::POST && call.connection.from_host && call.header(aenv_api::control::HEADER).is_some() {
+    let is_control = call.connection.from_host && call.header(aenv_api::control::HEADER).is_some();
+    if is_control && let Some(rest) = uri.path().strip_prefix(VOLUME_CONTENT_PATH) {
+        return files::serve_volume(rest, call).await;
+    }
+    if is_control && method == Method::POST {
         let body = call.bytes().await?;
         return control::call(&call.agent, &call.connection, uri.path(), &body).await;
     }

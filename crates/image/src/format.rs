@@ -21,6 +21,16 @@ const TIME: &str = "1700000000";
 
 /// Writes an empty ext4 filesystem to `disk`, which must be [`DISK_SIZE`] bytes of zeros.
 pub async fn format_disk(disk: &Path) -> Result<(), Error> {
+    format(disk, &[]).await
+}
+
+/// Like [`format_disk`], but any user may write to the top directory, since a volume does not know its sandboxes' users.
+pub async fn format_volume(disk: &Path) -> Result<(), Error> {
+    format(disk, &["set_inode_field / mode 040777"]).await
+}
+
+/// Each of the `changes` is a command of debugfs.
+async fn format(disk: &Path, changes: &[&str]) -> Result<(), Error> {
     let failed = |error: io::Error| {
         Error::internal(format!("cannot format {}: {error}; check the server's disk and memory", disk.display()))
     };
@@ -33,7 +43,9 @@ pub async fn format_disk(disk: &Path) -> Result<(), Error> {
          -E discard,lazy_itable_init=1,lazy_journal_init=1,root_owner=0:0,hash_seed={UUID}"
     );
     run("mke2fs", &Vec::from_iter(options.split(' ')), scratch.try_clone().map_err(failed)?).await?;
-    run("debugfs", &["-w", "-R", "rmdir lost+found"], scratch.try_clone().map_err(failed)?).await?;
+    for change in ["rmdir lost+found"].iter().chain(changes) {
+        run("debugfs", &["-w", "-R", change], scratch.try_clone().map_err(failed)?).await?;
+    }
     let target = disk.to_owned();
     let copied = tokio::task::spawn_blocking(move || copy_data(&scratch, &target)).await;
     copied.map_err(|error| failed(error.into()))?.map_err(failed)

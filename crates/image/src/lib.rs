@@ -33,7 +33,7 @@ pub use apply::Conversion;
 pub use converter::run_converter;
 pub use decompress::decompress_archive;
 pub use error::{Error, ErrorKind};
-pub use format::format_disk;
+pub use format::{format_disk, format_volume};
 pub use image::{Image, LayerDescriptor};
 pub use mirror::{Mirror, is_registry, mirrored};
 pub use name::{have_same_registry, registry_of};

@@ -1,6 +1,10 @@
 //! What a snapshot consists of. This is a stored format: fields are only ever added, with defaults.
 
-use aenv_api::{control::ProcessDefaults, image::ImageConfig, service::Workload};
+use aenv_api::{
+    control::{self, ProcessDefaults},
+    image::ImageConfig,
+    service::Workload,
+};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -30,6 +34,9 @@ pub struct Manifest {
 /// The variable among a manifest's defaults that holds its [`Extension`], as JSON.
 pub const EXTENSION_VARIABLE: &str = "aenv.extension";
 
+/// Firecracker has interrupt lines for 13 disks beyond the root and the modules, and the one for volumes comes last.
+const MOST_DRIVES_BESIDE_VOLUMES: usize = 12;
+
 /// What has been added to [`Manifest`] since the first release.
 ///
 /// It is kept in a variable, and not in a field, for two reasons. Programs build manifests field by field, and a new one
@@ -56,6 +63,22 @@ pub struct Extension {
     /// Its maker chose not to run the entrypoint, so the server's default does not apply.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub skips_entrypoint: bool,
+    /// In the order of their windows. A later one may cover an earlier one's path.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub mounted_volumes: Vec<MountedVolume>,
+}
+
+/// A volume as one guest has it. The guest's memory holds a part of its filesystem, so the two are saved together.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct MountedVolume {
+    /// Given when it was mounted. A sandbox whose record lacks this ID has the disk as a copy of its own.
+    pub mount_id: String,
+    /// The volume's.
+    pub name: String,
+    /// Its `room` is the most that it may hold in all.
+    pub disk: Disk,
+    pub paths: Vec<String>,
+    pub read_only: bool,
 }
 
 impl Extension {
@@ -203,6 +226,23 @@ impl Manifest {
         }
     }
 
+    /// Those of the [`Extension`]. Most snapshots have none, and are spared the parsing.
+    pub fn volumes(&self) -> Vec<MountedVolume> {
+        let json = self.defaults.env.get(EXTENSION_VARIABLE);
+        let may_have_some = json.is_some_and(|json| json.contains("mounted_volumes"));
+        if may_have_some { self.extension().mounted_volumes } else { Vec::new() }
+    }
+
+    pub fn set_volumes(&mut self, volumes: Vec<MountedVolume>) {
+        self.set_extension(&Extension { mounted_volumes: volumes, ..self.extension() });
+    }
+
+    /// Whether its guest has the device that volumes need, or gets it when it boots.
+    pub fn has_volume_disk(&self) -> bool {
+        let knows_volumes = self.memory.as_ref().is_none_or(|memory| memory.guest.protocol >= control::WITH_VOLUMES);
+        knows_volumes && self.drives.len() <= MOST_DRIVES_BESIDE_VOLUMES
+    }
+
     /// The root disk, then those of the drives.
     pub fn disks(&self) -> impl Iterator<Item = &Disk> {
         std::iter::once(&self.disk).chain(self.drives.iter().map(|drive| &drive.disk))
@@ -217,7 +257,8 @@ impl Manifest {
         let memory = self.memory.iter().flat_map(|memory| {
             memory.layers.iter().chain([&memory.devices, &memory.modules]).chain(&memory.wake_trace)
         });
-        self.disks().flat_map(|disk| &disk.layers).chain(memory).map(|blob| blob.id)
+        let volumes = self.volumes().into_iter().flat_map(|volume| volume.disk.layers);
+        self.disks().flat_map(|disk| &disk.layers).chain(memory).copied().chain(volumes).map(|blob| blob.id)
     }
 }
 
@@ -244,6 +285,25 @@ mod tests {
         assert_eq!((manifest.extension(), manifest.process_defaults()), (extension, first.defaults.clone()));
         manifest.set_extension(&first.extension());
         assert_eq!(manifest, first);
+    }
+
+    #[test]
+    fn the_layers_of_volumes_are_among_the_blobs() {
+        let mut manifest = Manifest::parse(FIRST).unwrap();
+        assert!(!manifest.has_volume_disk());
+        let disk =
+            Disk { size: 1 << 30, room: None, layers: vec![BlobRef { id: Uuid::from_u128(9) }], image_layers: 0 };
+        let volume = MountedVolume {
+            mount_id: "a".to_owned(),
+            name: "b".to_owned(),
+            disk,
+            paths: vec!["/a".to_owned()],
+            read_only: false,
+        };
+        manifest.set_volumes(vec![volume.clone()]);
+        let manifest = Manifest::parse(&serde_json::to_string(&manifest).unwrap()).unwrap();
+        assert_eq!(manifest.volumes(), [volume]);
+        assert_eq!(manifest.blobs().map(|id| id.as_u128()).collect::<Vec<_>>(), [1, 2, 7, 3, 4, 5, 6, 9]);
     }
 
     #[test]

@@ -19,7 +19,7 @@ use aenv_api::{
 use aenv_client::Agent;
 use aenv_net::Namespace;
 use aenv_store::Manifest;
-use aenv_vm::{Boot, GuestFiles, Launch, Shape, Vm};
+use aenv_vm::{Boot, Drive, GuestFiles, Launch, Shape, Vm};
 use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -138,6 +138,9 @@ impl<'a> Bare<'a> {
         let disk = self.reset_disk(slot)?;
         let changes = self.file(&format!("changes{slot}"));
         fs_err::File::create(&changes)?;
+        // The snapshot's guest has this device, and never reads it.
+        let volumes = self.file("volumes");
+        fs_err::File::create(&volumes)?.set_len(control::VOLUME_DISK_SIZE)?;
         let directory = self.file(&format!("machine{slot}"));
         if directory.exists() {
             fs_err::remove_dir_all(&directory)?;
@@ -152,7 +155,7 @@ impl<'a> Bare<'a> {
             user: network.user()?,
             disk,
             modules: self.file("modules"),
-            drives: Vec::new(),
+            drives: vec![Drive { path: volumes, read_only: false }],
             memory: self.file("memory"),
             changes: self.bed.hypervisor.engine().tracks_changes().then_some(changes),
             boot: None,

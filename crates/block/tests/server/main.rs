@@ -9,6 +9,7 @@ mod memory;
 mod remote;
 mod server;
 mod slow_disk;
+mod windows;
 
 use std::time::{Duration, Instant};
 

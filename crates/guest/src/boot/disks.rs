@@ -7,7 +7,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use aenv_api::control::Drive;
+use aenv_api::control::{Drive, VOLUME_DISK_SIZE};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 use rustix::mount::{
     MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags, mount_remount, move_mount, open_tree, unmount,
@@ -26,13 +26,16 @@ pub struct Disks {
     pub root: PathBuf,
     pub modules: PathBuf,
     drives: Vec<PathBuf>,
+    /// The one whose windows hold volumes.
+    pub volumes: Option<PathBuf>,
 }
 
 impl Disks {
     /// Reads `/sys`, once the drivers have found their devices.
     ///
     /// The host attaches the root, the modules, the drives, and then the network device. An engine may list them in
-    /// that order or the opposite one, so a disk is known by its distance from the network device.
+    /// that order or the opposite one, so a disk is known by its distance from the network device. The last drive may
+    /// be the disk for volumes, which is known by its size.
     pub fn find() -> Option<Self> {
         let number = |device: &Path| {
             let virtio = fs::read_link(device.join("device")).ok()?;
@@ -43,19 +46,18 @@ impl Disks {
         let mut disks: Vec<_> = fs::read_dir("/sys/block").ok()?.flatten().filter_map(distance).collect();
         disks.sort_unstable();
         let mut disks = disks.into_iter().rev().map(|(_, name)| Path::new("/dev").join(name));
-        Some(Self { root: disks.next()?, modules: disks.next()?, drives: disks.collect() })
+        let root = disks.next()?;
+        let modules = disks.next()?;
+        let mut drives: Vec<_> = disks.collect();
+        let volumes = drives.pop_if(|last| size_of_disk(last) == Some(VOLUME_DISK_SIZE));
+        Some(Self { root, modules, drives, volumes })
     }
 
     /// Mounts a drive at its path below `base`. Returns the top of its filesystem if that is writable.
     pub fn mount(&self, drive: &Drive, base: &Path) -> io::Result<Option<File>> {
         let invalid = |message| io::Error::new(io::ErrorKind::InvalidInput, message);
         let device = self.drives.get(drive.index as usize).ok_or_else(|| invalid("no such disk is attached"))?;
-        let target = base.join(drive.mount_path.trim_start_matches('/'));
-        make_directories(&target, None)?;
-        let target = target.canonicalize()?;
-        if target.parent().is_none() || ["/dev", "/proc", "/sys"].iter().any(|own| target.starts_with(own)) {
-            return Err(invalid("that path belongs to the system; choose another, such as /mnt/data"));
-        }
+        let target = make_mount_point(&base.join(drive.mount_path.trim_start_matches('/')))?;
         match drive.read_only {
             true => mount_at(&target, device, "ext4", MountFlags::RDONLY, c"")?,
             false => mount_writable(&target, device)?,
@@ -74,6 +76,22 @@ impl Disks {
         }
         Ok((!drive.read_only).then_some(top))
     }
+}
+
+fn size_of_disk(device: &Path) -> Option<u64> {
+    let sectors = fs::read_to_string(Path::new("/sys/block").join(device.file_name()?).join("size")).ok()?;
+    sectors.trim().parse::<u64>().ok()?.checked_mul(512)
+}
+
+/// Makes a directory to mount on, and returns its path without links.
+pub fn make_mount_point(path: &Path) -> io::Result<PathBuf> {
+    make_directories(path, None)?;
+    let target = path.canonicalize()?;
+    if target.parent().is_none() || ["/dev", "/proc", "/sys"].iter().any(|own| target.starts_with(own)) {
+        let message = "that path belongs to the system; choose another, such as /mnt/data";
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+    }
+    Ok(target)
 }
 
 /// Mounts an ext4 filesystem, and grows it if its disk is larger.

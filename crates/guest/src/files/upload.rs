@@ -16,7 +16,7 @@ use crate::error::{Context, Result, blocking, invalid};
 use crate::server::reply::{self, Reply};
 use crate::server::{Call, next_chunk};
 
-const WRITE_SIZE: usize = 256 << 10;
+pub const WRITE_SIZE: usize = 256 << 10;
 
 /// Stores the request's files.
 pub async fn upload(call: Call) -> Result<Reply> {

@@ -6,6 +6,7 @@ use std::{
 };
 
 use aenv_api::{
+    ErrorBody,
     agent::{connect, process},
     control::{self, Clock, InitReply, InitRequest},
     link::AGENT_PORT,
@@ -33,7 +34,17 @@ pub fn clock() -> Clock {
 
 pub async fn init(link: &Link, request: &InitRequest) -> Result<InitReply> {
     let mut started = Instant::now();
-    let reply = control_call(link, control::INIT_PATH, request).await?;
+    let (status, reply) = exchange(link, control_request(control::INIT_PATH), json(request)?, LONGEST_REPLY).await?;
+    // Only the guest can tell that the path of a mount is a file of its image, or a link into /proc.
+    if status == StatusCode::BAD_REQUEST
+        && !request.volumes.is_empty()
+        && let Ok(refusal) = serde_json::from_slice::<ErrorBody>(&reply)
+    {
+        return Err(Error::invalid(format!("{:.1000}", refusal.message.escape_debug().to_string())));
+    }
+    if !status.is_success() {
+        return Err(unexpected(status, &reply));
+    }
     // The guest's clock is late by as much as the call that set it was held up.
     for _ in 0..MOST_CLOCK_CALLS {
         if started.elapsed() <= CLOCK_TOLERANCE {
@@ -47,12 +58,15 @@ pub async fn init(link: &Link, request: &InitRequest) -> Result<InitReply> {
 }
 
 pub async fn call(link: &Link, path: &str, body: &(impl Serialize + Sync)) -> Result<()> {
-    control_call(link, path, body).await.map(drop)
+    send(link, control_request(path), json(body)?).await.map(drop)
 }
 
-async fn control_call(link: &Link, path: &str, body: &(impl Serialize + Sync)) -> Result<Bytes> {
-    let request = Request::post(path).header(control::HEADER, control::VERSION);
-    send(link, request, serde_json::to_vec(body).map_err(failure)?).await
+fn control_request(path: &str) -> Builder {
+    Request::post(path).header(control::HEADER, control::VERSION)
+}
+
+fn json(body: &impl Serialize) -> Result<Vec<u8>> {
+    serde_json::to_vec(body).map_err(failure)
 }
 
 /// Makes a control call that has no arguments.

@@ -10,11 +10,12 @@ use std::{
     sync::Arc,
 };
 
+use aenv_api::control::{VOLUME_DISK_SIZE, VOLUME_STRIDE};
 use aenv_block::{Client, ExportId, Kind};
 use aenv_net::{Namespace, Network};
 use aenv_store::{
     Manifest, Pin,
-    manifest::{Host, Memory},
+    manifest::{Host, Memory, MountedVolume},
 };
 use aenv_vm::{Boot, Drive, Engine, GuestFiles, Hypervisor, Launch, Shape, Vm};
 use futures::future::{OptionFuture, join_all};
@@ -214,6 +215,21 @@ impl Machines {
         Ok(self.block.attach(vec![(machine.exports.root.id, ids(&snapshot.manifest.disk.layers))]).await?)
     }
 
+    /// Fills the windows of a machine's disk for volumes, before its guest runs. The caller keeps their layers pinned.
+    pub async fn attach_volumes(&self, machine: &mut Machine, volumes: &[MountedVolume]) -> Result<()> {
+        let frame = machine.exports.volume_disk.ok_or_else(|| Error::internal("the guest has no disk for volumes"))?;
+        if !self.block.has_windows() {
+            return Err(Error::unavailable(
+                "the block server is still that of an earlier release, which has no volumes; run `aenv stop`, which \
+                 pauses the running sandboxes, and start the server again",
+            ));
+        }
+        let disks = volumes.iter().map(|volume| (volume.disk.size, ids(&volume.disk.layers))).collect();
+        machine.exports.volumes =
+            self.block.open_windows(machine.resources.name(), frame, VOLUME_STRIDE, disks).await?;
+        Ok(())
+    }
+
     /// Replaces a paused hypervisor with one that has loaded `snapshot`, which must be its present state.
     pub async fn reload(&self, machine: &mut Machine, snapshot: &Arc<Pinned>) -> Result<()> {
         let name = machine.resources.name().to_owned();
@@ -374,11 +390,26 @@ impl Machines {
         });
         let modules = self.block.open(owner, Kind::ReadOnlyDisk, MODULES_SIZE, modules);
         let sink = self.engine().tracks_changes().then(|| self.block.open(owner, Kind::Sink, size, Some(Vec::new())));
+        let has_volume_disk = manifest.is_none_or(Manifest::has_volume_disk);
+        let volume_disk = has_volume_disk.then(|| self.block.open(owner, Kind::ReadOnlyDisk, VOLUME_DISK_SIZE, None));
         // None is dropped when another fails, or it could be opened after the owner's release.
-        let (memory, root, drives, modules, sink) =
-            tokio::join!(memory, root, join_all(drives), modules, OptionFuture::from(sink));
-        let drives = drives.into_iter().collect::<Result<_>>()?;
-        Ok(Exports { root: root?, drives, modules: modules?, memory: memory?, sink: sink.transpose()? })
+        let (memory, root, drives, modules, sink, volume_disk) = tokio::join!(
+            memory,
+            root,
+            join_all(drives),
+            modules,
+            OptionFuture::from(sink),
+            OptionFuture::from(volume_disk)
+        );
+        Ok(Exports {
+            drives: drives.into_iter().collect::<Result<_>>()?,
+            root: root?,
+            modules: modules?,
+            memory: memory?,
+            sink: sink.transpose()?,
+            volume_disk: volume_disk.transpose()?,
+            volumes: Vec::new(),
+        })
     }
 
     async fn spawn(
@@ -390,6 +421,8 @@ impl Machines {
         manifest: Option<&Manifest>,
     ) -> Result<Vm> {
         let drives = exports.drives.iter().zip(manifest.iter().flat_map(|manifest| &manifest.drives));
+        let drives = drives.map(|(export, drive)| Drive { path: export.path.clone(), read_only: drive.read_only });
+        let volume_disk = exports.volume_disk.map(|frame| Drive { path: self.block.path(frame), read_only: false });
         let booting = manifest.filter(|manifest| manifest.memory.is_none());
         let launch = Launch {
             directory: resources.directory(),
@@ -400,9 +433,7 @@ impl Machines {
             user: network.user()?,
             disk: exports.root.path.clone(),
             modules: self.block.path(exports.modules),
-            drives: drives
-                .map(|(export, drive)| Drive { path: export.path.clone(), read_only: drive.read_only })
-                .collect(),
+            drives: drives.chain(volume_disk).collect(),
             memory: self.block.path(exports.memory),
             changes: exports.sink.map(|sink| self.block.path(sink)),
             boot: booting.map(|manifest| Boot {
@@ -421,7 +452,7 @@ impl Machines {
 
 /// Whether a snapshot's disks fit a machine that was made without it.
 pub fn has_usual_disks(manifest: &Manifest) -> bool {
-    manifest.disk.size == aenv_image::DISK_SIZE && manifest.drives.is_empty()
+    manifest.disk.size == aenv_image::DISK_SIZE && manifest.drives.is_empty() && manifest.has_volume_disk()
 }
 
 /// None for a base, whose root disk stays blank until a start gives it one.
@@ -431,7 +462,7 @@ fn root_layers(manifest: &Manifest) -> Option<Vec<Uuid>> {
 }
 
 /// Whether anything but the agent may run in a snapshot: a start command, services, or whatever a sandbox had started.
-fn has_programs(manifest: &Manifest) -> bool {
+pub fn has_programs(manifest: &Manifest) -> bool {
     let is_of_a_sandbox = manifest.memory.as_ref().is_some_and(|memory| memory.layers.len() > memory.template_layers);
     is_of_a_sandbox || manifest.startup.is_some() || manifest.extension().workload.is_some()
 }

@@ -23,20 +23,21 @@ pub enum DiskName {
     Root,
     /// By its place among the manifest's drives.
     Drive(usize),
+    /// By its window.
+    Volume(usize),
 }
 
 impl DiskName {
     /// A manifest's disks, in the order in which the guest sees them.
-    pub fn all_in(manifest: &Manifest) -> impl Iterator<Item = (Self, &Disk)> {
-        let drives = manifest.drives.iter().enumerate().map(|(index, drive)| (Self::Drive(index), &drive.disk));
-        std::iter::once((Self::Root, &manifest.disk)).chain(drives)
+    pub fn all_in(manifest: &Manifest) -> impl Iterator<Item = (Self, Disk)> {
+        let drives = manifest.drives.iter().enumerate().map(|(index, drive)| (Self::Drive(index), drive.disk.clone()));
+        let volumes = manifest.volumes().into_iter().enumerate();
+        let volumes = volumes.map(|(window, volume)| (Self::Volume(window), volume.disk));
+        std::iter::once((Self::Root, manifest.disk.clone())).chain(drives).chain(volumes)
     }
 
-    pub fn find_mut(self, manifest: &mut Manifest) -> Option<&mut Disk> {
-        match self {
-            Self::Root => Some(&mut manifest.disk),
-            Self::Drive(index) => manifest.drives.get_mut(index).map(|drive| &mut drive.disk),
-        }
+    pub fn is_volume(self) -> bool {
+        matches!(self, Self::Volume(_))
     }
 }
 
@@ -45,6 +46,7 @@ impl fmt::Display for DiskName {
         match self {
             Self::Root => formatter.write_str("the root disk"),
             Self::Drive(index) => write!(formatter, "drive {index}"),
+            Self::Volume(window) => write!(formatter, "volume {window}"),
         }
     }
 }
@@ -65,13 +67,18 @@ pub struct Exports {
     pub memory: ExportId,
     /// Where an engine that tracks changes can write the changed pages.
     pub sink: Option<ExportId>,
+    /// The frame whose windows show the volumes. A guest that an earlier release booted has no device for it.
+    pub volume_disk: Option<ExportId>,
+    /// By their windows.
+    pub volumes: Vec<ExportId>,
 }
 
 impl Exports {
-    pub fn disk(&self, name: DiskName) -> Option<&DiskExport> {
+    pub fn disk(&self, name: DiskName) -> Option<ExportId> {
         match name {
-            DiskName::Root => Some(&self.root),
-            DiskName::Drive(index) => self.drives.get(index),
+            DiskName::Root => Some(self.root.id),
+            DiskName::Drive(index) => self.drives.get(index).map(|drive| drive.id),
+            DiskName::Volume(window) => self.volumes.get(window).copied(),
         }
     }
 }

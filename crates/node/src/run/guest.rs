@@ -13,7 +13,7 @@ use aenv_block::Client;
 use aenv_catalog::Sandbox as Record;
 use aenv_store::{
     Pin, Pins,
-    manifest::{Drive, Guest, Host, Manifest},
+    manifest::{Drive, Guest, Host, Manifest, MountedVolume},
 };
 use aenv_vm::ExitReason;
 use tokio_util::{
@@ -199,13 +199,13 @@ impl Run {
 
     /// Gives the guest the time, fresh randomness and the identity of `sandbox`, or none while a template is made.
     pub async fn greet(&mut self, sandbox: Option<&Record>) -> Result<()> {
-        let request = InitRequest::new(self.init_for(sandbox));
+        let request = self.greeting_for(sandbox);
         self.send_greeting(&request).await
     }
 
     /// Like [`Self::greet`], for a guest that builds a Dockerfile. The first `own_drives` are mounted inside its disk.
     pub async fn greet_for_dockerfile(&mut self, own_drives: usize) -> Result<()> {
-        let mut request = InitRequest::new(self.init_for(None));
+        let mut request = self.greeting_for(None);
         request.build_drives = Some(own_drives as u32);
         self.send_greeting(&request).await
     }
@@ -223,7 +223,7 @@ impl Run {
 
     /// Like [`Self::greet`], for a guest that takes the place of a later state of `sandbox`.
     pub async fn greet_after_rollback(&mut self, sandbox: &Record) -> Result<()> {
-        let mut request = InitRequest::new(self.init_for(Some(sandbox)));
+        let mut request = self.greeting_for(Some(sandbox));
         request.rolled_back = true;
         self.send_greeting(&request).await
     }
@@ -232,6 +232,19 @@ impl Run {
         let reply = self.while_alive(agent::init(&self.link, request)).await?;
         self.layers.set_page_records(reply.page_records);
         Ok(())
+    }
+
+    fn greeting_for(&mut self, sandbox: Option<&Record>) -> InitRequest {
+        let describe = |MountedVolume { mount_id, disk, paths, read_only, .. }| control::Volume {
+            id: mount_id,
+            size: disk.size,
+            capacity: disk.room,
+            paths,
+            read_only,
+        };
+        let mut request = InitRequest::new(self.init_for(sandbox));
+        request.volumes = self.origin.manifest.volumes().into_iter().map(describe).collect();
+        request
     }
 
     fn init_for(&mut self, sandbox: Option<&Record>) -> Init {
@@ -306,9 +319,14 @@ impl Run {
 
     /// Has the guest write what it has only cached, and hold further writes back.
     pub(super) async fn freeze_filesystems(&mut self) -> Result<()> {
+        self.freeze_through_agent(control::FREEZE_PATH).await
+    }
+
+    /// Makes one of the control calls that a thaw ends.
+    pub(super) async fn freeze_through_agent(&mut self, path: &str) -> Result<()> {
         self.thawing = None;
         self.frozen = Frozen::Filesystems;
-        let frozen = self.tell(control::FREEZE_PATH).await;
+        let frozen = self.tell(path).await;
         if frozen.is_err() {
             self.thaw_in_background();
         }

@@ -82,11 +82,7 @@ impl LayerStore {
             let (Some(disk), Some(export)) = (disk, exports.disk(name)) else {
                 return Err(Error::internal(format!("the machine lacks {name}")));
             };
-            disks.push(DiskChain {
-                name,
-                export: export.id,
-                chain: Chain::new(pin(layers)?, disk.image_layers, disk.size),
-            });
+            disks.push(DiskChain { name, export, chain: Chain::new(pin(layers)?, disk.image_layers, disk.size) });
         }
         let shape = aenv_vm::Shape { cpus: origin.cpus, memory_mib: origin.memory_mib };
         let shared = origin.memory.as_ref().map_or(0, |memory| memory.template_layers);
@@ -150,6 +146,10 @@ impl Layers {
         self.spoiled.as_deref()
     }
 
+    pub fn spoil(&mut self, reason: &str) {
+        self.spoiled = Some(reason.to_owned());
+    }
+
     /// Takes on what an earlier server knew. Nothing tells which layers it had synced, so all local ones count as new.
     pub fn inherit(&mut self, spoiled: Option<String>) -> Result<()> {
         self.spoiled = spoiled;
@@ -187,6 +187,12 @@ impl Layers {
     pub async fn save_disks(&mut self, reserved: Reserved) -> Result<()> {
         let sealed = self.store.seal_disks(&self.disks, reserved.disks).await;
         self.add_to_disks(sealed)
+    }
+
+    /// Like [`Self::save_disks`], for the volumes alone.
+    pub async fn save_volumes(&mut self, mut reserved: Reserved) -> Result<()> {
+        reserved.disks.retain(|(name, _)| name.is_volume());
+        self.save_disks(reserved).await
     }
 
     /// Saves a paused machine's devices, memory and disks.
@@ -243,10 +249,19 @@ impl Layers {
 
     /// Gives a manifest's disks the layers that they have now.
     pub fn describe_disks(&self, manifest: &mut Manifest) {
+        let mut volumes = manifest.volumes();
         for disk in &self.disks {
-            if let Some(described) = disk.name.find_mut(manifest) {
+            let described = match disk.name {
+                DiskName::Root => Some(&mut manifest.disk),
+                DiskName::Drive(index) => manifest.drives.get_mut(index).map(|drive| &mut drive.disk),
+                DiskName::Volume(window) => volumes.get_mut(window).map(|volume| &mut volume.disk),
+            };
+            if let Some(described) = described {
                 described.layers = disk.chain.references();
             }
+        }
+        if !volumes.is_empty() {
+            manifest.set_volumes(volumes);
         }
     }
 

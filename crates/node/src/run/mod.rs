@@ -12,6 +12,8 @@ mod orphan;
 mod reclaim;
 mod record;
 mod runner;
+#[expect(dead_code, reason = "sandboxes do not mount volumes yet")]
+mod volumes;
 
 pub use self::{
     base::Bases,

@@ -162,7 +162,7 @@ impl Orphan {
         // The earlier server may also have died between putting a merge to use and recording that.
         let mut disks = Vec::new();
         for (name, layers) in &layers.disks {
-            disks.extend(self.record.exports.disk(*name).map(|export| (export.id, layers.clone())));
+            disks.extend(self.record.exports.disk(*name).map(|export| (export, layers.clone())));
         }
         self.factory.block.attach(disks).await?;
         Ok(Reached::Running { vm: Box::new(vm), layers })
@@ -177,7 +177,7 @@ impl Orphan {
             |coming: &[Uuid]| coming.iter().copied().filter(|layer| self.blobs.is_local(*layer)).collect::<Vec<_>>();
         for (name, chain) in &mut layers.disks {
             let Some((_, coming)) = coming.disks.iter().find(|(other, _)| other == name) else { continue };
-            self.settle_seal(exports.disk(*name).map(|export| export.id), coming).await?;
+            self.settle_seal(exports.disk(*name), coming).await?;
             chain.extend(made(coming));
         }
         self.settle_seal(exports.sink, &coming.memory).await?;

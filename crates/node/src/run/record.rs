@@ -1,7 +1,7 @@
 //! What the next server needs to take a run over.
 //!
 //! A record lives as long as its hypervisor, so it outlives upgrades and is a stored format. That format lists disks and
-//! memory by position: the root, the drives, and then the memory. Nothing outside this file knows the order.
+//! memory by position: the root, the drives, the volumes, and then the memory. Nothing outside this file knows the order.
 
 use std::{
     io,
@@ -73,6 +73,10 @@ struct StoredParts {
     memory: ExportId,
     sink: Option<ExportId>,
     paths: Vec<PathBuf>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    volume_disk: Option<ExportId>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    volumes: Vec<ExportId>,
 }
 
 impl RunRecord {
@@ -97,12 +101,12 @@ impl RunRecord {
     }
 
     fn into_stored(self) -> Stored {
-        let Exports { root, drives, modules, memory, sink } = self.exports;
+        let Exports { root, drives, modules, memory, sink, volume_disk, volumes } = self.exports;
         let (disks, paths) = [root].into_iter().chain(drives).map(|disk| (disk.id, disk.path)).unzip();
         let disk_chains = self.layers.disks.into_iter().map(|(_, layers)| layers);
         Stored {
             version: VERSION,
-            parts: StoredParts { slot: self.slot, disks, modules, memory, sink, paths },
+            parts: StoredParts { slot: self.slot, disks, modules, memory, sink, paths, volume_disk, volumes },
             origin_id: self.origin.id,
             origin: self.origin.manifest,
             guest: self.guest,
@@ -119,13 +123,14 @@ impl RunRecord {
     }
 
     fn from_stored(stored: Stored) -> Option<Self> {
-        let StoredParts { slot, disks, modules, memory, sink, paths } = stored.parts;
+        let StoredParts { slot, disks, modules, memory, sink, paths, volume_disk, volumes } = stored.parts;
         let mut disks = disks.into_iter().zip(paths).map(|(id, path)| DiskExport { id, path });
-        let exports = Exports { root: disks.next()?, drives: disks.collect(), modules, memory, sink };
+        let exports =
+            Exports { root: disks.next()?, drives: disks.collect(), modules, memory, sink, volume_disk, volumes };
         let names: Vec<_> = DiskName::all_in(&stored.origin).map(|(name, _)| name).collect();
         let mut chains = stored.chains;
         let memory = chains.pop()?;
-        if chains.len() != names.len() || exports.drives.len() != stored.origin.drives.len() {
+        if chains.len() != names.len() || names.len() != 1 + exports.drives.len() + exports.volumes.len() {
             return None;
         }
         let activity = if stored.is_reloading {

@@ -5,7 +5,9 @@
 use std::{sync::Arc, time::Duration};
 
 use aenv_api::control;
+use aenv_catalog::Snapshot;
 use aenv_net::Policy;
+use aenv_store::manifest::MountedVolume;
 use aenv_vm::Shape;
 use uuid::Uuid;
 
@@ -50,6 +52,20 @@ pub struct Launch<'a> {
     pub phases: &'a Phases,
 }
 
+/// What a guest starts from.
+struct Source {
+    snapshot: Arc<Pinned>,
+    supply: Supply,
+    /// All that it is to have, those of the snapshot included.
+    volumes: Vec<MountedVolume>,
+}
+
+impl Source {
+    fn new(snapshot: Arc<Pinned>, supply: Supply) -> Self {
+        Self { volumes: snapshot.manifest.volumes(), snapshot, supply }
+    }
+}
+
 /// What a guest may reach.
 enum Network {
     Under(Policy),
@@ -61,6 +77,7 @@ struct Restore<'a> {
     saved: &'a Arc<Pinned>,
     /// If `saved` is a base, the snapshot that has its memory and the disk to give it.
     root: Option<&'a Arc<Pinned>>,
+    volumes: &'a [MountedVolume],
     network: &'a Network,
     phases: &'a Phases,
 }
@@ -128,9 +145,34 @@ impl Runner {
 
     /// Returns once the guest's CPUs run or, if it boots, once its agent listens. [`Run::greet`] must follow.
     pub async fn start(&self, launch: Launch<'_>, ticket: Ticket) -> Result<Run> {
+        let volumes = launch.origin.manifest.volumes();
+        self.start_with_volumes(launch, volumes, ticket).await
+    }
+
+    /// Like [`Self::start`]. If the snapshot has memory, `volumes` must begin with its own. The caller keeps the layers of
+    /// the others pinned and located.
+    pub async fn start_with_volumes(
+        &self,
+        launch: Launch<'_>,
+        volumes: Vec<MountedVolume>,
+        ticket: Ticket,
+    ) -> Result<Run> {
         let Launch { origin, supply, policy, interrupt, phases } = launch;
-        let run = self.launch(origin, supply, Network::Under(policy), interrupt, phases, &ticket).await?;
+        let source = Source { snapshot: origin, supply, volumes };
+        let run = self.launch(source, Network::Under(policy), interrupt, phases, &ticket).await?;
         ticket.spend();
+        Ok(run)
+    }
+
+    /// Starts and greets a guest that has no network, and only holds a volume for the calls on its files.
+    #[expect(dead_code, reason = "no route reaches a volume's files yet")]
+    pub async fn start_for_volume(&self, root: Arc<Pinned>, volume: MountedVolume) -> Result<Run> {
+        let ticket = self.admission.admit_in_time().await?;
+        let source = Source { snapshot: root, supply: Supply::Shared, volumes: vec![volume] };
+        let mut run = self.launch(source, Network::None, &Interrupt::default(), &Phases::start(), &ticket).await?;
+        ticket.spend();
+        run.greet(None).await.inspect_err(|error| self.note_failed_greeting(&run, error))?;
+        self.restock();
         Ok(run)
     }
 
@@ -158,7 +200,8 @@ impl Runner {
         }
         let phases = Phases::start();
         let frozen = async {
-            let mut run = self.launch(snapshot, Supply::Sole, Network::None, interrupt, &phases, ticket).await?;
+            let source = Source::new(snapshot, Supply::Sole);
+            let mut run = self.launch(source, Network::None, interrupt, &phases, ticket).await?;
             run.freeze_filesystems().await?;
             Result::<_>::Ok(run)
         };
@@ -172,8 +215,7 @@ impl Runner {
 
     async fn launch(
         &self,
-        origin: Arc<Pinned>,
-        supply: Supply,
+        source: Source,
         network: Network,
         interrupt: &Interrupt,
         phases: &Phases,
@@ -182,29 +224,30 @@ impl Runner {
         let started = async {
             tokio::select! {
                 biased;
-                started = self.machine(origin, supply, &network, phases) => started,
+                started = self.machine(&source, &network, phases) => started,
                 // A machine from the pool may ask nothing of the block server, and would only hang on a page fault.
                 error = self.factory.block.until_unavailable() => Err(error.into()),
             }
         };
         // Unboxed, this is nested too deeply for the compiler.
-        let (machine, origin) = interrupt.wait(Wait::Harmless, Box::pin(started)).await??;
+        let (machine, mut origin) = interrupt.wait(Wait::Harmless, Box::pin(started)).await??;
+        if source.volumes != origin.manifest.volumes() {
+            let mut manifest = origin.manifest.clone();
+            manifest.set_volumes(source.volumes);
+            origin = Arc::new(Pinned::new(&self.factory.pins, Snapshot { id: origin.id, manifest })?);
+        }
         self.factory.start(machine, origin, interrupt)
     }
 
     /// Returns a running machine, and the snapshot that it has started from.
-    async fn machine(
-        &self,
-        origin: Arc<Pinned>,
-        supply: Supply,
-        network: &Network,
-        phases: &Phases,
-    ) -> Result<(Machine, Arc<Pinned>)> {
+    async fn machine(&self, source: &Source, network: &Network, phases: &Phases) -> Result<(Machine, Arc<Pinned>)> {
+        let origin = source.snapshot.clone();
+        let supply = source.supply;
         if fits_base(&origin.manifest) {
-            return self.start_on_base(&origin, network, phases).await;
+            return self.start_on_base(source, network, phases).await;
         }
         let Some(memory) = &origin.manifest.memory else {
-            return Ok((self.boot(&origin, network, phases).await?, origin));
+            return Ok((self.boot(source, network, phases).await?, origin));
         };
         if let Some(obstacle) = self.factory.machines.obstacle(&origin.manifest) {
             return Err(Error::invalid(format!(
@@ -215,7 +258,7 @@ impl Runner {
         if memory.guest.protocol > control::VERSION {
             return Err(Error::internal("the snapshot has a newer agent; upgrade aenv"));
         }
-        let restore = Restore { saved: &origin, root: None, network, phases };
+        let restore = Restore { saved: &origin, root: None, volumes: &source.volumes, network, phases };
         let paging = if supply == Supply::Traced { Paging::Exact } else { Paging::Shared };
         let machine = self.restore(&restore, self.take_pooled(&origin, supply), paging).await?;
         if supply == Supply::Repeated {
@@ -245,13 +288,19 @@ impl Runner {
         self.factory.machines.engine().opens_memory_at_load()
     }
 
-    async fn start_on_base(&self, disk: &Pinned, network: &Network, phases: &Phases) -> Result<(Machine, Arc<Pinned>)> {
+    async fn start_on_base(
+        &self,
+        source: &Source,
+        network: &Network,
+        phases: &Phases,
+    ) -> Result<(Machine, Arc<Pinned>)> {
+        let disk = &source.snapshot;
         let mut may_replace_base = true;
         loop {
             let base = self.bases.get(disk.shape(), phases).await?;
             let origin = Arc::new(on_base(&self.factory, disk, &base)?);
             let pooled = self.pool.take(Stock::Loaded(base.clone())).or_else(|| self.borrow_blank(&base));
-            let restore = Restore { saved: &base, root: Some(&origin), network, phases };
+            let restore = Restore { saved: &base, root: Some(&origin), volumes: &source.volumes, network, phases };
             let error = match self.restore(&restore, pooled, Paging::Shared).await {
                 Ok(machine) => {
                     self.pool.keep_memory(&base, machine.exports().memory);
@@ -270,8 +319,11 @@ impl Runner {
         }
     }
 
-    async fn boot(&self, origin: &Arc<Pinned>, network: &Network, phases: &Phases) -> Result<Machine> {
-        let mut machine = self.factory.machines.of(origin, Paging::Shared, phases).await?;
+    async fn boot(&self, source: &Source, network: &Network, phases: &Phases) -> Result<Machine> {
+        let mut machine = self.factory.machines.of(&source.snapshot, Paging::Shared, phases).await?;
+        if !source.volumes.is_empty() {
+            self.factory.machines.attach_volumes(&mut machine, &source.volumes).await?;
+        }
         // A booting guest runs nothing from its disk until it is greeted.
         network.impose_on(&mut machine).await?;
         machine.booted().await?;
@@ -293,7 +345,7 @@ impl Runner {
     }
 
     async fn wake(&self, mut machine: Machine, restore: &Restore<'_>) -> Result<Machine> {
-        let Restore { saved, root, network, phases } = *restore;
+        let Restore { saved, root, volumes, network, phases } = *restore;
         let machines = &self.factory.machines;
         let was_blank = machine.is_blank();
         if was_blank {
@@ -304,6 +356,10 @@ impl Runner {
         if let Some(root) = root {
             machines.attach_root(&mut machine, root).await?;
             phases.mark("disk");
+        }
+        if !volumes.is_empty() {
+            machines.attach_volumes(&mut machine, volumes).await?;
+            phases.mark("volumes");
         }
         network.impose_on(&mut machine).await?;
         match machine.resume().await {
