@@ -201,8 +201,6 @@ def test_refreshes_and_the_health_check_before_a_pause(server):
 
 
 def test_missing_features_are_refused(server):
-    for field, value in [("volumeMounts", [{"name": "a", "path": "/a"}]), ("mcp", {}), ("iam", {"tokens": {"a": 1}})]:
+    for field, value in [("mcp", {}), ("iam", {"tokens": {"a": 1}})]:
         assert_error(server.api("POST", "/v2/sandboxes", json={field: value}), 400, f"not support.*{field}")
-    for method, path in [("POST", "/volumes"), ("GET", "/volumes/a")]:
-        assert_error(server.api(method, path), 400, "not support")
     assert listed() == [[]]

@@ -17,6 +17,8 @@ pub const PATH: &str = "path";
 /// Merges the tar in the body into a directory. E2B has no such route.
 pub const ARCHIVE: &str = "archive";
 
+/// The field of a request for a sandbox that lists its [`VolumeMount`]s.
+pub const MOUNTS_FIELD: &str = "volumeMounts";
 pub const LONGEST_NAME: usize = 128;
 pub const LONGEST_MOUNT_PATH: usize = 1024;
 /// The most entries of one sandbox's `volumeMounts`.
@@ -138,6 +140,24 @@ impl VolumeMount {
     /// Whether it would rather be refused than get a read-only mount.
     pub fn asks_to_write(&self) -> bool {
         self.name.ends_with(WRITABLE_SUFFIX)
+    }
+}
+
+/// A sandbox's description, and its volumes.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(rename = "{T}WithMounts")]
+#[non_exhaustive]
+pub struct WithMounts<T> {
+    #[serde(flatten)]
+    pub info: T,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volume_mounts: Vec<VolumeMount>,
+}
+
+impl<T> WithMounts<T> {
+    pub fn new(info: T, volume_mounts: Vec<VolumeMount>) -> Self {
+        Self { info, volume_mounts }
     }
 }
 

@@ -162,6 +162,7 @@ impl Change<'_> {
         // One at a time: looking at a template's sandboxes would conflict with each start from it.
         if self.finds(sql!("SELECT 1 FROM builds WHERE snapshot_id = $1", snapshot)).await?
             || self.finds(sql!("SELECT 1 FROM sandboxes WHERE snapshot_id = $1 LIMIT 1", snapshot)).await?
+            || self.is_volume(snapshot).await?
         {
             return Ok(());
         }

@@ -41,6 +41,8 @@ const TABLES: &[&str] = &[
     "storage_samples",
     "audit",
     "secrets",
+    "volumes",
+    "volume_mounts",
 ];
 /// Times the most columns, this is within what PostgreSQL takes as parameters.
 const BATCH: usize = 1000;
@@ -53,7 +55,8 @@ impl Catalog {
         // A single server's catalog is closed to the first release, and what it holds may need that.
         let needs_teams = "SELECT 1 FROM teams WHERE name <> 'default' OR quota <> $1
             UNION ALL SELECT 1 FROM api_keys WHERE role <> 'admin'
-            UNION ALL SELECT 1 FROM secrets LIMIT 1";
+            UNION ALL SELECT 1 FROM secrets
+            UNION ALL SELECT 1 FROM volumes LIMIT 1";
         if source.finds(sql!(needs_teams, &to_json(&Quota::default())?)).await? {
             change.run(bar_first_release()).await?;
         }

@@ -24,7 +24,22 @@ pub enum Error {
     NotEmpty,
 }
 
+/// [`Error`] was released without room for further variants, so this travels inside [`Error::Database`].
+#[derive(Debug, thiserror::Error)]
+#[error("volume {0} has another writer")]
+struct VolumeTaken(String);
+
 impl Error {
+    /// The name of the volume, if a sandbox was refused because another has taken or changed one that it is to write.
+    pub fn taken_volume(&self) -> Option<&str> {
+        let Self::Database(sqlx::Error::AnyDriverError(cause)) = self else { return None };
+        cause.downcast_ref().map(|VolumeTaken(name)| name.as_str())
+    }
+
+    pub(crate) fn volume_taken(name: &str) -> Self {
+        Self::Database(sqlx::Error::AnyDriverError(Box::new(VolumeTaken(name.to_owned()))))
+    }
+
     /// Whether the database had no room on its disk. Nothing was changed.
     pub fn is_disk_full(&self) -> bool {
         // PostgreSQL's `disk_full`, and SQLite's `FULL` and `IOERR_SHMSIZE`.

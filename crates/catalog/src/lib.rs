@@ -43,6 +43,8 @@ mod team_storage;
 mod teams;
 mod usage;
 mod vault;
+mod volume_mounts;
+mod volumes;
 
 use std::sync::Arc;
 
@@ -74,6 +76,8 @@ pub use crate::{
     tags::{TemplateName, displaced_tag},
     teams::TeamDeletion,
     vault::Vault,
+    volume_mounts::{Mount, MountSource, Writer},
+    volumes::{Author, Volume, VolumeObstacle, VolumeRecord, VolumeUse},
 };
 
 /// A handle, which may be [confined to a team](Self::of).

@@ -99,6 +99,7 @@ impl Change<'_> {
             return Err(Error::Moved(sandbox.id.clone()));
         }
         self.account_for(previous.as_ref(), sandbox).await?;
+        self.track_mounts(sandbox, previous.as_ref()).await?;
         let (snapshot, team) = (sandbox.state.snapshot(), sandbox.team());
         self.run(sql!(
             "INSERT INTO sandboxes (id, state, detail, snapshot_id, template_id, alias, access_token, cpus, memory_mib,
@@ -206,6 +207,7 @@ impl Catalog {
                 }
                 let ids = Vec::from_iter(gone.iter().map(|(_, id)| id.as_str()));
                 change.run(sql!("DELETE FROM activity WHERE sandbox_id IN").texts(&ids)).await?;
+                change.run(sql!("DELETE FROM volume_mounts WHERE sandbox_id IN").texts(&ids)).await?;
                 gone.len()
             })?;
             all.blobs.extend(released.blobs);

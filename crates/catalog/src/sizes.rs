@@ -12,7 +12,7 @@ use sqlx::{Row, any::AnyRow};
 use crate::{Catalog, Result, query::from_json};
 
 /// Each kind, when the snapshot `s` is of it, and a query that counts them. The last takes what the others leave.
-const KINDS: [(&str, &str, &str); 6] = [
+const KINDS: [(&str, &str, &str); 7] = [
     (
         "templates",
         "JOIN builds b ON b.snapshot_id = s.snapshot_id AND b.template_id IS NOT NULL AND b.sandbox_id IS NULL",
@@ -32,6 +32,11 @@ const KINDS: [(&str, &str, &str); 6] = [
         "checkpoints",
         "JOIN checkpoint_members m ON m.snapshot_id = s.snapshot_id",
         "SELECT COUNT(*) FROM checkpoints WHERE expires_at IS NULL",
+    ),
+    (
+        "volumes",
+        "JOIN volumes v ON v.snapshot_id = s.snapshot_id OR v.fallback_id = s.snapshot_id",
+        "SELECT COUNT(*) FROM volumes",
     ),
     (
         "sandboxes",

@@ -13,7 +13,7 @@ use sqlx::Row;
 use uuid::Uuid;
 
 use crate::{
-    Catalog, Reference, Result, Sandbox, Snapshot,
+    Catalog, Reference, Result, Sandbox, Snapshot, VolumeRecord,
     change::Change,
     checkpoints::StoredMember,
     query::{first, parsed, to_json},
@@ -49,6 +49,9 @@ pub struct FullEntry {
     /// Whether its template is published.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     is_public: bool,
+    /// The volume whose contents it is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    volume: Option<VolumeRecord>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -137,7 +140,9 @@ impl Catalog {
             }
             None => (Labels::new(), false),
         };
-        Ok(FullEntry { entry, labels, checkpoint_member: self.stored_member(snapshot.id).await?, team, is_public })
+        let checkpoint_member = self.stored_member(snapshot.id).await?;
+        let volume = self.stored_volume(snapshot.id).await?;
+        Ok(FullEntry { entry, labels, checkpoint_member, team, is_public, volume })
     }
 
     /// Adds a snapshot from the store, unless it is known or was deleted here. A tag or a sandbox that two entries claim
@@ -149,6 +154,7 @@ impl Catalog {
             checkpoint_member: None,
             team: Team::default(),
             is_public: false,
+            volume: None,
         };
         self.import_full(snapshot, &entry).await
     }
@@ -232,6 +238,9 @@ impl Change<'_> {
             self.import_member(snapshot, member).await?;
         } else if let Some(build) = &entry.build {
             self.import_build(snapshot, build, full).await?;
+        } else if let Some(volume) = &full.volume {
+            self.run(bar_first_release()).await?;
+            self.import_volume(volume, snapshot.id).await?;
         }
         for sandbox in &entry.paused {
             let present = self.one(sql!("SELECT * FROM sandboxes WHERE id = $1", &sandbox.id), Sandbox::read).await?;

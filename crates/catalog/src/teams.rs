@@ -17,11 +17,12 @@ const FIRST_RELEASE: &str = "0.1.0";
 const BATCH: i64 = 200;
 
 /// What keeps a team from being deleted, and how to find it.
-const POSSESSIONS: [(&str, &str); 6] = [
+const POSSESSIONS: [(&str, &str); 7] = [
     ("sandboxes", "SELECT 1 FROM sandboxes WHERE team = $1 AND state <> 'ended'"),
     ("sandboxes", "SELECT 1 FROM reservations WHERE team = $1"),
     ("templates", "SELECT 1 FROM templates WHERE team = $1"),
     ("checkpoints", "SELECT 1 FROM checkpoints WHERE team = $1 AND expires_at IS NULL"),
+    ("volumes", "SELECT 1 FROM volumes WHERE team = $1"),
     ("secrets", "SELECT 1 FROM secrets WHERE team = $1"),
     (
         "snapshots",
@@ -207,6 +208,7 @@ impl Change<'_> {
                 self.collect(snapshot).await?;
             }
             self.run(sql!("DELETE FROM activity WHERE sandbox_id = $1", id)).await?;
+            self.run(sql!("DELETE FROM volume_mounts WHERE sandbox_id = $1", id)).await?;
         }
         if !ended.is_empty() || !self.released.builds.is_empty() {
             return Ok(None);

@@ -15,6 +15,7 @@ mod secrets;
 mod storage;
 mod teams;
 mod tunnel;
+mod volumes;
 
 pub use agent::{Agent, Archive, Events, Output, Reservation, exit_code};
 pub use api::Client;

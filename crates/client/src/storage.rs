@@ -36,11 +36,19 @@ impl Client {
     }
 
     /// Returns once the store has it. Meanwhile `delayed` hears why attempts to store it fail.
-    pub async fn wait_until_stored(&self, saved: Saved<'_>, mut delayed: impl FnMut(String)) -> Result<StorageStatus> {
+    pub async fn wait_until_stored(&self, saved: Saved<'_>, delayed: impl FnMut(String)) -> Result<StorageStatus> {
         let path = match saved {
             Saved::PausedSandbox(id) => ["sandboxes", id, "storage"],
             Saved::Template(name) => ["templates", name, "storage"],
         };
+        self.wait_for_storage(path, delayed).await
+    }
+
+    pub(crate) async fn wait_for_storage(
+        &self,
+        path: [&str; 3],
+        mut delayed: impl FnMut(String),
+    ) -> Result<StorageStatus> {
         loop {
             let status: StorageStatus =
                 decode(send(self.read(&path)?.query(&StorageQuery { wait: WAIT })).await?).await?;

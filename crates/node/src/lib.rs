@@ -5,6 +5,7 @@
 //! - `node`: [`Node`], which wires the rest together and is all that other crates call.
 //! - `cluster`, `governor` and `expiry`: the loops that make requests of sandboxes.
 //! - `sandbox`: a sandbox's states, and the task that takes its requests.
+//! - `volume`: filesystems that outlive sandboxes.
 //! - `template`: making templates from images and build plans.
 //! - `run`: a running guest, and snapshots of it.
 //! - `machine`: a hypervisor process, and what it needs of the host.
@@ -40,6 +41,7 @@ mod run;
 mod sandbox;
 mod template;
 mod vault;
+mod volume;
 
 pub use aenv_vm::Affinity;
 
@@ -63,4 +65,5 @@ pub use crate::{
     sandbox::{Connect, Entrance, log::notice},
     template::{BuildLimits, Cold, LARGEST_UPLOAD, Origin, RegistryTuning, Source, Uploads},
     vault::SecretsKey,
+    volume::{VolumeCall, no_volume},
 };

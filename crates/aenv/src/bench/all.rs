@@ -58,6 +58,7 @@ pub enum Name {
     Dataset,
     Checkpoint,
     Compose,
+    Volumes,
     Work,
     Density,
     Idle,
@@ -137,7 +138,7 @@ impl Runner {
         ensure!(!self.interrupted.is_cancelled(), "the run was interrupted");
         let is_installed = |program: &str| host::find_program(program).is_some();
         match name {
-            Name::Density | Name::Idle => drop(Enclosure::parent()?),
+            Name::Density | Name::Idle | Name::Volumes => drop(Enclosure::parent()?),
             Name::Compose => drop(compose::find_archives(&self.settings.home.join("images"))?),
             Name::Cold => {
                 let is_found = self.minio.is_file() || self.minio.to_str().is_some_and(is_installed);

@@ -45,6 +45,15 @@ impl Enclosure {
         Ok(events.lines().find_map(|line| line.strip_prefix("oom_kill ")).context("no count of kills")?.parse()?)
     }
 
+    /// The MiB of files that the kernel caches for it.
+    pub fn cached_mib(&self) -> Result<f64> {
+        let counts = fs_err::read_to_string(self.group.directory.join("memory.stat"))?;
+        let name = if self.group.is_v2 { "file " } else { "total_cache " };
+        let bytes: f64 =
+            counts.lines().find_map(|line| line.strip_prefix(name)).context("no count of files")?.parse()?;
+        Ok(bytes / f64::from(1 << 20))
+    }
+
     /// The MiB in it that cannot be evicted, the kernel's own included.
     pub fn unevictable_mib(&self) -> Result<f64> {
         Ok(self.group.unevictable_memory().context("cannot read the cgroup's memory")? as f64 / f64::from(1 << 20))

@@ -32,6 +32,7 @@ mod simulated;
 mod start;
 mod testbed;
 mod timing;
+mod volumes;
 mod work;
 
 use std::process::ExitCode;
@@ -115,6 +116,13 @@ enum Benchmark {
         options: testbed::Options,
         #[command(flatten)]
         project: compose::Options,
+    },
+    /// A start with a volume of 10 MiB and of 10 GiB, against one without, and the host's cache of it
+    Volumes {
+        #[command(flatten)]
+        options: testbed::Options,
+        #[command(flatten)]
+        load: volumes::Options,
     },
     /// Touching memory, unpacking, importing and compiling in a guest, against a plain virtual machine
     Work {
@@ -200,6 +208,7 @@ fn measure(benchmark: Benchmark) -> Result<Report> {
         Benchmark::Compose { options, project } => {
             testbed::run(options, async |bed| compose::compose(bed, project).await)
         }
+        Benchmark::Volumes { options, load } => testbed::run(options, async |bed| volumes::volumes(bed, load).await),
         Benchmark::Work { options, load } => testbed::run(options, async |bed| work::work(bed, load).await),
         Benchmark::Density { options, load } => testbed::run(options, async |bed| density::density(bed, load).await),
         Benchmark::Idle(options) => testbed::run(options, idle::idle),

@@ -12,6 +12,7 @@ use aenv_api::{
     image::{StartedSandbox, WithEntrypoint},
     sandbox::{self, NewSandbox, Sandbox, State},
     storage::ColdSandbox,
+    volume::{MOUNTS_FIELD, VolumeMount},
 };
 use aenv_client::Client;
 use anyhow::Result;
@@ -25,7 +26,7 @@ use super::{
     sandbox::Target,
     service::Service,
     session::{FAILURE, Session},
-    values,
+    values, volume,
 };
 use crate::{
     output::{Output, note},
@@ -52,6 +53,9 @@ struct Settings {
     /// Run the image's ENTRYPOINT and CMD in it, and wait for its HEALTHCHECK
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     run_entrypoint: Option<bool>,
+    /// Mount a volume at a path; NAME:ro mounts it read-only
+    #[arg(long, value_parser = volume::mount, value_name = "PATH=NAME")]
+    volume: Vec<VolumeMount>,
     #[command(flatten)]
     policy: NetworkPolicy,
 }
@@ -66,6 +70,9 @@ impl Settings {
             timeout,
             ..NewSandbox::default()
         };
+        if !self.volume.is_empty() {
+            sandbox.other.insert(MOUNTS_FIELD.to_owned(), serde_json::json!(self.volume));
+        }
         self.policy.apply(&mut sandbox)?;
         Ok(WithEntrypoint::new(sandbox, self.run_entrypoint))
     }

@@ -17,7 +17,7 @@ pub struct Inspect {
 impl Inspect {
     pub async fn run(self) -> Result<()> {
         let (client, id) = self.target.find().await?;
-        let info = serde_json::to_value(client.get(&id).await?)?;
+        let info = serde_json::to_value(client.get_with_mounts(&id).await?)?;
         self.output.print(&info, || fields(&info))
     }
 }

@@ -29,6 +29,7 @@ mod terminal;
 mod top;
 mod transfer;
 mod values;
+mod volume;
 
 use std::process::ExitCode;
 
@@ -108,6 +109,9 @@ pub enum Command {
     Rollback(snapshot::Rollback),
     /// Start a sandbox that has failed from its last snapshot
     Restore(snapshot::Restore),
+    /// Create, list, inspect, save or delete volumes, which outlive sandboxes
+    #[command(subcommand)]
+    Volume(volume::Command),
     /// Save many sandboxes at once, and bring them all back
     #[command(subcommand)]
     Checkpoint(checkpoint::Command),
@@ -172,6 +176,7 @@ impl Command {
             Self::Fork(command) => return command.run().await,
             Self::Rollback(command) => command.run().await?,
             Self::Restore(command) => command.run().await?,
+            Self::Volume(command) => return command.run().await,
             Self::Checkpoint(command) => return command.run().await,
             Self::Secret(command) => return command.run().await,
             Self::Team(command) => return command.run().await,

@@ -31,7 +31,7 @@ pub struct Common {
 pub enum Store {
     /// Show what takes the store's space
     Du(Common),
-    /// Add the store's templates, snapshots and paused sandboxes to the server's catalog
+    /// Add the store's templates, snapshots, volumes and paused sandboxes to the server's catalog
     Import(Common),
     /// Remove from the store what nothing refers to
     Gc {

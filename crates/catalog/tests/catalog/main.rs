@@ -31,6 +31,7 @@ mod managed;
 mod rollout;
 mod servers;
 mod teams;
+mod volumes;
 
 use aenv_catalog::{Entry, Snapshot};
 use aenv_store::Manifest;

@@ -13,7 +13,7 @@ use axum::{
 use http::{HeaderValue, StatusCode, request::Parts};
 use jiff::Timestamp;
 
-use super::{call::Call, route::Reads};
+use super::{call::Call, route::Reads, volumes::content};
 use crate::{
     audit::{Audited, LONGEST_SUBJECT, SUBJECT_HEADER},
     auth::{Caller, PeerHeader, Permission},
@@ -45,6 +45,7 @@ pub async fn pass(State(gate): State<Arc<Gate>>, mut request: Request, next: Nex
         kept: request.extensions().get::<PeerHeader>().and_then(|header| header.kept),
         subject: Arc::default(),
     };
+    let is_about_content = request.uri().path().starts_with(content::PREFIX);
     let mut audited = None;
     let mut response = match gate.admit(request, &mut call, &mut audited).await {
         Ok(request) => next.run(request).await,
@@ -54,6 +55,9 @@ pub async fn pass(State(gate): State<Arc<Gate>>, mut request: Request, next: Nex
     let status = response.status();
     if gate.makes_sandboxes && status.is_server_error() && status != StatusCode::SERVICE_UNAVAILABLE {
         response.headers_mut().insert(SHOULD_RETRY, HeaderValue::from_static("false"));
+    }
+    if is_about_content {
+        response = content::with_text_code(response).await;
     }
     gate.finish_audit(audited, &call, &mut response).await;
     if let Some(observed) = observed {

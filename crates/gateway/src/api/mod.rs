@@ -27,5 +27,6 @@ mod storage;
 mod teams;
 mod templates;
 mod unsupported;
+mod volumes;
 
 pub use self::router::{direct_router, gateway_router, node_router};

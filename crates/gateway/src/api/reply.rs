@@ -30,6 +30,8 @@ pub struct Page<T>(pub Vec<T>, pub Option<Cursor>);
 /// One JSON object a line, as they happen.
 pub struct Events<T>(pub mpsc::Receiver<T>);
 pub struct OpenMetrics(pub String);
+/// A file's bytes.
+pub struct Download(pub Response);
 
 impl<T: Serialize> IntoResponse for Created<T> {
     fn into_response(self) -> Response {
@@ -69,6 +71,12 @@ impl IntoResponse for OpenMetrics {
     }
 }
 
+impl IntoResponse for Download {
+    fn into_response(self) -> Response {
+        self.0
+    }
+}
+
 fn retype(response: openapi::Response, kind: &str) -> openapi::Response {
     let content = response.content.into_values().map(|media| (kind.to_owned(), media)).collect();
     openapi::Response { content, ..response }
@@ -98,5 +106,6 @@ document! {
     };
     [T: JsonSchema] Events<T> => [Some(200)], Json<T>, |event| retype(event, LINES);
     [] OpenMetrics => [Some(200)], String, |text| retype(text, OPEN_METRICS);
+    [] Download => [Some(200)], Vec<u8>;
     [] crate::error::Error => [None], Json<crate::error::Failure>;
 }

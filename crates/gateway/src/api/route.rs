@@ -27,8 +27,6 @@ pub enum Verb {
     Put,
     Patch,
     Delete,
-    /// For a feature that is refused, whatever is asked of it.
-    Any,
 }
 
 impl Verb {
@@ -39,10 +37,6 @@ impl Verb {
             Self::Put => MethodFilter::PUT,
             Self::Patch => MethodFilter::PATCH,
             Self::Delete => MethodFilter::DELETE,
-            Self::Any => [Self::Get, Self::Post, Self::Put, Self::Delete]
-                .map(Self::filter)
-                .into_iter()
-                .fold(MethodFilter::PATCH, MethodFilter::or),
         }
     }
 }

@@ -69,8 +69,8 @@ fn on_node(node: &Node, shared: &Arc<Shared>, is_offered: impl Fn(Permission) ->
 
 fn forwarder(method: Verb, class: Class, cluster: Arc<Cluster>) -> MethodRouter {
     on(method.filter(), move |call: Call, Path(path): Path<HashMap<String, String>>, request: Request| async move {
-        let sandbox = path.get("id").map_or("", |id| sandbox_id(id));
-        cluster.forward(class, sandbox, call.caller, request).await
+        let named = path.get("id").map(|id| sandbox_id(id)).or(path.get("volume").map(String::as_str));
+        cluster.forward(class, named.unwrap_or_default(), call.caller, request).await
     })
 }
 
@@ -100,8 +100,8 @@ fn mount_all(
         let is_import = matches!(answer.class(), Some(Class::Import));
         let body_timeout = if is_import { shared.timeouts.idle } else { shared.timeouts.body };
         let (handler, reads) = mount(method, answer);
-        // Probes and browsers add parameters of their own to get past caches, and a refusal has more to say.
-        let reads = if permission.is_keyless() || method == Verb::Any { Reads::ALL } else { reads };
+        // Probes and browsers add parameters of their own to get past caches.
+        let reads = if permission.is_keyless() { Reads::ALL } else { reads };
         let gate = Gate { shared: shared.clone(), permission, reads, makes_sandboxes, keeper, body_timeout };
         let methods = paths.entry(path).or_default();
         methods.needs_key |= !permission.is_keyless();

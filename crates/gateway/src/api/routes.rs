@@ -11,6 +11,7 @@ use super::{
     sandboxes, secrets,
     state::OnGateway,
     storage, teams, templates, unsupported,
+    volumes::{self, content},
 };
 use crate::{
     auth::{ARRIVE_PATH, BLOB_PATH, Permission::*, RUNNING_PATH},
@@ -78,6 +79,22 @@ pub fn all() -> Vec<Route> {
         Post fleet::RECALL_PATH, Peer, node(Resume, fleet::recall);
         Post fleet::DRAFT_PATH, Peer, node(AnyNewerNode, fleet::seal);
         Delete fleet::DRAFT_PATH, Peer, node(AnyNewerNode, fleet::discard);
+
+        Post "/volumes", Write, node(AnyNewerNode, volumes::create), "Make a volume: empty, of an image, or as a copy of another";
+        Get "/volumes", Read, anywhere(volumes::list), "List volumes";
+        Get "/volumes/{volume}", Read, anywhere(volumes::get), "Describe a volume, and get its token";
+        Delete "/volumes/{volume}", Write, node(Volume, volumes::delete), "Delete a volume that no sandbox has mounted";
+        Post "/volumes/{volume}/save", Write, node(Volume, volumes::save), "Save what a running sandbox has written to a volume";
+        Post "/volumes/{volume}/revert", Write, node(Volume, volumes::revert), "Give up a volume's changes that the store lacks";
+        Get "/volumes/{volume}/storage", Read, node(Volume, volumes::storage), "Whether a volume is in the store";
+        Get "/volumecontent/{volume}/file", Public, node(Volume, content::read_file);
+        Put "/volumecontent/{volume}/file", Public, node(Volume, content::write_file);
+        Get "/volumecontent/{volume}/dir", Public, node(Volume, content::list);
+        Post "/volumecontent/{volume}/dir", Public, node(Volume, content::make_directory);
+        Get "/volumecontent/{volume}/path", Public, node(Volume, content::look_at);
+        Patch "/volumecontent/{volume}/path", Public, node(Volume, content::change);
+        Delete "/volumecontent/{volume}/path", Public, node(Volume, content::remove);
+        Put "/volumecontent/{volume}/archive", Public, node(Volume, content::unpack);
 
         Get "/snapshots", Read, anywhere(templates::list_snapshots), "List snapshots";
         Delete "/snapshots/{name}", Write, node(AnyNode, templates::delete_snapshot), "Delete snapshots, and no template's own build";
@@ -150,11 +167,6 @@ pub fn all() -> Vec<Route> {
         Get "/console", Public, anywhere(console::redirect);
         Get "/console/", Public, anywhere(console::index);
         Get "/console/{file}", Public, anywhere(console::file);
-
-        Any "/volumes", Read, anywhere(unsupported::volumes);
-        Any "/volumes/{*rest}", Read, anywhere(unsupported::volumes);
-        Any "/volumecontent", Read, anywhere(unsupported::volumes);
-        Any "/volumecontent/{*rest}", Read, anywhere(unsupported::volumes);
     }
 }
 
@@ -179,8 +191,7 @@ mod tests {
     #[test]
     fn every_route_that_takes_a_key_is_in_the_document() {
         let is_missing = |route: &&Route| route.permission.role().is_some() && route.summary.is_none();
-        let missing =
-            Vec::from_iter(all().iter().filter(is_missing).filter(|route| route.method != Any).map(|route| route.path));
+        let missing = Vec::from_iter(all().iter().filter(is_missing).map(|route| route.path));
         assert_eq!(missing, ["/templates/pull", "/templates/import"]);
     }
 
@@ -190,7 +201,10 @@ mod tests {
             all().iter().filter(|route| has(route.permission)).map(|route| route.path).collect()
         };
         let keyless = ["/uploads/{hash}", "/health", "/ready", "/console", "/console/", "/console/{file}"];
-        assert_eq!(paths(|permission| permission.is_keyless()), keyless);
+        // The content routes take a volume's token, which their handlers ask for with `Opened`.
+        let mut found = paths(|permission| permission.is_keyless());
+        found.retain(|path| !path.starts_with(content::PREFIX));
+        assert_eq!(found, keyless);
         assert_eq!(paths(|permission| permission.is_direct()), ["/metrics", "/health", "/ready"]);
     }
 }

@@ -7,8 +7,9 @@ use aenv_api::{
     network::NetworkUpdate,
     sandbox::{self as wire, DEFAULT_TIMEOUT, ENVD_VERSION, ListQuery, MAX_FORK_COUNT},
     storage::ColdSandbox,
+    volume::WithMounts,
 };
-use aenv_catalog::{Catalog, Idempotency, OnTimeout, Options, Sandbox as Record, SandboxFilter};
+use aenv_catalog::{Catalog, Idempotency, Mount, OnTimeout, Options, Sandbox as Record, SandboxFilter};
 use aenv_node::{Cold, Connect, Create, CreateOptions, Node, Origin, Phases};
 use axum::{Json, extract::State, response::NoContent};
 use http::HeaderMap;
@@ -20,7 +21,7 @@ use super::{
     idempotency,
     reply::{Created, Ensured, Page},
     state::OnNode,
-    storage, unsupported,
+    storage, unsupported, volumes,
 };
 use crate::{
     error::{Error, Result},
@@ -56,7 +57,8 @@ fn describe(shared: &Shared, record: &Record) -> wire::Sandbox {
     }
 }
 
-async fn describe_fully(shared: &Shared, record: Record) -> Result<wire::SandboxInfo> {
+async fn describe_fully(shared: &Shared, record: Record) -> Result<WithMounts<wire::SandboxInfo>> {
+    let mounts = record.mounts()?.iter().flat_map(Mount::describe).collect();
     let (state, storage) = match &record.state {
         aenv_catalog::State::Running { .. } => (wire::State::Running, None),
         aenv_catalog::State::Paused { .. } if record.is_moving => (wire::State::Running, None),
@@ -67,7 +69,7 @@ async fn describe_fully(shared: &Shared, record: Record) -> Result<wire::Sandbox
     };
     let on_timeout = if record.on_timeout == OnTimeout::Kill { wire::OnTimeout::Kill } else { wire::OnTimeout::Pause };
     let pause_mode = if record.paused_with_memory { wire::PauseMode::Full } else { wire::PauseMode::Filesystem };
-    Ok(wire::SandboxInfo {
+    let info = wire::SandboxInfo {
         expires_at: record.expires_at(),
         sandbox: describe(shared, &record),
         state,
@@ -83,7 +85,8 @@ async fn describe_fully(shared: &Shared, record: Record) -> Result<wire::Sandbox
         storage,
         node_id: record.node,
         parent_id: record.options.parent,
-    })
+    };
+    Ok(WithMounts::new(info, mounts))
 }
 
 pub async fn create(
@@ -137,12 +140,13 @@ pub async fn create_cold(
 pub(super) async fn start(
     state: OnNode,
     source: Origin,
-    further: CreateOptions,
+    mut further: CreateOptions,
     idempotency: Option<Idempotency>,
     request: wire::NewSandbox,
     call: &Call,
 ) -> Result<Created<StartedSandbox>> {
     unsupported::check_sandbox(&request)?;
+    further.volume_mounts = volumes::mounts(&request)?;
     let on_timeout = match request.auto_pause {
         Some(true) => OnTimeout::Pause { memory: request.auto_pause_memory.unwrap_or(true) },
         _ => OnTimeout::Kill,
@@ -215,13 +219,14 @@ pub async fn get(
     State(shared): State<Arc<Shared>>,
     call: Call,
     SandboxId(id): SandboxId,
-) -> Result<Json<wire::SandboxInfo>> {
+) -> Result<Json<WithMounts<wire::SandboxInfo>>> {
     let record = call.confine(shared.catalog.clone()).sandbox(&id).await?;
-    let mut info = describe_fully(&shared, record.ok_or_else(|| aenv_node::Error::no_sandbox(&id, None))?).await?;
+    let mut described = describe_fully(&shared, record.ok_or_else(|| aenv_node::Error::no_sandbox(&id, None))?).await?;
     if !call.may_write() {
-        (info.sandbox.envd_access_token, info.sandbox.traffic_access_token) = (None, None);
+        let sandbox = &mut described.info.sandbox;
+        (sandbox.envd_access_token, sandbox.traffic_access_token) = (None, None);
     }
-    Ok(Json(info))
+    Ok(Json(described))
 }
 
 pub async fn delete(Own(node): Own<Node>, SandboxId(id): SandboxId) -> Result<NoContent> {
@@ -329,7 +334,7 @@ pub async fn list(
     State(shared): State<Arc<Shared>>,
     Own(catalog): Own<Catalog>,
     Query(query): Query<ListQuery>,
-) -> Result<Page<wire::SandboxInfo>> {
+) -> Result<Page<WithMounts<wire::SandboxInfo>>> {
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
     respond(&shared, &catalog, filter(query)?, after, limit).await
 }
@@ -339,7 +344,7 @@ pub async fn list_running(
     State(shared): State<Arc<Shared>>,
     Own(catalog): Own<Catalog>,
     Query(query): Query<ListQuery>,
-) -> Result<Page<wire::SandboxInfo>> {
+) -> Result<Page<WithMounts<wire::SandboxInfo>>> {
     let (after, page_size) = paging(query.next_token.as_deref(), query.limit)?;
     let limit = if query.limit.is_some() { page_size } else { u32::MAX };
     let state = query.state.filter(|states| !states.is_empty()).or(Some("running".to_owned()));
@@ -352,11 +357,11 @@ async fn respond(
     filter: SandboxFilter,
     after: Option<aenv_catalog::Cursor>,
     limit: u32,
-) -> Result<Page<wire::SandboxInfo>> {
+) -> Result<Page<WithMounts<wire::SandboxInfo>>> {
     let found = catalog.sandboxes(&filter, after, limit).await?;
     let mut items =
         futures::future::try_join_all(found.items.into_iter().map(|record| describe_fully(shared, record))).await?;
-    for item in &mut items {
+    for WithMounts { info: item, .. } in &mut items {
         (item.sandbox.envd_access_token, item.sandbox.traffic_access_token, item.network) = (None, None, None);
     }
     Ok(Page(items, found.next))

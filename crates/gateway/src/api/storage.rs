@@ -49,7 +49,7 @@ pub async fn of_template(
 }
 
 /// A snapshot that is deleted or replaced meanwhile also stops being behind, which must not pass for stored.
-async fn wait<F: Future<Output = Result<Uuid>>>(
+pub(super) async fn wait<F: Future<Output = Result<Uuid>>>(
     node: &Node,
     find: impl Fn() -> F,
     query: StorageQuery,

@@ -9,15 +9,10 @@ use crate::{
 };
 
 pub const DRAINING: &str = "draining, since it is no cluster; `aenv stop` pauses its sandboxes";
-const VOLUMES: &str = "volumes; upload the files, or put them in a template or a snapshot";
 const SECRETS: &str = "`secrets` on a sandbox; name them in the headers of `network.rules`";
 
 pub fn refusal(feature: &str) -> Error {
     Error::invalid(format!("this server does not support {feature}")).with_code("not_supported")
-}
-
-pub async fn volumes() -> Error {
-    refusal(VOLUMES)
 }
 
 pub fn check_sandbox(request: &NewSandbox) -> Result<()> {
@@ -25,7 +20,6 @@ pub fn check_sandbox(request: &NewSandbox) -> Result<()> {
         match name.as_str() {
             "mcp" if !value.is_null() => return Err(refusal("MCP gateways; leave out `mcp`")),
             "iam" if !is_empty(value) => return Err(refusal("identity tokens; leave out `iam`")),
-            "volumeMounts" if !is_empty(value) => return Err(refusal(&format!("`volumeMounts` or {VOLUMES}"))),
             "secrets" if !is_empty(value) => return Err(refusal(SECRETS)),
             _ => {}
         }

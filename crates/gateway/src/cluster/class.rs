@@ -31,6 +31,8 @@ pub enum Class {
     Delete,
     /// Like `Owner`, and the children that it does not keep are then started on others.
     Fork,
+    /// The one that runs the writer of the path's `{volume}`, or else always the same one for that volume.
+    Volume,
 }
 
 /// What one request needs of a node.
@@ -41,6 +43,8 @@ pub enum Goal {
     /// New work, from a template or an image if that is known.
     Start(Option<String>),
     Sandbox(String, Purpose),
+    /// Any node will do, and it is best that all requests with this key go to the same.
+    Alike(String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -72,7 +76,7 @@ impl Class {
     /// Whether a node of the first release would fail the request, or drop a part of it.
     pub(super) fn needs_services(self, body: &[u8]) -> bool {
         if !self.keeps_body() {
-            return self == Self::AnyNewerNode;
+            return matches!(self, Self::AnyNewerNode | Self::Volume);
         }
         let body = serde_json::from_slice::<Value>(body).unwrap_or_default();
         let mut allowed = body["network"]["allowOut"].as_array().into_iter().flatten().filter_map(Value::as_str);
@@ -88,7 +92,7 @@ impl Class {
         let start =
             |source: Option<&str>| Goal::Start(source.filter(|name| name.len() <= LONGEST_SOURCE).map(str::to_owned));
         match self {
-            Self::AnyNode | Self::AnyNewerNode => Goal::Any,
+            Self::AnyNode | Self::AnyNewerNode | Self::Volume => Goal::Any,
             Self::Create => {
                 let body = json();
                 let image = image_metadata_key.and_then(|key| body["metadata"][key].as_str());

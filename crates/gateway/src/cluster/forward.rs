@@ -90,8 +90,8 @@ pub async fn intercept(
 }
 
 impl Cluster {
-    /// Takes a request for the API. `sandbox` is the one that its path names, if its class is about one.
-    pub async fn forward(&self, class: Class, sandbox: &str, caller: Caller, request: Request) -> Result<Response> {
+    /// Takes a request for the API. `named` is the sandbox or the volume of its path, if its class is about one.
+    pub async fn forward(&self, class: Class, named: &str, caller: Caller, request: Request) -> Result<Response> {
         let (mut head, body) = request.into_parts();
         head.headers.remove(API_KEY_HEADER);
         let payload =
@@ -100,7 +100,10 @@ impl Cluster {
             Payload::Whole(bytes) => bytes,
             Payload::Stream(_) => &[],
         };
-        let goal = class.goal(sandbox, body, self.shared.image_metadata_key.as_deref());
+        let goal = match class {
+            Class::Volume => self.goal_for_volume(named, &caller).await?,
+            _ => class.goal(named, body, self.shared.image_metadata_key.as_deref()),
+        };
         let kept = if class == Class::Fork { self.children_to_keep(body) } else { None };
         let sender = Sender { caller, kept, needs_services: class.needs_services(body) };
         let response = self.pass(&goal, Request::from_parts(head, ()), payload, sender).await?;

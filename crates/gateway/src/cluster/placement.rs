@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
-use aenv_api::team::Team;
+use aenv_api::{control::WITH_VOLUMES, team::Team};
 use aenv_catalog::Whereabouts;
 use aenv_node::{Affinity, Room};
 use aenv_store::{Manifest, manifest::Host};
@@ -40,7 +40,7 @@ impl Needs {
         warm.sort();
         Self {
             memory_bytes: manifest.as_ref().map_or(0, |manifest| u64::from(manifest.memory_mib) << 20),
-            has_services: manifest.as_ref().is_some_and(|manifest| manifest.extension().workload.is_some()),
+            has_services: manifest.as_ref().is_some_and(is_beyond_the_first_release),
             host: manifest.and_then(|manifest| Some(manifest.memory?.host)),
             holder,
             warm: Mutex::new(warm),
@@ -54,6 +54,12 @@ impl Needs {
     pub fn is_cold(&self) -> bool {
         self.holder.is_none() && self.warm.lock().is_empty()
     }
+}
+
+/// That release starts no services, and its machines lack the disk for volumes that a later guest has booted with.
+fn is_beyond_the_first_release(manifest: &Manifest) -> bool {
+    manifest.extension().workload.is_some()
+        || manifest.memory.as_ref().is_some_and(|memory| memory.guest.protocol >= WITH_VOLUMES)
 }
 
 /// What the earlier attempts at one request have shown.

@@ -1,6 +1,9 @@
 //! The next node to ask, given a request's goal and what the earlier attempts have shown.
 
-use std::sync::Arc;
+use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::Arc,
+};
 
 use aenv_catalog::{Catalog, Sandbox as Record, State, Whereabouts};
 use aenv_node::Room;
@@ -13,7 +16,7 @@ use super::{
     state::Cluster,
 };
 use crate::{
-    auth::{KnownSandbox, PeerHeader},
+    auth::{Caller, KnownSandbox, PeerHeader},
     error::{Error, Result},
     traffic::for_traffic,
 };
@@ -34,6 +37,10 @@ impl Cluster {
     pub(super) async fn choose(&self, goal: &Goal, attempts: &Attempts) -> Result<Option<Choice>> {
         match goal {
             Goal::Any => Ok(self.any(attempts)),
+            Goal::Alike(key) => {
+                let hasher = BuildHasherDefault::<DefaultHasher>::default();
+                Ok(self.highest(attempts, |node| hasher.hash_one((key, node))))
+            }
             Goal::Start(None) => Ok(self.place(&Needs::default(), attempts)),
             Goal::Start(Some(source)) => {
                 let cell = self.needs.lock().entry((attempts.team.clone(), source.clone())).or_default().clone();
@@ -57,6 +64,21 @@ impl Cluster {
                 }))
             }
         }
+    }
+
+    /// Two nodes that changed one volume at the same time would overtake each other's saves. A caller without a team
+    /// has only a token, and names the volume by its ID.
+    pub(super) async fn goal_for_volume(&self, name: &str, caller: &Caller) -> Result<Goal> {
+        let catalog = &self.shared.catalog;
+        let volume = match caller.team() {
+            Some(team) => catalog.of(team).volume(name).await?,
+            None => catalog.volume_with_id(name).await?,
+        };
+        let Some(volume) = volume else { return Ok(Goal::Any) };
+        Ok(match catalog.volume_writer(&volume.record.id).await? {
+            Some(writer) if !writer.is_paused => Goal::Sandbox(writer.sandbox_id, Purpose::Other),
+            _ => Goal::Alike(volume.record.id),
+        })
     }
 
     async fn find(&self, id: &str, purpose: Purpose, attempts: &Attempts) -> Result<(Option<Choice>, KnownSandbox)> {
@@ -154,9 +176,14 @@ impl Cluster {
     }
 
     fn any(&self, attempts: &Attempts) -> Option<Choice> {
+        self.highest(attempts, |_| fastrand::u64(..))
+    }
+
+    /// The node whose ID has the highest `rank`, and a ready one if there is any.
+    fn highest(&self, attempts: &Attempts, rank: impl Fn(&str) -> u64) -> Option<Choice> {
         let view = self.view();
         let fit = view.live.values().filter(|peer| attempts.allow(peer));
-        let peer = fit.max_by_key(|peer| (peer.is_ready(), fastrand::u32(..)))?;
+        let peer = fit.max_by_key(|peer| (peer.is_ready(), rank(peer.id())))?;
         Some(Choice {
             node: Some(peer.id().to_owned()),
             connection: peer.connection.clone(),

@@ -89,7 +89,6 @@ async fn no_node_hears_of_what_the_gateway_answers_or_refuses() {
         ("GET /nodes", "200 OK"),
         ("GET /ready", "204 No Content"),
         ("GET /nodes?all=true", "`all` is not a query parameter of this route"),
-        ("POST /volumes/a/b?c=d", "does not support volumes"),
         ("POST /sandboxes/ID/new-feature", "404 Not Found"),
         ("POST /sandboxes/ID/arrive", "404 Not Found"),
         ("GET /running", "404 Not Found"),

@@ -152,7 +152,8 @@ impl Blobs {
         }
     }
 
-    async fn open_snapshot(&self, snapshot: Snapshot) -> Result<Arc<Pinned>> {
+    /// Pins a snapshot that the catalog has, and makes its blobs readable.
+    pub async fn open_snapshot(&self, snapshot: Snapshot) -> Result<Arc<Pinned>> {
         let snapshot = Pinned::new(&self.pins, snapshot)?;
         self.locate_snapshot(&snapshot).await?;
         Ok(Arc::new(snapshot))

@@ -188,7 +188,9 @@ impl Publisher {
                 // Dropping the pins sends the collector to the local copies, and it removes them only if the catalog
                 // says by then that the snapshot is stored.
                 let _pinned = self.publish(&name, snapshot).await?;
-                Ok(self.catalog.mark_stored(unstored).await?)
+                self.catalog.mark_stored(unstored).await?;
+                self.blobs.release(self.catalog.settle_volume(unstored.snapshot).await?);
+                Ok(())
             }
             None if self.withdraw(&name, unstored.snapshot).await? => Ok(self.catalog.mark_stored(unstored).await?),
             None => Ok(()),

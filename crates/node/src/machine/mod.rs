@@ -16,7 +16,7 @@ mod unconfirmed;
 pub mod wake_trace;
 
 pub use self::{
-    launch::{Machines, Paging, Platform, has_usual_disks},
+    launch::{Machines, Paging, Platform, has_programs, has_usual_disks},
     link::{Link, UntilCut},
     pool::{Pool, PoolSize, Stock},
     process::{DiskExport, DiskName, Exports, Machine},

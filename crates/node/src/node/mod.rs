@@ -12,6 +12,7 @@ mod services;
 mod storage;
 mod teams;
 mod templates;
+mod volumes;
 
 pub use self::{
     parts::Node,

@@ -31,9 +31,10 @@ use crate::{
     preparation::Upkeep,
     quota::Quotas,
     run::{Bases, LayerStore, MemorySavers, Orphanage, RunFactory, Runner},
-    sandbox::{Ender, Handover, Reclaimer, Records, Roles, Sandboxes, Saver, Starter, recover},
+    sandbox::{Ender, Handover, Reclaimer, Records, Roles, Sandboxes, Saver, Starter, VolumeSaver, recover},
     template::{ListPuller, StartCounts, Sweeper},
     vault::Keyring,
+    volume::{Mounter, SpareGuests, Volumes},
 };
 
 /// The longest that a request waits for its sandbox's guest to be adopted.
@@ -53,8 +54,13 @@ impl Node {
         let guests = wire_guests(&base, &storage, platform, &config, &tuning);
         let making = wire_making(&base, &storage, &guests, &config, &tuning).await;
 
+        let origins = &making.origins;
+        let volumes = Arc::new(Volumes::new(base.catalog.clone(), storage.blobs.clone(), origins.clone()));
+        let spare_guests =
+            SpareGuests::new(volumes.clone(), origins.clone(), guests.runner.clone(), base.background.clone());
+
         let records = Records::new(base.catalog.clone(), storage.blobs.clone());
-        let roles = wire_roles(&base, &storage, &guests, &making, &records, &tuning);
+        let roles = wire_roles(&base, &storage, &guests, &making, &volumes, &records, &tuning);
         let ender = roles.ender.clone();
         let sandboxes = Sandboxes::new(roles);
         for (record, orphan) in recover(&records, &guests.orphanage).await? {
@@ -84,7 +90,20 @@ impl Node {
             admission.clone(),
             base.background.clone(),
         ));
-        let parts = Parts { base, storage, making, admission, pool, records, ender, sandboxes, governor, member };
+        let parts = Parts {
+            base,
+            storage,
+            making,
+            volumes,
+            spare_guests,
+            admission,
+            pool,
+            records,
+            ender,
+            sandboxes,
+            governor,
+            member,
+        };
         start_loops(&parts, &allocator, &tuning, config.stopping);
         let Base { host, background, .. } = &parts.base;
         supervise(background, "firewall", &network, Network::keep_connected);
@@ -223,12 +242,14 @@ fn wire_roles(
     storage: &Storage,
     guests: &Guests,
     making: &Making,
+    volumes: &Arc<Volumes>,
     records: &Records,
     tuning: &Tuning,
 ) -> Roles {
     let Guests { admission, machines, pool, runner, .. } = guests;
     let blobs = &storage.blobs;
     let ender = Arc::new(Ender::new(records.clone(), pool.clone()));
+    let mounter = Arc::new(Mounter::new(base.catalog.clone(), volumes.clone()));
     let starter = Arc::new(Starter::new(
         records.clone(),
         ender.clone(),
@@ -236,6 +257,7 @@ fn wire_roles(
         runner.clone(),
         admission.clone(),
         base.quotas.clone(),
+        mounter.clone(),
         base.egress.clone(),
         base.background.clone(),
     ));
@@ -263,6 +285,7 @@ fn wire_roles(
         saver,
         reclaimer,
         handover,
+        volumes: VolumeSaver::new(mounter),
         background: base.background.clone(),
         adoption_patience: tuning.agent_timeout.min(ADOPTION_PATIENCE),
         reprieve: tuning.agent_timeout,

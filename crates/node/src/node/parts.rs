@@ -20,6 +20,7 @@ use crate::{
     sandbox::{Ender, Records, Sandboxes},
     template::{Builds, Images, ListPuller, Origins, Projects, Pusher, StartCounts, Sweeper, Templates, Workshop},
     vault::Keyring,
+    volume::{SpareGuests, Volumes},
 };
 
 /// Every operation, once begun, runs to its end even if its caller goes away.
@@ -30,6 +31,8 @@ pub(super) struct Parts {
     pub base: Base,
     pub storage: Storage,
     pub making: Making,
+    pub volumes: Arc<Volumes>,
+    pub spare_guests: SpareGuests,
     pub admission: Arc<Admission>,
     pub pool: Arc<Pool>,
     pub records: Records,

@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use aenv_api::{agent::HEALTH_PATH, compose::ComposeProject, network::NetworkUpdate, observation::Metric};
+use aenv_api::{
+    agent::HEALTH_PATH, compose::ComposeProject, network::NetworkUpdate, observation::Metric, volume::VolumeMount,
+};
 use aenv_catalog::{Amount, Build, OnTimeout, Options, Sandbox as Record, Started};
 use futures::future::join_all;
 use jiff::Timestamp;
@@ -20,6 +22,7 @@ use crate::{
     run::Contents,
     sandbox::{Answer, Connect, Entrance, Kin, NewGuest, Request, child_record, log, options, unstarted},
     template::{Origin, Resolved},
+    volume::Mounter,
 };
 
 /// A request for a new sandbox.
@@ -43,6 +46,7 @@ pub struct CreateOptions {
     pub run_entrypoint: Option<bool>,
     /// Takes the place of the request's source.
     pub project: Option<ComposeProject>,
+    pub volume_mounts: Vec<VolumeMount>,
 }
 
 impl Node {
@@ -75,6 +79,7 @@ impl Node {
             self.admit_network(NetworkUpdate { egress, allow_internet_access: request.options.internet }).await?;
         let team = self.team();
         self.check_storage().await?;
+        let mounts = Mounter::resolve(self.catalog(), &further.volume_mounts).await?;
         let Making { origins, projects, .. } = &self.0.making;
         let Create { source, cpus, memory_mib, .. } = &request;
         let origin = match further.project {
@@ -83,6 +88,7 @@ impl Node {
         };
         let mut record = new_record(&origin, &request, self.catalog().node());
         record.set_team(&team);
+        record.set_mounts(&mounts);
         network.apply_to(&mut record);
         phases.mark("catalog");
         let ticket = self.admit(&record, &origin.snapshot).await?;

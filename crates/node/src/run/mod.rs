@@ -12,7 +12,6 @@ mod orphan;
 mod reclaim;
 mod record;
 mod runner;
-#[expect(dead_code, reason = "sandboxes do not mount volumes yet")]
 mod volumes;
 
 pub use self::{

@@ -4,7 +4,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use aenv_api::control;
+use aenv_api::{control, team::Team};
 use aenv_catalog::Snapshot;
 use aenv_net::Policy;
 use aenv_store::manifest::MountedVolume;
@@ -46,6 +46,8 @@ pub enum Supply {
 /// How to start a sandbox's guest.
 pub struct Launch<'a> {
     pub origin: Arc<Pinned>,
+    /// If the origin has memory, these must begin with its own. The caller keeps the others' layers pinned and located.
+    pub volumes: Vec<MountedVolume>,
     pub supply: Supply,
     pub policy: Policy,
     pub interrupt: &'a Interrupt,
@@ -145,19 +147,7 @@ impl Runner {
 
     /// Returns once the guest's CPUs run or, if it boots, once its agent listens. [`Run::greet`] must follow.
     pub async fn start(&self, launch: Launch<'_>, ticket: Ticket) -> Result<Run> {
-        let volumes = launch.origin.manifest.volumes();
-        self.start_with_volumes(launch, volumes, ticket).await
-    }
-
-    /// Like [`Self::start`]. If the snapshot has memory, `volumes` must begin with its own. The caller keeps the layers of
-    /// the others pinned and located.
-    pub async fn start_with_volumes(
-        &self,
-        launch: Launch<'_>,
-        volumes: Vec<MountedVolume>,
-        ticket: Ticket,
-    ) -> Result<Run> {
-        let Launch { origin, supply, policy, interrupt, phases } = launch;
+        let Launch { origin, volumes, supply, policy, interrupt, phases } = launch;
         let source = Source { snapshot: origin, supply, volumes };
         let run = self.launch(source, Network::Under(policy), interrupt, phases, &ticket).await?;
         ticket.spend();
@@ -165,9 +155,8 @@ impl Runner {
     }
 
     /// Starts and greets a guest that has no network, and only holds a volume for the calls on its files.
-    #[expect(dead_code, reason = "no route reaches a volume's files yet")]
-    pub async fn start_for_volume(&self, root: Arc<Pinned>, volume: MountedVolume) -> Result<Run> {
-        let ticket = self.admission.admit_in_time().await?;
+    pub async fn start_for_volume(&self, team: &Team, root: Arc<Pinned>, volume: MountedVolume) -> Result<Run> {
+        let ticket = self.admission.admit_for(team, Duration::ZERO).await?;
         let source = Source { snapshot: root, supply: Supply::Shared, volumes: vec![volume] };
         let mut run = self.launch(source, Network::None, &Interrupt::default(), &Phases::start(), &ticket).await?;
         ticket.spend();
@@ -180,8 +169,9 @@ impl Runner {
     pub async fn start_for_build(&self, origin: Arc<Pinned>, supply: Supply) -> Result<Run> {
         let ticket = self.admission.admit(BUILD_PATIENCE).await?;
         let phases = &Phases::start();
+        let volumes = origin.manifest.volumes();
         self.start(
-            Launch { origin, supply, policy: Policy::for_build(), interrupt: &Interrupt::default(), phases },
+            Launch { origin, volumes, supply, policy: Policy::for_build(), interrupt: &Interrupt::default(), phases },
             ticket,
         )
         .await

@@ -3,7 +3,10 @@
 //! One thing happens at a time. In order of precedence: a delete, the deadline, the end or the adoption of the guest, a
 //! request from the queue, and the closing of the node.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use aenv_api::observation::Ending;
 use aenv_catalog::{OnTimeout, Sandbox as Record};
@@ -11,7 +14,7 @@ use jiff::Timestamp;
 
 use super::{
     adoption::Found,
-    ender::Ender,
+    ender::{Ender, with_loss},
     handover::Handover,
     lifecycle::{self, Event, Move, Phase, Refusal},
     queue::{Deadline, Queue, Waiting},
@@ -21,13 +24,15 @@ use super::{
     saver::{Saver, Suspension},
     starter::Starter,
     state::Sandbox,
+    volume_saver::VolumeSaver,
 };
 use crate::{
     background::Background,
     error::{Error, ErrorKind, Result},
     interrupt::Urgency,
     phases::Phases,
-    run::{Adopted, Contents},
+    run::{Adopted, Contents, Death},
+    volume::is_writer,
 };
 
 /// How long a sandbox runs on after it could not be stopped at its deadline.
@@ -45,6 +50,7 @@ pub struct Roles {
     pub saver: Saver,
     pub reclaimer: Reclaimer,
     pub handover: Handover,
+    pub volumes: VolumeSaver,
     pub background: Background,
     /// How long a request waits for its sandbox's guest to be adopted.
     pub adoption_patience: Duration,
@@ -57,6 +63,7 @@ pub struct Driver {
     queue: Arc<Queue>,
     sandbox: Sandbox,
     postponed: Option<Postponed>,
+    began: Instant,
 }
 
 /// A deadline that could not be met, and when that is tried again.
@@ -75,7 +82,7 @@ enum Step {
 
 impl Driver {
     pub fn new(roles: Arc<Roles>, queue: Arc<Queue>, sandbox: Sandbox) -> Self {
-        Self { roles, queue, sandbox, postponed: None }
+        Self { roles, queue, sandbox, postponed: None, began: Instant::now() }
     }
 
     pub fn record(&self) -> &Record {
@@ -114,7 +121,8 @@ impl Driver {
 
     async fn step(&mut self) -> Step {
         let deadline = self.deadline();
-        if let Some(waiting) = self.queue.pop_urgent(deadline) {
+        let holds_end_back = self.holds_end_back();
+        if !holds_end_back && let Some(waiting) = self.queue.pop_urgent(deadline) {
             return Step::Serve(waiting);
         }
         if deadline.is_some_and(Deadline::has_passed) {
@@ -124,7 +132,8 @@ impl Driver {
         let record = self.sandbox.record().clone();
         let patience = self.roles.adoption_patience;
         let can_serve = |waiting: &Waiting| {
-            let must_wait = lifecycle::next(phase, waiting.request.event(&record)) == Move::Wait;
+            let must_wait = lifecycle::next(phase, waiting.request.event(&record)) == Move::Wait
+                || holds_end_back && matches!(waiting.request, Request::Delete);
             !must_wait || waiting.arrived_at + patience <= Timestamp::now()
         };
         tokio::select! {
@@ -142,11 +151,18 @@ impl Driver {
         }
     }
 
+    /// Whether a delete or the deadline must wait for the adoption, since only the guest can save its volumes.
+    fn holds_end_back(&self) -> bool {
+        self.sandbox.phase() == Phase::Adopting
+            && self.began.elapsed() < self.roles.adoption_patience
+            && is_writer(self.record())
+    }
+
     /// The deadline of a sandbox that has a guest, unless it must wait for the guest to be adopted.
     fn deadline(&self) -> Option<Deadline> {
         let record = self.sandbox.record();
         let can_be_met = matches!(self.next(&Request::Deadline), Move::To(_));
-        if !self.sandbox.has_guest() || !can_be_met {
+        if !self.sandbox.has_guest() || !can_be_met || self.holds_end_back() {
             return None;
         }
         let postponed = self.postponed.as_ref().filter(|postponed| postponed.deadline == record.end_at);
@@ -263,8 +279,9 @@ impl Driver {
     }
 
     async fn perform(&mut self, request: Request, asked_at: Timestamp) -> Result<Product> {
-        let Roles { records, ender, starter, saver, reclaimer, handover, .. } = &*self.roles;
+        let Roles { records, ender, starter, saver, reclaimer, handover, volumes, .. } = &*self.roles;
         let sandbox = &mut self.sandbox;
+        let loss = volumes.before(sandbox, &request).await?;
         match request {
             Request::Start(guest) => starter.create(sandbox, guest).await?,
             Request::Connect(connect, _) if sandbox.has_guest() => starter.rejoin(sandbox, &connect).await?,
@@ -293,13 +310,17 @@ impl Driver {
                 return Ok(Product::Build(Box::new(build)));
             }
 
-            Request::Delete => ender.delete(sandbox).await?,
-            Request::Lose(death) => ender.fail(sandbox, death).await,
+            Request::SaveVolumes => volumes.save_whole(sandbox).await?,
+
+            Request::Delete => ender.delete(sandbox, loss).await?,
+            Request::Lose(Death { ending, cause }) => {
+                ender.fail(sandbox, Death { ending, cause: with_loss(&cause, loss.as_deref()) }).await;
+            }
             Request::Expire => {
                 ender.end(sandbox, Ending::Expired, "it stayed paused for longer than its retention").await?
             }
             Request::Deadline => match sandbox.record().on_timeout {
-                OnTimeout::Kill => ender.time_out(sandbox).await?,
+                OnTimeout::Kill => ender.time_out(sandbox, loss).await?,
                 OnTimeout::Pause { .. } if !sandbox.has_guest() => handover.stay_paused(sandbox).await?,
                 OnTimeout::Pause { memory } => saver.pause_at_deadline(sandbox, Contents::with_memory(memory)).await?,
             },

@@ -16,6 +16,8 @@ use crate::{
     run::Death,
 };
 
+const UNSAVED: &str = "volume_not_saved";
+
 pub struct Ender {
     records: Records,
     pool: Arc<Pool>,
@@ -51,14 +53,18 @@ impl Ender {
         Ok(())
     }
 
-    pub(super) async fn time_out(&self, sandbox: &mut Sandbox) -> Result<()> {
-        self.end(sandbox, Ending::Timeout, "it reached its timeout").await
+    /// `loss` is what its volumes lack, if anything.
+    pub(super) async fn time_out(&self, sandbox: &mut Sandbox, loss: Option<String>) -> Result<()> {
+        self.end(sandbox, Ending::Timeout, &with_loss("it reached its timeout", loss.as_deref())).await
     }
 
-    /// A sandbox that has failed gives up its last snapshot, and the client learns why it had ended.
-    pub(super) async fn delete(&self, sandbox: &mut Sandbox) -> Result<()> {
+    /// A sandbox that has failed gives up its last snapshot, and the client learns why it had ended. It also learns of
+    /// any `loss` in the sandbox's volumes.
+    pub(super) async fn delete(&self, sandbox: &mut Sandbox, loss: Option<String>) -> Result<()> {
         let State::Ended { ending, cause, .. } = sandbox.record().state.clone() else {
-            return self.end(sandbox, Ending::Deleted, "it was deleted").await;
+            self.end(sandbox, Ending::Deleted, &with_loss("it was deleted", loss.as_deref())).await?;
+            let Some(loss) = loss else { return Ok(()) };
+            return Err(Error::internal(format!("sandbox {} was deleted, but {loss}", sandbox.id())).with_code(UNSAVED));
         };
         let record = Record { state: State::Ended { ending, cause, last: None }, ..sandbox.draft() };
         self.records.commit(sandbox, record, None).await?;
@@ -99,4 +105,9 @@ impl Ender {
         sandbox.open_entrance();
         error.context(format!("the {operation} failed, and sandbox {} {outcome}", sandbox.id()))
     }
+}
+
+/// The cause of an end, and what the sandbox's volumes lack.
+pub(super) fn with_loss(cause: &str, loss: Option<&str>) -> String {
+    loss.map_or_else(|| cause.to_owned(), |loss| format!("{cause}, and {loss}"))
 }

@@ -2,7 +2,8 @@
 //!
 //! [`Sandboxes`] gives each sandbox one task and one `queue` of [`Request`]s. The task's `driver` takes them one at a
 //! time, asks `lifecycle` whether the move is legal, and has a role carry it out on the sandbox's `state`: the `starter`,
-//! the `saver`, the `reclaimer`, the `handover`, the `ender`, or for a change to the record alone, `records`.
+//! the `saver`, the `reclaimer`, the `handover`, the `ender`, or for a change to the record alone, `records`. Before that,
+//! the `volume_saver` saves any volumes that the move could lose.
 
 mod adoption;
 mod driver;
@@ -23,6 +24,7 @@ mod request;
 mod saver;
 mod starter;
 mod state;
+mod volume_saver;
 
 pub use self::{
     driver::Roles,
@@ -36,4 +38,5 @@ pub use self::{
     request::{Answer, Connect, Kin, NewGuest, Recall, Reclaim, Request},
     saver::Saver,
     starter::Starter,
+    volume_saver::VolumeSaver,
 };

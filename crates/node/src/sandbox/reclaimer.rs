@@ -74,7 +74,7 @@ impl Reclaimer {
         let replaced = self.starter.replace_machine(sandbox, snapshot).await;
         // A paused sandbox has no deadline, so one that cut this start short would otherwise never be met.
         if replaced.is_err() && sandbox.interrupt().urgency() == Urgency::Timeout {
-            self.ender.time_out(sandbox).await?;
+            self.ender.time_out(sandbox, None).await?;
         }
         replaced
     }

@@ -14,6 +14,7 @@ use super::{options, state::Sandbox};
 use crate::{
     blobs::{Blobs, Pinned},
     error::{Error, Result},
+    volume::{give_up_writing, was_taken},
 };
 
 /// The state in a new sandbox's record. The catalog has none for a sandbox that has yet to start, and this one is true
@@ -32,6 +33,7 @@ pub fn child_record(parent: &Record) -> Record {
         started_at: Timestamp::now(),
         ..parent.clone()
     };
+    give_up_writing(&mut child);
     child.note(format!("it was forked from sandbox {}", parent.id));
     child
 }
@@ -74,8 +76,9 @@ impl Records {
 
     /// Writes a record, and the snapshot that it names if that may be new.
     pub(super) async fn store(&self, record: &Record, snapshot: Option<&Pinned>) -> Result<()> {
-        let released = self.catalog.put_sandbox(record, snapshot.map(|pinned| &**pinned)).await?;
-        self.blobs.release(released);
+        let released = self.catalog.put_sandbox(record, snapshot.map(|pinned| &**pinned)).await;
+        self.blobs
+            .release(released.map_err(|error| error.taken_volume().map(was_taken).unwrap_or_else(|| error.into()))?);
         Ok(())
     }
 

@@ -81,6 +81,8 @@ pub enum Request {
     Capture(Phases),
     /// Saves a snapshot into the checkpoint with this ID.
     Checkpoint(String, Phases),
+    /// Saves what its guest has written to its volumes so far.
+    SaveVolumes,
     Recall(Box<Recall>, Phases),
     Rollback(Arc<Pinned>, Phases),
     Restore(Duration, Phases),
@@ -118,7 +120,9 @@ impl Request {
             Self::Wake => Event::Client(Call::Traffic { resumes: record.auto_resume && record.paused_with_memory }),
             Self::Look => Event::Client(Call::Look),
             Self::Pause(..) => Event::Client(Call::Pause),
-            Self::Publish { .. } | Self::Capture(_) | Self::Checkpoint(..) => Event::Client(Call::Snapshot),
+            Self::Publish { .. } | Self::Capture(_) | Self::Checkpoint(..) | Self::SaveVolumes => {
+                Event::Client(Call::Snapshot)
+            }
             Self::Recall(recall, _) => Event::Client(Call::Recall { as_paused: recall.record.is_paused() }),
             Self::Rollback(..) => Event::Client(Call::Rollback),
             Self::Restore(..) => Event::Client(Call::Restore),

@@ -29,6 +29,7 @@ use crate::{
     phases::Phases,
     quota::Quotas,
     run::{Death, Flushed, Launch, Run, Runner, Supply},
+    volume::{Mounter, Plan},
 };
 
 const DEFAULT: Duration = Duration::from_secs(DEFAULT_TIMEOUT);
@@ -74,6 +75,7 @@ pub struct Starter {
     runner: Arc<Runner>,
     admission: Arc<Admission>,
     quotas: Arc<Quotas>,
+    mounter: Arc<Mounter>,
     egress: Arc<EgressProxy>,
     background: Background,
 }
@@ -87,10 +89,11 @@ impl Starter {
         runner: Arc<Runner>,
         admission: Arc<Admission>,
         quotas: Arc<Quotas>,
+        mounter: Arc<Mounter>,
         egress: Arc<EgressProxy>,
         background: Background,
     ) -> Self {
-        Self { records, ender, blobs, runner, admission, quotas, egress, background }
+        Self { records, ender, blobs, runner, admission, quotas, mounter, egress, background }
     }
 
     /// Waits for room, for what is left of the patience of a request that came at `asked_at`.
@@ -352,8 +355,15 @@ impl Starter {
 
     async fn launch(&self, sandbox: &mut Sandbox, start: Start<'_>) -> Result<()> {
         let Start { reason, mut record, snapshot, timeout, ticket, phases } = start;
+        let plan =
+            sandbox.interrupt().wait(Wait::Harmless, Box::pin(self.mounter.plan(&mut record, snapshot))).await??;
+        let Plan { snapshot, volumes, warnings, pins: _pins } = plan;
+        for warning in warnings {
+            log::warn(&mut record, &warning);
+        }
         let launch = Launch {
             origin: snapshot.clone(),
+            volumes,
             supply: reason.supply(),
             policy: options::policy(&record.options)?,
             interrupt: sandbox.interrupt(),

@@ -128,6 +128,16 @@ impl Images {
         Pinned::create(self.blobs.pins(), manifest(disk, shape, image))
     }
 
+    /// A snapshot of an empty disk, to whose top directory any user may write.
+    pub(super) async fn empty_volume(&self) -> Result<Pinned> {
+        let format = async |disk: &Path| aenv_image::format_volume(disk).await;
+        let (layer, _) = self.convert(&[], "ext4 for a volume", format).await?;
+        Pinned::create(
+            self.blobs.pins(),
+            manifest(disk_of(std::slice::from_ref(&layer), DISK_SIZE), DEFAULT_SHAPE, None),
+        )
+    }
+
     /// The image as a disk, and the pins of its layers.
     async fn disk(
         &self,

@@ -156,6 +156,35 @@ impl Origins {
         self.settle_entrypoint(resolved, run_entrypoint, false)
     }
 
+    /// A snapshot whose disk has all the files of a template or, if there is none of that name, of an image.
+    pub async fn files_of(
+        &self,
+        team: &Team,
+        name: &str,
+        credentials: Option<RegistryCredentials>,
+    ) -> Result<Arc<Pinned>> {
+        match self.templates.find(team, name).await {
+            Ok((build, snapshot)) if build.sandbox_id.is_some() && snapshot.manifest.memory.is_some() => {
+                let advice = "take one with `--disk-only`, and use that";
+                Err(Error::invalid(format!("snapshot {name} has a part of its files in its memory; {advice}")))
+            }
+            Ok((_, snapshot)) if snapshot.manifest.extension().is_project() => {
+                Err(Error::invalid(format!("{name} is a Compose project; name one of its images")))
+            }
+            Ok((_, snapshot)) => Ok(snapshot),
+            Err(error) if error.kind == ErrorKind::NotFound => {
+                let image = self.images.finder().find(name, credentials, Purpose::Start).await?;
+                Ok(Arc::new(self.images.snapshot(team, Some(&image), DEFAULT_SHAPE, drop).await?))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// A snapshot of an empty disk, to whose top directory any user may write.
+    pub async fn empty_volume(&self) -> Result<Pinned> {
+        self.images.empty_volume().await
+    }
+
     /// An entrypoint that its template does not run is started in the sandbox, with its variables and its network policy.
     fn settle_entrypoint(&self, resolved: Resolved, asked: Option<bool>, is_of_a_sandbox: bool) -> Result<Resolved> {
         let manifest = &resolved.snapshot.manifest;
