@@ -12,6 +12,8 @@ x-node-settings: &node-settings
   AENV_MEMORY_LIMIT: ${AENV_MEMORY_LIMIT:-4GiB}
   # Well within stop_grace_period, so that a node has time to pause what it could not hand over.
   AENV_DRAIN_TIMEOUT: 400
+  # Passed on if it is set. Secrets and header rules need it.
+  AENV_SECRETS_KEY:
   AWS_ENDPOINT_URL: http://store:9000
   AWS_REGION: us-east-1
   AWS_ACCESS_KEY_ID: aenv

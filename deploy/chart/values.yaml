@@ -7,7 +7,8 @@ imagePullSecrets: []
 store: ""
 
 # Either name a Secret with these keys, or give their values below. Only the first two are required:
-# AENV_DATABASE, AENV_API_KEY, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY.
+# AENV_DATABASE, AENV_API_KEY, AENV_SECRETS_KEY, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY.
+# Secrets and header rules need AENV_SECRETS_KEY, such as `openssl rand -hex 32` gives.
 existingSecret: ""
 secrets: {}
 

@@ -75,6 +75,9 @@ pub struct Refusal {
     pub name: Option<String>,
     /// False if the address is closed to every sandbox, so that only the operator can open it.
     pub by_policy: bool,
+    /// Why the egress proxy did not carry it. `by_policy` then says nothing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cause: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -161,11 +164,12 @@ impl MemoryKill {
 
 impl Refusal {
     pub fn new(time: Timestamp, protocol: String, destination: String, by_policy: bool) -> Self {
-        Self { time, protocol, destination, name: None, by_policy }
+        Self { time, protocol, destination, name: None, by_policy, cause: None }
     }
 
     pub fn is_like(&self, other: &Self) -> bool {
         (&self.protocol, &self.destination, self.by_policy) == (&other.protocol, &other.destination, other.by_policy)
+            && self.cause == other.cause
     }
 }
 

@@ -31,35 +31,43 @@ pub async fn accept(listener: TcpListener, sandbox: Arc<Sandbox>, detached: Canc
         };
         // Whatever cuts a connection short, the guest must not take that for its proper end.
         let _ = reset_on_close(&guest, true);
+        let Ok(destination) = rustix::net::sockopt::ip_original_dst(&guest) else { continue };
         let Ok(place) = sandbox.connections.clone().try_acquire_owned() else {
             if !std::mem::replace(&mut has_reported, true) {
-                sandbox.node.report(&anyhow!("it has {MOST_CONNECTIONS} connections open; close some")).await;
+                sandbox
+                    .node
+                    .report(destination, &anyhow!("it has {MOST_CONNECTIONS} connections open; close some"))
+                    .await;
             }
             continue;
         };
         let sandbox = sandbox.clone();
         tokio::spawn(detached.clone().run_until_cancelled_owned(async move {
             let _place = place;
-            serve(guest, sandbox).await;
+            serve(guest, destination, sandbox).await;
         }));
     }
 }
 
-async fn serve(mut guest: TcpStream, sandbox: Arc<Sandbox>) {
+async fn serve(mut guest: TcpStream, destination: SocketAddrV4, sandbox: Arc<Sandbox>) {
     let settings = sandbox.settings();
     let outcome = tokio::select! {
-        outcome = carry(&mut guest, &sandbox, &settings) => outcome,
+        outcome = carry(&mut guest, destination, &sandbox, &settings) => outcome,
         // It would go on by a way that the sandbox no longer has.
         () = sandbox.until_rerouted(&settings) => return,
     };
     if let Err(error) = outcome {
-        sandbox.node.report(&error).await;
+        sandbox.node.report(destination, &error).await;
     }
 }
 
 /// A connection that either end breaks off is no failure of the proxy's.
-async fn carry(guest: &mut TcpStream, sandbox: &Arc<Sandbox>, settings: &Settings) -> Result<()> {
-    let destination = rustix::net::sockopt::ip_original_dst(&*guest)?;
+async fn carry(
+    guest: &mut TcpStream,
+    destination: SocketAddrV4,
+    sandbox: &Arc<Sandbox>,
+    settings: &Settings,
+) -> Result<()> {
     guest.set_nodelay(true)?;
     if destination.port() != HTTPS_PORT {
         let outside = outbound::connect(sandbox, settings, destination, None).await?;
@@ -82,7 +90,7 @@ async fn carry(guest: &mut TcpStream, sandbox: &Arc<Sandbox>, settings: &Setting
             reset_on_close(&*guest, false)?;
             // hyper needs a stream of its own, to hand on after an upgrade.
             let guest = TcpStream::from_std(rustix::io::fcntl_dupfd_cloexec(&*guest, 0)?.into())?;
-            intercept::serve(sandbox.clone(), Stream::new(guest).after(seen), hello, outside).await
+            intercept::serve(sandbox.clone(), Stream::new(guest).after(seen), hello, destination, outside).await
         }
         None => pass_on(guest, &seen, outside?).await,
     }

@@ -13,6 +13,7 @@
 mod authority;
 mod client;
 mod connection;
+mod destination;
 // Public only for `fuzz/`.
 #[doc(hidden)]
 pub mod hello;

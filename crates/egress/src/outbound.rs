@@ -37,7 +37,7 @@ pub async fn connect(
                 anyhow::Ok(server)
             };
             let SocksProxy { host, port, .. } = socks;
-            tunnel.await.with_context(|| format!("cannot reach {destination} through the SOCKS server {host}:{port}"))
+            tunnel.await.with_context(|| format!("the SOCKS server {host}:{port} failed"))
         }
         _ => bail!("the aenv server gave no route"),
     }

@@ -42,7 +42,7 @@ pub enum Question {
     /// For a sandbox with a SOCKS server. Answered with [`Answer::Route`].
     Route { destination: SocketAddrV4, server_name: Option<String> },
     /// Says why a connection or a request has failed.
-    Report(String),
+    Report { destination: SocketAddrV4, cause: String },
 }
 
 #[derive(Serialize, Deserialize)]

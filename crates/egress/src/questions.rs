@@ -1,6 +1,6 @@
 //! The proxy's questions to the node about one sandbox.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, net::SocketAddrV4, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow, bail};
 use tokio::{
@@ -49,9 +49,10 @@ impl Node {
         Err(anyhow!("the aenv server was unavailable for {} s: {obstacle}", PATIENCE.as_secs()))
     }
 
-    /// Has the server log why something failed, if it is there.
-    pub async fn report(&self, cause: &anyhow::Error) {
-        let _ = timeout(REPORT_WITHIN, self.ask_once(&Question::Report(format!("{cause:#}")))).await;
+    /// Has the server put a failure in the sandbox's record, if it is there.
+    pub async fn report(&self, destination: SocketAddrV4, cause: &anyhow::Error) {
+        let report = Question::Report { destination, cause: format!("{cause:#}") };
+        let _ = timeout(REPORT_WITHIN, self.ask_once(&report)).await;
     }
 
     async fn ask_once(&self, question: &Question) -> io::Result<Answer> {

@@ -6,7 +6,7 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::io;
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddrV4, TcpListener};
 use std::sync::Arc;
 
 use aenv_api::activity::Refusal;
@@ -88,6 +88,10 @@ impl Egress {
 
     pub fn note_refused_lookup(&self, name: &str) {
         self.refusals.lock().note_lookup(name);
+    }
+
+    pub fn note_proxy_failure(&self, destination: Option<SocketAddrV4>, cause: &str) {
+        self.refusals.lock().note_proxy_failure(destination, cause);
     }
 
     pub fn note_answer(&self, name: &str, addresses: &[Ipv4Addr]) {

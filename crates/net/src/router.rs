@@ -55,6 +55,11 @@ impl Router {
         blocking(move || Ok(egress.name_that_opened(address, preferred.as_deref()))).await
     }
 
+    /// Puts a failure among the sandbox's refusals. Without a destination, it was the proxy itself that failed.
+    pub fn note_failure(&self, destination: Option<SocketAddrV4>, cause: &str) {
+        self.egress.note_proxy_failure(destination, cause);
+    }
+
     /// See [`Network::find_socks_server`].
     pub async fn find_socks_server(&self, host: &str, port: u16) -> Result<Vec<SocketAddrV4>> {
         self.names.find_socks_server(host, port, &self.policy()).await

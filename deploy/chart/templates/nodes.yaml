@@ -61,7 +61,7 @@ spec:
           env:
             - {name: AENV_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: AENV_ADVERTISE, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
-            {{- include "aenv.secrets" (list $ "AENV_DATABASE" "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY") | indent 12 }}
+            {{- include "aenv.secrets" (list $ "AENV_DATABASE" "AENV_SECRETS_KEY" "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY") | indent 12 }}
             {{- include "aenv.variables" $variables | indent 12 }}
             {{- if $nodes.tls }}{{ include "aenv.tlsVariables" $ | indent 12 }}{{ end }}
           ports: [{name: peers, containerPort: 8000}]

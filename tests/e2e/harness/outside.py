@@ -7,6 +7,7 @@ import struct
 import subprocess
 import sys
 import threading
+import types
 from pathlib import Path
 
 from . import MIB, PATIENCE, host
@@ -15,12 +16,18 @@ HOST_ADDRESS = "203.0.113.1"
 RESOLVER = "203.0.113.53"
 PUBLIC_ADDRESS = "203.0.113.80"
 PUBLIC_NAME = "web.example.test"
+# `secure.py` serves every name under this domain, and `other` at an address of its own.
+SECURE_DOMAIN = "secure.test"
+SECURE_ADDRESS = "203.0.113.43"
+OTHER_SECURE_ADDRESS = "203.0.113.44"
 # The same web server, as a neighbour on the host's private networks.
 PRIVATE_ADDRESSES = ("10.213.77.2", "172.29.77.2", "192.168.77.2")
 DOWNLOAD = bytes(range(256)) * (MIB // 128)
 # Datagrams to this port are counted.
 COUNTED_PORT = 9
 LINK = "outside0"
+# What `connected` has set up: the file of the stand-in's `namespace`, and a `directory` that lasts as long.
+current = types.SimpleNamespace()
 
 
 class Web(http.server.BaseHTTPRequestHandler):
@@ -66,14 +73,23 @@ def datagram_counter():
         host("nft", "delete", "table", "ip", "counted")
 
 
+def address_of(name):
+    if name.endswith(f".{SECURE_DOMAIN}"):
+        return OTHER_SECURE_ADDRESS if name.startswith("other.") else SECURE_ADDRESS
+    return PUBLIC_ADDRESS if name == PUBLIC_NAME else None
+
+
 def answer(query):
-    """The DNS reply of a resolver that knows only the IPv4 address of `PUBLIC_NAME`."""
-    name_end = query.index(0, 12) + 1
-    labels = b"".join(bytes([len(label)]) + label.encode() for label in PUBLIC_NAME.split(".")) + b"\0"
-    known = query[12:name_end].lower() == labels
-    found = known and query[name_end : name_end + 2] == b"\0\1"
-    header = query[:2] + struct.pack("!5H", 0x8180 if known else 0x8183, 1, found, 0, 0)
-    record = struct.pack("!3HIH", 0xC00C, 1, 1, 60, 4) + socket.inet_aton(PUBLIC_ADDRESS)
+    """The DNS reply of a resolver that knows only what `address_of` does."""
+    labels, position = [], 12
+    while length := query[position]:
+        labels.append(query[position + 1 : position + 1 + length].decode("latin-1").lower())
+        position += 1 + length
+    name_end = position + 1
+    address = address_of(".".join(labels))
+    found = bool(address) and query[name_end : name_end + 2] == b"\0\1"
+    header = query[:2] + struct.pack("!5H", 0x8180 if address else 0x8183, 1, found, 0, 0)
+    record = struct.pack("!3HIH", 0xC00C, 1, 1, 60, 4) + socket.inet_aton(address or "0.0.0.0")
     return header + query[12 : name_end + 4] + (record if found else b"")
 
 
@@ -81,9 +97,10 @@ def serve():
     """Runs inside the namespace, until standard input ends."""
     print("in the namespace", flush=True)
     sys.stdin.readline()
-    for address in (RESOLVER, PUBLIC_ADDRESS, *PRIVATE_ADDRESSES):
+    for address in (RESOLVER, PUBLIC_ADDRESS, SECURE_ADDRESS, OTHER_SECURE_ADDRESS, *PRIVATE_ADDRESSES):
         host("ip", "address", "add", f"{address}/24", "dev", "uplink")
-    host("ip", "link", "set", "uplink", "up")
+    for link in ("lo", "uplink"):
+        host("ip", "link", "set", link, "up")
     resolver = socket.socket(type=socket.SOCK_DGRAM)
     resolver.bind((RESOLVER, 53))
 
@@ -113,6 +130,7 @@ def connected(directory):
         assert process.stdout.readline() == "serving\n"
         (directory / "resolv.conf").write_text(f"nameserver {RESOLVER}\n")
         host("mount", "--bind", directory / "resolv.conf", "/etc/resolv.conf")
+        current.namespace, current.directory = f"/proc/{process.pid}/ns/net", directory
         try:
             yield
         finally:

@@ -9,6 +9,7 @@ use std::{
 use aenv_net::dns_message::Question;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
+use futures::FutureExt;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full, combinators::BoxBody};
 use hyper::{body::Incoming, server::conn, service::service_fn};
@@ -17,6 +18,7 @@ use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::{TcpListener, TcpSocket},
+    sync::Notify,
 };
 use tokio_rustls::{
     TlsAcceptor,
@@ -52,6 +54,8 @@ pub struct Outside {
     acceptor: TlsAcceptor,
     /// The path of each request that has arrived.
     pub requests: Arc<Mutex<Vec<String>>>,
+    /// Closes the HTTPS connections that are open.
+    pub hang_up: Arc<Notify>,
     /// What the SOCKS server has been asked for.
     pub targets: Arc<Mutex<Vec<String>>>,
 }
@@ -75,6 +79,7 @@ impl Outside {
             certificate: format!("-----BEGIN CERTIFICATE-----\n{encoded}\n-----END CERTIFICATE-----\n"),
             acceptor: Arc::new(config).into(),
             requests: Arc::default(),
+            hang_up: Arc::default(),
             targets: Arc::default(),
         };
         start_resolver();
@@ -99,13 +104,17 @@ impl Outside {
             tokio::spawn(async move {
                 let Ok(stream) = outside.acceptor.accept(stream).await else { return };
                 let service = service_fn(|request| outside.clone().answer(request));
-                let _ = if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
-                    conn::http2::Builder::new(TokioExecutor::new())
-                        .serve_connection(TokioIo::new(stream), service)
-                        .await
-                } else {
-                    conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service).with_upgrades().await
+                let is_http_2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+                let stream = TokioIo::new(stream);
+                let http_2 = conn::http2::Builder::new(TokioExecutor::new());
+                let serve = match is_http_2 {
+                    true => http_2.serve_connection(stream, service).boxed(),
+                    false => conn::http1::Builder::new().serve_connection(stream, service).with_upgrades().boxed(),
                 };
+                tokio::select! {
+                    _ = serve => {}
+                    () = outside.hang_up.notified() => {}
+                }
             });
         }
     }

@@ -17,7 +17,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::{
     outside::{PRIVATE, SOCKS, address_of},
-    stage::{PUBLIC, SILENCE, wait_until},
+    stage::{Machine, PUBLIC, SILENCE, wait_until},
     world::{Body, Guest, Session, in_a_world, rules},
 };
 
@@ -228,6 +228,38 @@ fn connections_outlast_the_server_and_end_with_their_sandbox() {
         assert_eq!(session.get().await, "cut");
         assert_eq!(neighbour.https("api.test", "h2").await.unwrap().get().await, "its own");
         assert_eq!(world.client.machines().await.unwrap(), [neighbour.name]);
+    });
+}
+
+#[test]
+fn a_request_that_waited_is_sent_even_if_the_destination_has_hung_up() {
+    in_a_world(&[], async |world| {
+        world.set_secret("key", "value");
+        let guest = world.sandbox(json!({"rules": rules(&["api.test"], KEY)})).await;
+        for protocol in PROTOCOLS {
+            let mut session = guest.https("api.test", protocol).await.unwrap();
+            assert_eq!(session.get().await, "value");
+            world.answering = None;
+            // This stands in for a node that has taken the question, and is then restarted.
+            let (asked, mut questions) = tokio::sync::mpsc::unbounded_channel();
+            let silent = world.client.answer(move |_, _| {
+                asked.send(()).unwrap();
+                std::future::pending()
+            });
+            let waiting = tokio::spawn(async move { session.get().await });
+            tokio::select! {
+                biased;
+                failed = silent => panic!("{failed:?}"),
+                _ = questions.recv() => {}
+            }
+            world.outside.hang_up.notify_waiters();
+            let connections =
+                || Machine::of(guest.slot.namespace()).shell("ss -Hnt state connected exclude time-wait dst :443");
+            wait_until("the proxy to close its side", || connections().is_empty()).await;
+            world.start_answering();
+            assert_eq!(waiting.await.unwrap(), "value", "{protocol}");
+        }
+        assert_eq!(world.outside.requests.lock().len(), 4);
     });
 }
 

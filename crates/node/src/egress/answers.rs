@@ -1,17 +1,15 @@
 //! What the node tells the egress proxy about one sandbox.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use aenv_api::egress::Reference;
 use aenv_catalog::{Catalog, SecretRef};
 use aenv_egress::{Answer, Attachment, Question, Route};
-use parking_lot::Mutex;
 
 use crate::{
     error::{Error, ErrorKind, Result},
     vault::Keyring,
 };
-
-/// A guest can cause failures at will, so only this many different ones are logged for each of its settings.
-const MOST_REPORTS: usize = 20;
 
 /// A sandbox that the proxy serves.
 pub struct Served {
@@ -19,12 +17,12 @@ pub struct Served {
     id: String,
     /// Confined to the sandbox's team.
     catalog: Catalog,
-    reported: Mutex<Vec<String>>,
+    has_logged: AtomicBool,
 }
 
 impl Served {
     pub fn new(id: String, catalog: Catalog, attachment: Attachment) -> Self {
-        Self { attachment, id, catalog, reported: Mutex::default() }
+        Self { attachment, id, catalog, has_logged: AtomicBool::new(false) }
     }
 
     pub async fn answer(&self, question: Question, keyring: &Keyring) -> Answer {
@@ -34,8 +32,8 @@ impl Served {
                 let route = Route::find(&self.attachment, destination, server_name).await;
                 route.map(Answer::Route).map_err(|error| Error::invalid(error.to_string()))
             }
-            Question::Report(cause) => {
-                self.report(cause);
+            Question::Report { destination, cause } => {
+                self.attachment.diverted.router.note_failure(Some(destination), &cause);
                 Ok(Answer::Noted)
             }
             _ => Err(Error::internal("the server does not know the proxy's question")),
@@ -44,11 +42,11 @@ impl Served {
             Ok(answer) => answer,
             // The guest hears these, and a catalog's error may name the database.
             Err(error) if error.kind == ErrorKind::Unavailable => {
-                self.report(error.message);
+                self.log(&error);
                 Answer::Later("its catalog does not answer".to_owned())
             }
             Err(error) if error.kind == ErrorKind::Internal => {
-                self.report(error.message);
+                self.log(&error);
                 Answer::Failed("the aenv server failed; its log has the cause".to_owned())
             }
             Err(error) => Answer::Failed(error.message),
@@ -71,11 +69,10 @@ impl Served {
         Ok(values)
     }
 
-    fn report(&self, cause: String) {
-        let mut reported = self.reported.lock();
-        if reported.len() < MOST_REPORTS && !reported.contains(&cause) {
-            tracing::info!(sandbox = %self.id, "an outbound connection failed: {:.1000}", cause.escape_debug().to_string());
-            reported.push(cause);
+    /// A guest can repeat a failure at will, so only the first is logged.
+    fn log(&self, error: &Error) {
+        if !self.has_logged.swap(true, Relaxed) {
+            tracing::warn!(sandbox = %self.id, "cannot answer the egress proxy: {error}");
         }
     }
 }

@@ -177,6 +177,9 @@ impl EgressProxy {
                 let _ = self.tidy().await;
             }
             tracing::error!("the egress proxy ended, which cut its connections; see `run/egress/log` in the home");
+            for served in self.served.lock().values() {
+                served.attachment.diverted.router.note_failure(None, "it ended, which cut the connections that it had");
+            }
             tokio::time::sleep(RESTART_AFTER).await;
         }
     }

@@ -63,6 +63,7 @@ fn of_command(Command { started_at, argv, user, service, pid, exit, .. }: &Comma
 
 fn of_refusal(refusal: &Refusal) -> LogEntry {
     let cause = if refusal.by_policy { "its network policy denies it" } else { "the address is closed to sandboxes" };
+    let cause = refusal.cause.as_deref().unwrap_or(cause);
     entry(refusal.time, Level::Warn, "network", &format!("{refusal} was refused: {cause}"))
 }
 
