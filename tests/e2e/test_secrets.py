@@ -1,19 +1,23 @@
 """Header rules and SOCKS servers, with real guests. `crates/egress/tests` has the details of the proxy."""
 
+import contextlib
 import json
 import os
 import secrets
 import signal
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
 from e2b import ALL_TRAFFIC, Sandbox, Secret
 
-from harness import PATIENCE, outside, secure, wait_for
+from harness import PATIENCE, host, outside, secure, wait_for
+from harness.cluster import BRIDGE, CENTRE, KEY, Cluster, Member, Postgres, bridge
 from harness.guest import background, create, run, succeeds
 from harness.secure import API, OTHER, SOCKS, rules
 from harness.server import assert_refused
+from harness.teams import published, team
 
 PYTHON = "python3 -c 'import sys, urllib.request; print(urllib.request.urlopen(sys.argv[1]).read().decode())'"
 # pip's copy of requests trusts a bundle of its own, as those from PyPI do.
@@ -125,6 +129,19 @@ def test_a_reply_outlasts_a_restart_and_credentials_are_kept_sealed(server, site
             assert files_with(server, text) == []
         assert seen(site, sandbox, f"curl -fsS -H 'X-Key: {placeholder}'") == [value]
         assert socks.targets == [f"{API}:443"] * 2
+    Secret.destroy("random")
+
+
+def test_a_rule_names_only_its_own_teams_secrets(server, site, value):
+    random = Secret.fill(Secret.create("random", value, randomized_placeholder=True))
+    with published(server, "base"), team(server) as member:
+        sandbox = create(
+            "default/base", network={"rules": rules(Secret.fill("key")) | rules(random, OTHER)}, **member.sdk()
+        )
+        refusals = run(sandbox, f"curl -sS -H 'X-Key: {random}' https://{API}/ https://{OTHER}/")
+        assert refusals.count("and there is none") == 2
+        Secret.create("key", "its own", **member.sdk())
+        assert seen(site, sandbox) == ["its own"]
     Secret.destroy("random")
 
 
@@ -251,3 +268,54 @@ def test_services_trust_the_proxy_from_their_first_request(server, site, value, 
     server.start_sandbox(registry.image("calls-out"), "--run-entrypoint", "--header", f"{API}=X-Key: plain")
     wait_for(lambda: "/entrypoint" in site.seen, "the entrypoint's request")
     assert site.seen["/entrypoint"] == ["plain"]
+
+
+@pytest.fixture
+def cluster(pristine, supervise):
+    """A gateway and two nodes that share a directory as their store, and reach the outside."""
+    with contextlib.ExitStack() as stack:
+        data, store = (stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")) for _ in range(2))
+        stack.enter_context(bridge())
+        database = stack.enter_context(Postgres(data))
+        common = {"AENV_DATABASE": database.url, "AENV_POOL_SIZE": "0", "AENV_MEMORY_LIMIT": "2GiB"}
+        gateway = stack.enter_context(supervise(Member("gateway", 10, common | {"AENV_API_KEY": KEY})))
+        settings = common | secure.trust() | {"AENV_STORE": store, "AENV_SECRETS_KEY": secrets.token_hex(32)}
+        nodes = [stack.enter_context(supervise(Member("node", number, settings))) for number in (20, 21)]
+
+        in_outside = ("nsenter", f"--net={outside.current.namespace}")
+        host(*in_outside, "ip", "route", "replace", f"{CENTRE[:-1]}0/24", "via", outside.HOST_ADDRESS)
+        for link in (BRIDGE, outside.LINK):
+            forwarding = Path(f"/proc/sys/net/ipv4/conf/{link}/forwarding")
+            stack.callback(forwarding.write_text, forwarding.read_text())
+            forwarding.write_text("1")
+        for node in nodes:
+            host(*node.launcher(), "ip", "route", "add", "default", "via", CENTRE)
+        for member in (gateway, *nodes):
+            member.start()
+        cluster = Cluster(database, [gateway], nodes)
+        cluster.wait_until_whole()
+        yield cluster
+
+
+@pytest.mark.long
+@pytest.mark.host_only
+def test_rules_move_with_their_sandbox(cluster):
+    gateway = cluster.gateways[0]
+    gateway.cli("pull", f"docker-archive:{os.environ['AENV_TEST_IMAGE']}", "--name", "base", "--memory", "256")
+    value = secrets.token_hex(20)
+    Secret.create("key", value, **gateway.sdk())
+    with secure.https_host() as site, secure.socks_server() as socks:
+        sandbox = create(network={"rules": rules(Secret.fill("key")), "egress_proxy": SOCKS}, **gateway.sdk())
+        assert seen(site, sandbox) == [value]
+        anchor = "cat /usr/local/share/ca-certificates/aenv-egress.crt"
+        authority, first = run(sandbox, anchor), cluster.node_of(sandbox)
+        with cluster.drained(first):
+            assert seen(site, sandbox) == [value]
+            assert cluster.node_of(sandbox) != first
+        assert run(sandbox, anchor) == authority
+        assert len(socks.targets) == 2
+    dump = host("pg_dump", cluster.database.url)
+    assert API in dump
+    assert value not in dump
+    assert secure.SOCKS_PASSWORD not in dump
+    gateway.kill_sandboxes()

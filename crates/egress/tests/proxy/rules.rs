@@ -281,6 +281,17 @@ fn a_sandbox_takes_no_more_than_its_bounds() {
         assert!(greedy.https("api.test", "h2").await.is_err());
         assert!(world.has_reported("1024 connections"));
 
+        let busy = world.sandbox(network.clone()).await;
+        let mut open = Vec::new();
+        for _ in 0..8 {
+            let mut session = busy.https("api.test", "h2").await.unwrap();
+            for _ in 0..128 {
+                let endless = BodyExt::boxed(StreamBody::new(futures::stream::pending()));
+                open.push(session.send(session.request("/echo").method("POST").body(endless).unwrap()).await.unwrap());
+            }
+        }
+        assert_refusal(busy.https("api.test", "h2").await.unwrap().get().await, "429", "1024 requests");
+
         const RATE: usize = 200_000;
         let limited = world.sandbox_on(&world.network.clone().with_rate(RATE as u64), network).await;
         let mut session = limited.https("api.test", "http/1.1").await.unwrap();
