@@ -19,6 +19,7 @@ from harness import LONG, MIB, PATIENCE, host, images, is_listening, s3, wait_fo
 from harness.cluster import CENTRE, KEY, LEASE, Cluster, Member, Postgres, bridge
 from harness.guest import ask_witness, background, create, run, start_witness
 from harness.server import assert_refused, binary
+from harness.teams import published, team
 
 pytestmark = pytest.mark.host_only
 
@@ -438,3 +439,24 @@ def test_sandboxes_and_their_traffic_outlast_the_database(cluster):
     wait_for(lambda: "aenv_has_lease 1" in node.api("GET", "/metrics", 200).text, "the node to renew its lease")
     sandbox.pause()
     assert (ask_witness(sandbox.connect()), cluster.node_of(sandbox)) == ((secret, 3), node)
+
+
+def test_a_quota_holds_across_gateways_and_teams_stay_apart(cluster):
+    first = cluster.gateways[0]
+    with published(first, "base"), team(first, "--max-sandboxes", "2") as member:
+        keys = [member.through(gateway) for gateway in cluster.gateways]
+        with ThreadPoolExecutor(12) as threads:
+            replies = list(threads.map(lambda key: key.create("base", expect=None), keys * 6))
+        assert sorted(reply.status_code for reply in replies) == [201] * 2 + [429] * 10
+        sandbox_id = next(reply.json()["sandboxID"] for reply in replies if reply.is_success)
+
+        for gateway in cluster.gateways:
+            gateway.api("DELETE", f"/sandboxes/{sandbox_id}", 404)
+        keys[1].api("DELETE", f"/sandboxes/{sandbox_id}", 204)
+
+        def changes():
+            return [(it["key"], it["status"]) for it in first.json("audit", "--subject", sandbox_id)]
+
+        expected = [(member.id, 204), ("server", 404), ("server", 404), (member.id, 201)]
+        wait_for(lambda: changes() == expected, "both gateways' entries in the audit log")
+        assert "secrets_key" in member.api("POST", "/secrets", 400, json={"name": "a", "value": "b"}).text

@@ -113,7 +113,7 @@ def test_an_image_that_needed_one_teams_login_is_not_served_to_another(server, r
     files = {"cat": b"", "private": b"for one team"}
     layer = registry.layout.add("private", files, {})
     registry.push("private")
-    login = dict(zip(["username", "password"], images.LOGIN.split(":"), strict=True))
+    login = dict(zip(["username", "password"], images.LOGIN.split(":", 1), strict=True))
 
     def pull(key, image, **more):
         events = key.api("POST", "/templates/pull", 200, json={"image": image, "name": "a", "memoryMB": 128, **more})
@@ -130,18 +130,14 @@ def test_an_image_that_needed_one_teams_login_is_not_served_to_another(server, r
         assert "error" in pull(other, registry.image("private"))
 
 
-def test_teams_share_no_cached_step(server, registry, tmp_path):
-    (tmp_path / "Dockerfile").write_text("FROM shared\nRUN cat /proc/sys/kernel/random/uuid >/made\n")
-    server.cli("pull", registry.image("busybox"), "--name", "shared", "--memory", "128")
+def test_teams_share_no_cached_step(server, tmp_path):
+    (tmp_path / "Dockerfile").write_text("FROM e2bdev/base\nRUN touch /made\n")
 
-    def build(key):
-        return key.cli("build", tmp_path, "--name", "built", "--memory", "128").stderr
+    def is_cached(key):
+        return "Cached" in key.cli("build", tmp_path, "--name", "built", "--memory", "512").stderr
 
-    try:
-        with published(server, "shared"), team(server) as first, team(server) as second:
-            assert ["Cached" in build(key) for key in (first, first, second)] == [False, True, False]
-    finally:
-        server.cli("template", "delete", "shared")
+    with published(server, "base"), team(server) as first, team(server) as second:
+        assert [is_cached(key) for key in (first, first, second)] == [False, True, False]
 
 
 def test_secrets_are_written_and_never_read(server):
