@@ -9,7 +9,8 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import LONG, PATIENCE, SEED, guest, images, isolation, outside, parts  # noqa: E402
+from harness import LONG, PATIENCE, SEED, free_port, guest, images, isolation, outside, parts  # noqa: E402
+from harness.cluster import Postgres  # noqa: E402
 from harness.logs import journal  # noqa: E402
 from harness.server import Server  # noqa: E402
 
@@ -165,4 +166,19 @@ def sandbox(server):
 def new_server(pristine):
     """Another server with an empty home, not yet started."""
     with opened(Server()) as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def new_server_on_either(request, pristine):
+    """Like `new_server`. With PostgreSQL it is a cluster's one gateway and one node."""
+    with contextlib.ExitStack() as stack:
+        database = None
+        if request.param == "postgresql":
+            directory = stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp"))
+            database = stack.enter_context(Postgres(directory, "127.0.0.1", free_port()))
+        server = stack.enter_context(opened(Server()))
+        if database:
+            server.database = database
+            server.settings = {"AENV_DATABASE": database.url, "AENV_SECRETS_KEY": "k" * 32}
         yield server

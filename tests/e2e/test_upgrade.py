@@ -3,16 +3,19 @@
 import os
 import shutil
 import signal
+import subprocess
 from dataclasses import dataclass, replace
 
 import pytest
 from e2b import Sandbox
 
-from harness import PATIENCE, marks, outside, wait_for
+from harness import PATIENCE, marks, outside, secure, volumes, wait_for
 from harness.guest import ask_witness, run, start_witness, succeeds
-from harness.server import binary
+from harness.server import assert_refused, binary
+from harness.teams import published, team
 
 DAY = 86400
+CAPTURED = {"capture_output": True, "text": True, "timeout": PATIENCE}
 FILES = "/var/tmp/noise /dev/shm/noise"
 
 
@@ -101,10 +104,42 @@ def runs(pid, path):
     return os.path.samefile(f"/proc/{pid}/exe", path)
 
 
+def check_teams_and_secrets(server, earlier_key, earlier_sandbox):
+    """All that the last release left is the default team's, and its guests can use secrets."""
+    keys = server.json("key", "list", env={"AENV_API_KEY": earlier_key})
+    assert [(key["team"], key["role"]) for key in keys] == [("default", "admin")] * 2
+    assert server.json("team", "list")[0]["sandboxes"] == len(server.json("list"))
+    assert server.json("usage")[0]["sandboxSeconds"] > 0
+
+    with team(server) as member:
+        assert [member.json(*command) for command in (["list"], ["snapshot", "list"], ["template", "list"])] == [[]] * 3
+        member.api("GET", f"/sandboxes/{earlier_sandbox.id}", 404)
+        with published(server, "built"):
+            assert member.cli("run", "built", "/cat", "/note").stdout == "built before"
+
+    server.cli("secret", "create", "key", stdin="made after")
+    sandbox = attach(server, earlier_sandbox.id)
+    sandbox.update_network({"rules": secure.rules("${e2b.secrets.key}")})
+    with secure.https_host() as site:
+        run(sandbox, f"curl -fsS https://{secure.API}/upgraded")
+        assert site.seen["/upgraded"] == ["made after"]
+
+
+def check_volumes(server, earlier_disk, earlier_memory):
+    """What the last release stored can have a volume, unless that is a guest's memory."""
+    server.cli("volume", "create", "new")
+    writer = start(server, earlier_disk.id, *volumes.flag("new"))
+    volumes.add(server, writer, 1)
+    server.cli("delete", writer)
+    assert volumes.read(server, "new") == {1}
+    assert_refused(server.cli("start", "-d", earlier_memory.id, *volumes.flag("new"), check=False), "volume", "memory")
+
+
 @pytest.mark.expects_errors("the worker ended with signal: 9")
 @pytest.mark.timeout(40 * PATIENCE)
-def test_the_present_code_takes_over_from_the_last_release(new_server, registry, tmp_path):
-    server = new_server
+def test_the_present_code_takes_over_from_the_last_release(new_server_on_either, registry, tmp_path):
+    server = new_server_on_either
+    server.settings |= secure.trust()
     old = server.client = os.environ["AENV_TEST_LAST_RELEASE"]
     server.program = server.directory / "aenv"
     install(old, server.program)
@@ -180,6 +215,8 @@ def test_the_present_code_takes_over_from_the_last_release(new_server, registry,
     check(server, fresh)
     fresh = kill_and_restore(server, fresh, saved)
 
+    check_teams_and_secrets(server, key, running)
+
     # No old process is left after a stop, and a collection must have spared all that the old release stored.
     server.client = old
     server.settle()
@@ -190,3 +227,11 @@ def test_the_present_code_takes_over_from_the_last_release(new_server, registry,
     for known in (running, paused, fresh):
         resume(server, known)
     check_start_from(server, named)
+
+    server.client = binary()
+    check_volumes(server, disk, named)
+    server.stop()
+    refusal = subprocess.run(
+        [old, "serve", "--home", server.home], check=False, env=os.environ | server.settings, **CAPTURED
+    )
+    assert_refused(refusal, "newer")

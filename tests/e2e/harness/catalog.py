@@ -8,6 +8,8 @@ from . import PATIENCE
 
 
 def query(server, statement, *values):
+    if server.database:
+        return server.database.rows(statement, *values)
     with contextlib.closing(sqlite3.connect(server.home / "catalog/catalog.sqlite", timeout=PATIENCE)) as database:
         rows = database.execute(statement, values).fetchall()
         database.commit()

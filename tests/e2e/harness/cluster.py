@@ -63,6 +63,15 @@ class Postgres:
     def value(self, query):
         return host("psql", "-XAtc", query, self.url).strip()
 
+    def rows(self, statement, *values):
+        """Each `?` stands for the next of `values`. All that it returns is text."""
+        variables = []
+        for number, value in enumerate(values):
+            statement = statement.replace("?", f":'v{number}'", 1)
+            variables.append(f"--set=v{number}={value}")
+        output = host("psql", "-XAtz", "--set=ON_ERROR_STOP=1", *variables, self.url, input=statement)
+        return [tuple(line.split("\0")) for line in output.splitlines()]
+
     def configure(self, name, value):
         self.value(f"ALTER SYSTEM SET {name} = '{value}'")
         self.value("SELECT pg_reload_conf()")
@@ -119,7 +128,7 @@ class Member(Server):
         return ssl.get_server_certificate((self.address, self.port), timeout=PATIENCE)
 
     def start(self, **changes):
-        return super().start(env=self.settings | changes, within=self)
+        return super().start(env=changes, within=self)
 
     def stop(self):
         super().stop(*self.launcher())

@@ -49,6 +49,13 @@ ROUTES = {
     "GET /checkpoints/{checkpoint}": (READ, HIDDEN),
     "POST /checkpoints/{checkpoint}/restore": (WRITE, HIDDEN),
     "DELETE /checkpoints/{checkpoint}": (WRITE, HIDDEN),
+    "POST /volumes": (WRITE, HIDDEN, {"name": "theirs", "fromVolume": "{volume}"}),
+    "GET /volumes": (READ, FILTERED),
+    "GET /volumes/{volume}": (READ, HIDDEN),
+    "DELETE /volumes/{volume}": (WRITE, HIDDEN),
+    "POST /volumes/{volume}/save": (WRITE, HIDDEN),
+    "POST /volumes/{volume}/revert": (WRITE, HIDDEN),
+    "GET /volumes/{volume}/storage": (READ, HIDDEN),
     "GET /snapshots": (READ, FILTERED),
     "DELETE /snapshots/{snapshot}": (WRITE, HIDDEN),
     "GET /templates": (READ, FILTERED),
@@ -83,8 +90,8 @@ ROUTES = {
     "POST /store/import": (ADMIN, UNNAMED, {"refused": 1}),
     "POST /store/gc": (ADMIN, UNNAMED, {"refused": 1}),
     "GET /store/usage": (ADMIN, UNNAMED),
-    "GET /cache": (ADMIN, UNNAMED),
-    "GET /usage": (ADMIN, UNNAMED),
+    "GET /cache": (READ, FILTERED),
+    "GET /usage": (READ, FILTERED),
     "GET /nodes": (READ, FILTERED),
     "POST /nodes/{node}/drain": (ADMIN, UNNAMED),
     "DELETE /nodes/{node}/drain": (ADMIN, UNNAMED),
@@ -131,7 +138,9 @@ def make_things(owner, image):
     secret = {"name": "owned-secret", "value": "owned-value", "randomizedPlaceholder": True}
     secret = owner.api("POST", "/secrets", 201, json=secret).json()
     things["secret"] = secret["secretID"]
-    return things, [sandbox["envdAccessToken"], sandbox["trafficAccessToken"], secret["placeholder"]]
+    volume = owner.api("POST", "/volumes", 201, json={"name": "owned-volume"}).json()
+    things["volume"] = volume["volumeID"]
+    return things, [sandbox["envdAccessToken"], sandbox["trafficAccessToken"], secret["placeholder"], volume["token"]]
 
 
 def ask(key, route, things):
@@ -148,7 +157,7 @@ def ask(key, route, things):
 def holdings(owner, things):
     """All that the owner can read of its things, less what changes by itself."""
     routes = ["GET /v2/sandboxes", "GET /sandboxes/{sandbox}", "GET /checkpoints", "GET /snapshots", "GET /secrets"]
-    routes += ["GET /templates/{template}/builds", "GET /templates/aliases/{name}"]
+    routes += ["GET /volumes", "GET /templates/{template}/builds", "GET /templates/aliases/{name}"]
     return [re.sub(r'"storage":"\w+"', "", ask(owner, route, things).text) for route in routes]
 
 
@@ -184,6 +193,7 @@ def walk(server, image):
             elif effect == FILTERED:
                 assert {entry["team"] for entry in reply.json()} == {stranger.team}
 
+        stranger.api("POST", "/v2/sandboxes", 400, json={"volumeMounts": [{"name": "owned-volume", "path": "/v"}]})
         assert holdings(owner, things) == before
         assert ask(owner, "GET /uploads/{hash}", things).json()["present"]
         # An administrator sees no more than a member of its own team does, until it names another.

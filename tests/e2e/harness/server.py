@@ -44,6 +44,8 @@ class Server:
         self.port = free_port()
         self.role, self.address, self.url = "serve", address, f"http://{address}:{self.port}"
         self.process = None
+        # The variables of each start, and any PostgreSQL server that they name.
+        self.settings, self.database = {}, None
         # The binaries of the server and of the command line, which differ around an upgrade.
         self.program = self.client = binary()
         # Linux ignores the limit on file locks, and every descendant inherits it however it detaches itself. So a
@@ -76,7 +78,7 @@ class Server:
         with self.log.open("ab") as log:
             command = [*(within.launcher() if within else ()), *self.serve_command(), *arguments]
             self.process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=os.environ | (env or {})
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=os.environ | self.settings | (env or {})
             )
         wait_for(self._is_ready, "the server to be ready")
         self._follow_logs()
@@ -158,13 +160,15 @@ class Server:
 
     def block_server(self):
         """The PIDs of its keeper and then its worker."""
+        return self.processes_of("block-server")
+
+    def processes_of(self, subcommand):
+        """Their PIDs, the one with the fewest arguments first."""
         arguments = {}
         for pid in self.processes():
             with contextlib.suppress(OSError):
                 arguments[pid] = Path(f"/proc/{pid}/cmdline").read_text()
-        return sorted(
-            (pid for pid in arguments if "block-server" in arguments[pid]), key=lambda pid: len(arguments[pid])
-        )
+        return sorted((pid for pid in arguments if subcommand in arguments[pid]), key=lambda pid: len(arguments[pid]))
 
     def disconnect(self, sandbox_id, *handles):
         """Closes commands' streams, and waits until the agent is told. Until then it sends their output to nobody."""

@@ -43,6 +43,7 @@ class Key:
             ("/snapshots", "snapshotID", "/snapshots"),
             ("/v2/templates", "templateID", "/templates"),
             ("/secrets", "secretID", "/secrets"),
+            ("/volumes", "volumeID", "/volumes"),
         ]:
             while entries := self.api("GET", listing, 200).json():
                 for entry in entries:

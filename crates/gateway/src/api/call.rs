@@ -44,9 +44,13 @@ impl Call {
         }
     }
 
-    /// For what describes teams themselves: an administrator sees all of them, unless the request names one.
+    /// The team to confine a view of all teams to. An administrator sees them all, unless the request names one.
+    pub fn overview_team(&self) -> Option<&Team> {
+        self.caller.team().filter(|_| self.names_team || !self.caller.is_at_least(Role::Admin))
+    }
+
     pub fn overview<T: Confine>(&self, whole: T) -> T {
-        if self.caller.is_at_least(Role::Admin) && !self.names_team { whole } else { self.confine(whole) }
+        if self.overview_team().is_some() { self.confine(whole) } else { whole }
     }
 }
 

@@ -1,9 +1,9 @@
 //! The routes about nodes. A node answers for itself, and a cluster's gateway for all of them.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use aenv_api::node::{NodeInfo, NodeStatus, NodeUsage};
-use aenv_catalog::{Member, Standing};
+use aenv_catalog::{Catalog, Member, SandboxFilter, Standing};
 use aenv_node::Node;
 use aenv_store::CacheStatus;
 use axum::{Json, extract::State};
@@ -42,9 +42,20 @@ pub async fn own_entry(State(node): State<Node>) -> Result<Json<Vec<NodeInfo>>> 
     Ok(Json(vec![node.info().await?]))
 }
 
-pub async fn own_usage(State(node): State<Node>, Query(which): Query<Which>) -> Result<Json<NodeUsage>> {
+pub async fn own_usage(State(node): State<Node>, call: Call, Query(which): Query<Which>) -> Result<Json<NodeUsage>> {
     require_own(&node, which).await?;
-    Ok(Json(node.usage().await?))
+    visible(node.usage().await?, node.catalog(), &call).await.map(Json)
+}
+
+/// Leaves out the sandboxes of other teams. The totals stay those of the hosts.
+async fn visible(mut usage: NodeUsage, catalog: &Catalog, call: &Call) -> Result<NodeUsage> {
+    if let Some(team) = call.overview_team() {
+        let filter = SandboxFilter { state: Some(aenv_api::sandbox::State::Running), ..SandboxFilter::default() };
+        let own = catalog.of(team).sandboxes(&filter, None, u32::MAX).await?.items;
+        let own = HashSet::<_>::from_iter(own.into_iter().map(|record| record.id));
+        usage.sandboxes.retain(|sandbox| own.contains(&sandbox.sandbox_id));
+    }
+    Ok(usage)
 }
 
 pub async fn own_cache(State(node): State<Node>, Query(which): Query<Which>) -> Result<Json<CacheStatus>> {
@@ -104,7 +115,7 @@ fn peers(cluster: &Cluster, Which { node }: Which) -> Result<Vec<Arc<Peer>>> {
     Ok(view.live.values().filter(|peer| only.is_none_or(|only| only.id == peer.id())).cloned().collect())
 }
 
-pub async fn usage(State(cluster): State<Arc<Cluster>>, Query(which): Query<Which>) -> Result<Json<NodeUsage>> {
+pub async fn usage(State(cluster): State<Arc<Cluster>>, call: Call, Query(which): Query<Which>) -> Result<Json<NodeUsage>> {
     let mut answers = cluster.ask_all::<NodeUsage>(peers(&cluster, which)?, "/usage").await;
     answers.sort_by_key(|(_, usage)| usage.room_bytes);
     let mut all = NodeUsage::default();
@@ -120,7 +131,7 @@ pub async fn usage(State(cluster): State<Arc<Cluster>>, Query(which): Query<Whic
     }
     all.overcommit = all.configured_bytes as f64 / all.limit_bytes.max(1) as f64;
     all.sandboxes.sort_by_key(|sandbox| std::cmp::Reverse(sandbox.private_bytes));
-    Ok(Json(all))
+    visible(all, &cluster.shared.catalog, &call).await.map(Json)
 }
 
 /// The sum of each counter.
