@@ -169,7 +169,7 @@ def new_server(pristine):
         yield server
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.host_only)])
 def new_server_on_either(request, pristine):
     """Like `new_server`. With PostgreSQL it is a cluster's one gateway and one node."""
     with contextlib.ExitStack() as stack:

@@ -82,7 +82,7 @@ def test_a_team_at_its_storage_quota_can_only_go_on_and_clear_up(server, static)
         member.api("POST", "/v3/templates", 429, json={"name": "more"})
         for command in ("pause", sandbox_id), ("resume", sandbox_id), ("rm", sandbox_id), ("snapshot", "rm", snapshot):
             member.cli(*command)
-        member.create(static)
+        wait_for(lambda: member.create(static, None).is_success, "the next measurement")
 
 
 def test_usage_and_the_audit_log_say_who_did_what(server, static):
@@ -107,6 +107,9 @@ def test_usage_and_the_audit_log_say_who_did_what(server, static):
         ]
         assert [entry["key"] for entry in server.json("audit", "--subject", reader.id)] == ["server"]
         assert len(reader.json("audit", "-n", "2")) == 2
+        assert reader.json("audit", "--subject", reader.id) == []
+        member.api("DELETE", f"/templates/{static}", 403, {"aenv-team": "default"})
+        assert [entry["status"] for entry in reader.json("audit", "--subject", static)] == [403]
 
 
 def test_an_image_that_needed_one_teams_login_is_not_served_to_another(server, registry):

@@ -1,15 +1,19 @@
 """The present code takes over all that the last release left, and that release's client goes on working."""
 
+import contextlib
 import os
 import shutil
 import signal
 import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import pytest
 from e2b import Sandbox
 
 from harness import PATIENCE, marks, outside, secure, volumes, wait_for
+from harness.cluster import KEY, Cluster, Member, Postgres, bridge
 from harness.guest import ask_witness, run, start_witness, succeeds
 from harness.server import assert_refused, binary
 from harness.teams import published, team
@@ -235,3 +239,47 @@ def test_the_present_code_takes_over_from_the_last_release(new_server_on_either,
         [old, "serve", "--home", server.home], check=False, env=os.environ | server.settings, **CAPTURED
     )
     assert_refused(refusal, "newer")
+
+
+@pytest.mark.host_only
+@pytest.mark.timeout(20 * PATIENCE)
+def test_a_cluster_is_upgraded_one_process_at_a_time(supervise):
+    with contextlib.ExitStack() as stack:
+        data, store = (stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")) for _ in range(2))
+        stack.enter_context(bridge())
+        database = stack.enter_context(Postgres(data))
+        settings = {"AENV_DATABASE": database.url, "AENV_API_KEY": KEY, "AENV_STORE": store, "AENV_POOL_SIZE": "0"}
+        roles = [("gateway", 10), ("gateway", 11), ("node", 20)]
+        old_gateway, gateway, node = (stack.enter_context(supervise(Member(*role, settings))) for role in roles)
+        for member in (old_gateway, node):
+            member.program = member.client = os.environ["AENV_TEST_LAST_RELEASE"]
+            member.start()
+        Cluster(database, [old_gateway], [node]).wait_until_whole()
+        old_gateway.cli("pull", f"docker-archive:{os.environ['AENV_TEST_IMAGE']}", "--name", "base", "--memory", "256")
+        known = prepare(old_gateway, "base")
+
+        def use_every_connection(through):
+            """The node's connections to the database keep the statements that they have prepared."""
+            with ThreadPoolExecutor(16) as threads:
+                path = f"/sandboxes/{known.id}/timeout"
+                list(threads.map(lambda _: through.api("POST", path, 204, json={"timeout": DAY}), range(64)))
+            through.cli("pause", known.id)
+            resume(through, known)
+            through.cli("template", "list")
+
+        use_every_connection(old_gateway)
+        gateway.start()
+        for through in (gateway, old_gateway):
+            use_every_connection(through)
+        for command in (["team", "create", "early"], ["key", "create", "--role", "read-only"]):
+            assert_refused(gateway.cli(*command, check=False), node.name, "upgrade it")
+
+        node.terminate()
+        node.program = binary()
+        node.start()
+        Cluster(database, [gateway, old_gateway], [node]).wait_until_ready(node)
+        with published(gateway, "base"), team(gateway) as member:
+            member.create("base")
+            member.through(old_gateway).api("GET", "/v2/sandboxes", 401)
+            check(old_gateway, known)
+        gateway.kill_sandboxes()

@@ -75,4 +75,6 @@ pub struct AuditEntry {
     pub subject: String,
     /// That of its reply. Null if the client left first, in which case the change may still have been made.
     pub status: Option<u16>,
+    /// Whether the route is only for administrators. So is the entry then, since it may be about another team.
+    pub is_administrative: bool,
 }

@@ -31,6 +31,11 @@ impl Team {
     pub fn cache_key(&self, input: &str) -> String {
         if self.is_default() { input.to_owned() } else { format!("{input} of team {self}") }
     }
+
+    /// The team that made a [key](Self::cache_key).
+    pub fn of_cache_key(key: &str) -> Self {
+        key.rsplit_once(" of team ").and_then(|(_, name)| name.parse().ok()).unwrap_or_default()
+    }
 }
 
 impl Default for Team {

@@ -22,9 +22,15 @@ ALTER TABLE templates ADD COLUMN is_public BIGINT NOT NULL DEFAULT 0;
 CREATE INDEX templates_by_team ON templates (team, name);
 CREATE INDEX public_templates ON templates (name) WHERE is_public <> 0;
 
--- This follows from the column `env`, and exists to be searched.
-ALTER TABLE sandboxes ADD COLUMN team TEXT NOT NULL DEFAULT 'default';
-CREATE INDEX active_sandboxes_by_team ON sandboxes (team) WHERE state IN ('running', 'moving');
+-- The sandboxes that are not the default team's. This follows from their column `env`, and exists to be searched. A further
+-- column of `sandboxes` would fail the statements that running nodes of the first release have prepared.
+CREATE TABLE sandbox_teams (
+    sandbox_id TEXT PRIMARY KEY,
+    team TEXT NOT NULL,
+    -- Not 0 while it is running or moving, and after it was lost with its node.
+    is_active BIGINT NOT NULL
+);
+CREATE INDEX sandboxes_by_team ON sandbox_teams (team, is_active);
 
 ALTER TABLE checkpoints ADD COLUMN team TEXT NOT NULL DEFAULT 'default';
 ALTER TABLE pulls ADD COLUMN team TEXT NOT NULL DEFAULT 'default';
@@ -39,7 +45,7 @@ CREATE TABLE reservations (
 );
 CREATE INDEX reservations_by_team ON reservations (team);
 
--- The times for which sandboxes ran. One that is still running is only in `sandboxes`.
+-- The times for which sandboxes ran at one size. What a running one has used since is only in `sandboxes`.
 CREATE TABLE spans (
     sandbox_id TEXT NOT NULL,
     started_at BIGINT NOT NULL,
@@ -52,6 +58,7 @@ CREATE TABLE spans (
     PRIMARY KEY (sandbox_id, started_at)
 );
 CREATE INDEX spans_by_end ON spans (end_at, sandbox_id);
+CREATE INDEX spans_by_team ON spans (team, end_at, sandbox_id);
 
 -- What each team took of the store, from each time at which that was found to have changed.
 CREATE TABLE storage_samples (
@@ -70,9 +77,12 @@ CREATE TABLE audit (
     subject TEXT NOT NULL,
     -- 0 if the client left before the reply.
     status BIGINT NOT NULL,
+    is_administrative BIGINT NOT NULL,
     PRIMARY KEY (asked_at, id)
 );
-CREATE INDEX audit_by_subject ON audit (subject, asked_at);
+CREATE INDEX audit_by_subject ON audit (subject, asked_at, id);
+CREATE INDEX audit_by_key ON audit (key_id, asked_at, id);
+CREATE INDEX audit_by_team ON audit (team, asked_at, id);
 
 CREATE TABLE secrets (
     id TEXT PRIMARY KEY,

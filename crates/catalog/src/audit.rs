@@ -7,6 +7,7 @@ use sqlx::{Row, any::AnyRow};
 use crate::{
     Catalog, Cursor, Page, Result,
     query::{convert, parsed, time},
+    reserve::Need,
 };
 
 fn read(row: &AnyRow) -> Result<(String, AuditEntry)> {
@@ -17,6 +18,7 @@ fn read(row: &AnyRow) -> Result<(String, AuditEntry)> {
     entry.action = row.try_get("action")?;
     entry.subject = row.try_get("subject")?;
     entry.status = Some(convert(row.try_get("status")?)?).filter(|status| *status != 0);
+    entry.is_administrative = row.try_get::<i64, _>("is_administrative")? != 0;
     Ok((row.try_get("id")?, entry))
 }
 
@@ -25,26 +27,44 @@ impl Catalog {
     pub async fn add_to_audit(&self, entries: &[(String, AuditEntry)]) -> Result<()> {
         let insert = || {
             let mut insert = sql!("INSERT INTO audit VALUES");
-            for (index, (id, AuditEntry { time, key, team, action, subject, status, .. })) in entries.iter().enumerate()
-            {
+            for (index, (id, entry)) in entries.iter().enumerate() {
                 insert.push(if index == 0 { "" } else { "," }, []);
-                let status = u32::from(status.unwrap_or(0));
-                let values =
-                    [(*time).into(), id.into(), key.into(), team.into(), action.into(), subject.into(), status.into()];
-                insert = insert.list(values);
+                insert = insert.list([
+                    entry.time.into(),
+                    id.into(),
+                    (&entry.key).into(),
+                    (&entry.team).into(),
+                    (&entry.action).into(),
+                    (&entry.subject).into(),
+                    u32::from(entry.status.unwrap_or(0)).into(),
+                    entry.is_administrative.into(),
+                ]);
             }
             insert.push("ON CONFLICT DO NOTHING", []);
             insert
         };
-        if entries.is_empty() { Ok(()) } else { self.change(insert).await.map(drop) }
+        if entries.is_empty() {
+            return Ok(());
+        }
+        transact!(self, Need::Optional, |change| change.run(insert()).await?).map(drop)
     }
 
     /// The newest first.
-    pub async fn audit(&self, filter: &AuditQuery, after: Option<Cursor>, limit: u32) -> Result<Page<AuditEntry>> {
+    pub async fn audit(
+        &self,
+        filter: &AuditQuery,
+        with_administrative: bool,
+        after: Option<Cursor>,
+        limit: u32,
+    ) -> Result<Page<AuditEntry>> {
         let until = filter.until.unwrap_or(Timestamp::MAX).as_microsecond();
         let Cursor(time, id) = after.unwrap_or(Cursor(until, String::new()));
         let mut query = sql!("SELECT * FROM audit WHERE asked_at <= $1 AND (asked_at, id) < ($1, $2)", time, &id);
-        self.confine(&mut query, "AND team = ?");
+        let has_better_index = filter.key.is_some() || filter.subject.is_some();
+        self.confine(&mut query, if has_better_index { "AND team || '' = ?" } else { "AND team = ?" });
+        if !with_administrative {
+            query.push("AND is_administrative = 0", []);
+        }
         if let Some(since) = filter.since {
             query.push("AND asked_at >= ?", [since.into()]);
         }

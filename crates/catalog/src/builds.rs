@@ -106,7 +106,7 @@ impl Catalog {
                 [tag.unwrap_or(DEFAULT_TAG).into(), name.into(), self.qualified(name).as_str().into()],
             ),
         };
-        self.confine(&mut query, "AND s.team = ?");
+        self.confine(&mut query, "AND s.team || '' = ?");
         self.one(query, Build::read).await
     }
 
@@ -237,7 +237,7 @@ impl Catalog {
     ) -> Result<Page<Build>> {
         let mut query = sql!(SELECT_BUILDS);
         query.push("WHERE b.sandbox_id IS NOT NULL", []);
-        self.confine(&mut query, "AND s.team = ?");
+        self.confine(&mut query, "AND s.team || '' = ?");
         if let Some(sandbox_id) = sandbox_id {
             query.push("AND b.sandbox_id = ?", [sandbox_id.into()]);
         }
@@ -292,7 +292,7 @@ impl Catalog {
         if filter.is_public {
             query.push("AND t.is_public <> 0", []);
         } else {
-            self.confine(&mut query, "AND t.team = ?");
+            self.confine(&mut query, if filter.name.is_some() { "AND t.team || '' = ?" } else { "AND t.team = ?" });
         }
         let stored = |name: &str| match name.split_once('/').filter(|_| filter.is_public) {
             Some((team, name)) => team.parse().map(|team| qualified(&team, name)).unwrap_or(":".to_owned()),
@@ -352,6 +352,7 @@ impl Catalog {
 impl Change<'_> {
     /// Returns the ID of the template with this name, which is added under `id` if it is new.
     pub(crate) async fn put_template(&mut self, id: &str, team: &Team, name: &str, now: Timestamp) -> Result<String> {
+        self.require_team(team).await?;
         let insert =
             "INSERT INTO templates VALUES ($1, $2, $3, $4, 0) ON CONFLICT (name) DO UPDATE SET name = $2 RETURNING id";
         Ok(self.one(sql!(insert, id, &qualified(team, name), now, team), first).await?.unwrap_or_default())

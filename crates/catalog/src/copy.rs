@@ -37,6 +37,7 @@ const TABLES: &[&str] = &[
     "pulls",
     "pull_images",
     "pull_registries",
+    "sandbox_teams",
     "spans",
     "storage_samples",
     "audit",

@@ -88,7 +88,7 @@ impl Catalog {
     /// The job of any build that has a template.
     pub async fn job(&self, id: Uuid) -> Result<Option<Job>> {
         let mut query = sql!("SELECT jobs.* FROM jobs JOIN templates t ON t.id = template_id WHERE jobs.id = $1", id);
-        self.confine(&mut query, "AND t.team = ?");
+        self.confine(&mut query, "AND t.team || '' = ?");
         match self.one(query, Job::read).await? {
             Some(job) => Ok(Some(job)),
             None => Ok(self.build(Reference::Build(id)).await?.and_then(Job::of)),
@@ -126,7 +126,7 @@ impl Catalog {
     pub async fn building(&self) -> Result<Vec<(String, Job)>> {
         let mut query =
             sql!("SELECT name, jobs.* FROM jobs JOIN templates t ON t.id = template_id WHERE status = 'building'");
-        self.confine(&mut query, "AND t.team = ?");
+        self.confine(&mut query, "AND t.team || '' = ?");
         query.push("ORDER BY jobs.created_at LIMIT 1000", []);
         self.all(query, |row| Ok((unqualified(first(row)?), Job::read(row)?))).await
     }

@@ -86,7 +86,16 @@ impl Catalog {
     }
 
     pub async fn members(&self) -> Result<Vec<Member>> {
-        self.rows(&self.0.leases, sql!("SELECT * FROM nodes ORDER BY id")).await?.iter().map(Member::read).collect()
+        let rows = self.rows(&self.0.leases, sql!("SELECT * FROM nodes ORDER BY id")).await?;
+        let mut members = rows.iter().map(Member::read).collect::<Result<Vec<_>>>()?;
+        // One that was cut off while the catalog was closed to it would serve every team as the default one.
+        let is_old = |member: &Member| member.standing == Standing::Live && member.report.info.version == "0.1.0";
+        if members.iter().any(is_old) && self.is_closed_to_first_release().await? {
+            for member in members.iter_mut().filter(|member| is_old(member)) {
+                member.standing = Standing::Lost;
+            }
+        }
+        Ok(members)
     }
 
     /// Fails unless the database commits a write now. While it only answers reads, no node can renew its lease.

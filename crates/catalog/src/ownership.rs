@@ -66,6 +66,7 @@ impl Catalog {
             for node in change.all::<String>(sql!(strays), first).await? {
                 change.take_sandboxes(&node).await?;
             }
+            change.run(sql!(format!("DELETE FROM reservations WHERE node IN ({GONE})"))).await?;
             change.run(sql!(&roots, self.node())).await?;
             let holds = sql!(format!("DELETE FROM holds WHERE node IN ({GONE}) RETURNING blob_id"));
             let blobs: Vec<Uuid> = change.all(holds, first).await?;

@@ -16,7 +16,7 @@ impl Catalog {
     pub async fn publish(&self, template_id: &str, is_public: bool) -> Result<bool> {
         let (is_found, _) = transact!(self, |change| {
             let mut update = sql!("UPDATE templates SET is_public = $2 WHERE id = $1", template_id, is_public);
-            self.confine(&mut update, "AND team = ?");
+            self.confine(&mut update, "AND team || '' = ?");
             let is_found = change.run(update).await?;
             if is_found {
                 change.touch_builds(template_id).await?;
@@ -34,10 +34,13 @@ impl Catalog {
 
     /// A published template, by its ID or as `TEAM/NAME`. The default team's are also found by their names alone.
     async fn published_template(&self, text: &str) -> Result<Option<(Team, TemplateName)>> {
-        let in_team = text.split_once('/').and_then(|(team, name)| Some(qualified(&team.parse().ok()?, name)));
+        // Otherwise whoever can publish could take the place of every team's images.
+        let is_image = text.split_once('/').is_some_and(|(host, _)| host.contains('.') || host == "localhost");
+        let name = if is_image { "" } else { text };
+        let in_team = name.split_once('/').and_then(|(team, name)| Some(qualified(&team.parse().ok()?, name)));
         let query = "SELECT * FROM templates WHERE is_public <> 0 AND (id = $1 OR name = $2 OR name = $3)
             ORDER BY CASE WHEN id = $1 THEN 0 WHEN name = $2 THEN 1 ELSE 2 END LIMIT 1";
-        let query = sql!(query, text, in_team.as_ref(), &qualified(&Team::default(), text));
+        let query = sql!(query, text, in_team.as_ref(), &qualified(&Team::default(), name));
         self.one(query, |row| Ok((parsed(row, "team")?, TemplateName::read(row)?))).await
     }
 

@@ -239,15 +239,21 @@ impl Change<'_> {
     }
 
     async fn end_turn(&mut self, turn: &Turn, outcome: &Outcome) -> Result<()> {
-        let Turn { pull_id, position, .. } = turn;
+        let Turn { pull_id, position, image: QueuedImage { registry, .. }, .. } = turn;
         let now = Timestamp::now();
         let (status, error, wait, attempts) = match outcome {
             Outcome::Ready => ("ready", None, Duration::ZERO, turn.attempts),
             Outcome::Failed(error) => ("failed", Some(error), Duration::ZERO, turn.attempts),
             Outcome::Later(wait) => ("waiting", None, *wait, turn.attempts),
+            // The limit is on the team's own login, so other teams' lists go on.
+            Outcome::Limited(wait) if !turn.team.is_default() && turn.settings.credentials.contains_key(registry) => {
+                let hold = "UPDATE pull_images SET not_before = $3 WHERE pull_id = $1 AND registry = $2";
+                self.run(sql!(hold, pull_id, registry, now + *wait)).await?;
+                ("waiting", None, *wait, turn.attempts - 1)
+            }
             Outcome::Limited(wait) => {
                 let hold = "UPDATE pull_registries SET not_before = $2 WHERE registry = $1";
-                self.run(sql!(hold, &turn.image.registry, now + *wait)).await?;
+                self.run(sql!(hold, registry, now + *wait)).await?;
                 ("waiting", None, Duration::ZERO, turn.attempts - 1)
             }
         };

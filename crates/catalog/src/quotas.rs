@@ -11,6 +11,7 @@ use crate::{
     change::Change,
     query::{Query, convert},
     reserve::Need,
+    teams::TEAM_OF_SANDBOX,
 };
 
 /// What one sandbox takes, or several together.
@@ -72,11 +73,19 @@ impl Amount {
 
 /// What a team's sandboxes take, but for one. A running sandbox that is about to grow counts at its larger size.
 fn taken_without(team: &Team, sandbox_id: &str) -> Query {
-    let query = "SELECT COUNT(*), CAST(COALESCE(SUM(cpus), 0) AS BIGINT), CAST(COALESCE(SUM(memory_mib), 0) AS BIGINT)
-        FROM (SELECT MAX(cpus) AS cpus, MAX(memory_mib) AS memory_mib FROM (
-          SELECT id, cpus, memory_mib FROM sandboxes WHERE team = $1 AND state IN ('running', 'moving')
-          UNION ALL SELECT sandbox_id, cpus, memory_mib FROM reservations WHERE team = $1
-        ) every_row WHERE id <> $2 GROUP BY id) every_sandbox";
+    let rows = match team.is_default() {
+        true => format!("sandboxes WHERE {TEAM_OF_SANDBOX} = $1"),
+        false => {
+            "sandbox_teams t CROSS JOIN sandboxes WHERE t.team = $1 AND t.is_active = 1 AND id = t.sandbox_id".into()
+        }
+    };
+    let query = format!(
+        "SELECT COUNT(*), CAST(COALESCE(SUM(cpus), 0) AS BIGINT), CAST(COALESCE(SUM(memory_mib), 0) AS BIGINT)
+         FROM (SELECT MAX(cpus) AS cpus, MAX(memory_mib) AS memory_mib FROM (
+           SELECT id, cpus, memory_mib FROM {rows} AND state IN ('running', 'moving')
+           UNION ALL SELECT sandbox_id, cpus, memory_mib FROM reservations WHERE team = $1
+         ) every_row WHERE id <> $2 GROUP BY id) every_sandbox"
+    );
     sql!(query, team, sandbox_id)
 }
 

@@ -26,6 +26,8 @@ const LEFT_FREE: u64 = 8 << 20;
 /// How much of the reserve a transaction may use.
 #[derive(Clone, Copy)]
 pub(crate) enum Need {
+    /// What can be written later, and uses none of it.
+    Optional,
     Ordinary,
     /// Opening the catalog, and the deletions by which its user frees the disk.
     Vital,
@@ -50,6 +52,7 @@ impl Reserve {
     /// Frees one piece, and says whether there was one.
     pub fn spend(&self, need: Need) -> bool {
         let first = match need {
+            Need::Optional => return false,
             Need::Ordinary => VITAL_PIECES,
             Need::Vital => 0,
         };

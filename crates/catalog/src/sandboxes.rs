@@ -80,6 +80,14 @@ fn require_metadata(query: &mut Query, metadata: &BTreeMap<String, String>) {
 }
 
 impl Change<'_> {
+    /// Removes what other tables have of sandboxes whose rows are gone.
+    pub(crate) async fn forget_sandboxes(&mut self, ids: &[&str]) -> Result<()> {
+        for table in ["activity", "volume_mounts", "sandbox_teams"] {
+            self.run(sql!(format!("DELETE FROM {table} WHERE sandbox_id IN")).texts(ids)).await?;
+        }
+        Ok(())
+    }
+
     /// Writes a sandbox that is new, or this node's in the same generation.
     pub(crate) async fn put_sandbox(&mut self, sandbox: &Sandbox) -> Result<()> {
         let (state, detail) = match &sandbox.state {
@@ -98,15 +106,16 @@ impl Change<'_> {
         {
             return Err(Error::Moved(sandbox.id.clone()));
         }
+        self.note_team(previous.as_ref(), sandbox).await?;
         self.account_for(previous.as_ref(), sandbox).await?;
         self.track_mounts(sandbox, previous.as_ref()).await?;
         let (snapshot, team) = (sandbox.state.snapshot(), sandbox.team());
         self.run(sql!(
             "INSERT INTO sandboxes (id, state, detail, snapshot_id, template_id, alias, access_token, cpus, memory_mib,
                 disk_size, metadata, env, on_timeout, auto_resume, started_at, end_at, options, history, ending,
-                paused_with_memory, idempotency_key, expires_at, node, generation, team)
+                paused_with_memory, idempotency_key, expires_at, node, generation)
             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21,
-                $22, $23, $24, $25)",
+                $22, $23, $24)",
             &sandbox.id,
             state,
             detail,
@@ -136,7 +145,6 @@ impl Change<'_> {
             // One that is over for good needs no node.
             sandbox.node.as_ref().filter(|_| snapshot.is_some()),
             sandbox.generation,
-            &team,
         ))
         .await?;
         // Roots list the sandboxes that are paused as them.
@@ -206,8 +214,7 @@ impl Catalog {
                     change.collect(snapshot).await?;
                 }
                 let ids = Vec::from_iter(gone.iter().map(|(_, id)| id.as_str()));
-                change.run(sql!("DELETE FROM activity WHERE sandbox_id IN").texts(&ids)).await?;
-                change.run(sql!("DELETE FROM volume_mounts WHERE sandbox_id IN").texts(&ids)).await?;
+                change.forget_sandboxes(&ids).await?;
                 gone.len()
             })?;
             all.blobs.extend(released.blobs);
@@ -232,7 +239,7 @@ impl Catalog {
         let Cursor(time, id) = after.unwrap_or(Cursor(i64::MAX, String::new()));
         let ended = "SELECT * FROM sandboxes WHERE state = 'ended' AND end_at <= $1 AND (end_at, id) < ($1, $2)";
         let mut query = sql!(ended, time, &id);
-        self.confine(&mut query, "AND team = ?");
+        self.confine_sandboxes(&mut query);
         require_metadata(&mut query, metadata);
         query.push("ORDER BY end_at DESC, id DESC LIMIT ?", [(i64::from(limit) + 1).into()]);
         let ended = self.all(query, Sandbox::read).await?;
@@ -241,7 +248,7 @@ impl Catalog {
 
     pub async fn sandboxes(&self, filter: &SandboxFilter, after: Option<Cursor>, limit: u32) -> Result<Page<Sandbox>> {
         let mut query = sql!("SELECT * FROM sandboxes WHERE state <> 'ended'");
-        self.confine(&mut query, "AND team = ?");
+        self.confine_sandboxes(&mut query);
         if let Some(prefix) = filter.id_prefix.as_deref() {
             // No ID goes on with more than twenty of the last letter.
             query.push("AND id BETWEEN ? AND ?", [prefix.into(), format!("{prefix}{:z<21}", "").as_str().into()]);

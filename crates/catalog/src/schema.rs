@@ -46,7 +46,7 @@ pub struct Migration {
     /// The oldest schema whose release works on the result in PostgreSQL.
     ///
     /// Older releases bear a new table, a new index, and a new last column of `TEXT` or `BIGINT` that has a default or may
-    /// be null. They put such a column of `sandboxes` back to its default whenever they write the row.
+    /// be null. But a new column of `sandboxes` or `jobs` fails one request on each of the first release's connections.
     pub oldest_to_run: usize,
 }
 

@@ -162,6 +162,7 @@ impl Change<'_> {
     }
 
     async fn put_secret(&mut self, team: &Team, vault: &Vault, draft: &SecretDraft<'_>) -> Result<SecretCreation> {
+        self.require_team(team).await?;
         self.require_same_key(vault).await?;
         let idempotency = draft.idempotency.map(|it| format!("{} {}", it.key, it.request_digest));
         let all = self.all(sql!("SELECT * FROM secrets WHERE team = $1", team), StoredSecret::read).await?;

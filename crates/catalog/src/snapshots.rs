@@ -30,6 +30,7 @@ impl Change<'_> {
         if !self.run(sql!(insert, *id, &to_json(manifest)?, team)).await? {
             return Ok(());
         }
+        self.require_team(team).await?;
         let mut insert = sql!("INSERT INTO snapshot_blobs VALUES", *id);
         for (index, blob) in manifest.blobs().enumerate() {
             insert.push(if index == 0 { "($1, ?)" } else { ", ($1, ?)" }, [blob.into()]);

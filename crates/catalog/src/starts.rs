@@ -108,7 +108,7 @@ impl Catalog {
             name,
             id
         );
-        self.confine(&mut query, "AND s.team = ?");
+        self.confine(&mut query, "AND s.team || '' = ?");
         if let Some(name) = &filter.name {
             query.push("AND (i.name = ? OR i.id = ?)", [name.into(), name.into()]);
         }
@@ -138,7 +138,7 @@ impl Catalog {
     /// Forgets an image by its name or ID, and lets go of what no other name leads to. Returns nothing if there is none.
     pub async fn delete_started_image(&self, name: &str) -> Result<Option<Released>> {
         let delete = "DELETE FROM started_images WHERE (name = $1 OR id = $1) AND EXISTS (SELECT 1 FROM cached_steps c
-            JOIN snapshots s ON s.id = c.snapshot_id WHERE c.input = started_images.input AND s.team = $2)
+            JOIN snapshots s ON s.id = c.snapshot_id WHERE c.input = started_images.input AND s.team || '' = $2)
             RETURNING input, warm_input";
         let step = "snapshot_id = (SELECT snapshot_id FROM cached_steps WHERE input = $1)";
         let (is_found, released) = transact!(self, Need::Vital, |change| {

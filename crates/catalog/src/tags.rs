@@ -38,7 +38,7 @@ impl Catalog {
     pub async fn template_name(&self, id_or_name: &str) -> Result<Option<TemplateName>> {
         let mut query =
             sql!("SELECT * FROM templates WHERE (id = $1 OR name = $2)", id_or_name, &self.qualified(id_or_name));
-        self.confine(&mut query, "AND team = ?");
+        self.confine(&mut query, "AND team || '' = ?");
         query.push("ORDER BY id = $1", []);
         self.one(query, TemplateName::read).await
     }

@@ -12,7 +12,9 @@ use crate::{
     Catalog, Result,
     change::Change,
     query::{Query, convert, first, from_json, parsed},
+    reserve::Need,
     sandboxes::metadata_value,
+    teams::TEAM_OF_SANDBOX,
 };
 
 const AT_ONCE: i64 = 500;
@@ -52,9 +54,16 @@ impl Catalog {
 
     /// Measures what this handle's team takes, and notes it. Cached build steps do not count, since users cannot delete them.
     pub async fn measure_storage(&self) -> Result<u64> {
-        let page = "SELECT id FROM snapshots s WHERE team = $1 AND id > $2 AND NOT EXISTS (SELECT 1 FROM cached_steps c
-            WHERE c.snapshot_id = s.id AND NOT EXISTS (SELECT 1 FROM started_images i WHERE i.input = c.input))
-            ORDER BY id LIMIT $3";
+        // A template that was published and deleted may live on under another team's sandbox, and is then not counted.
+        let page = &format!(
+            "SELECT id FROM snapshots s WHERE team = $1 AND id > $2 AND (
+               EXISTS (SELECT 1 FROM builds WHERE snapshot_id = s.id) AND NOT EXISTS (SELECT 1 FROM cached_steps c
+                 WHERE c.snapshot_id = s.id AND NOT EXISTS (SELECT 1 FROM started_images i WHERE i.input = c.input))
+               OR EXISTS (SELECT 1 FROM volumes WHERE snapshot_id = s.id)
+               OR NOT EXISTS (SELECT 1 FROM builds WHERE snapshot_id = s.id)
+                 AND EXISTS (SELECT 1 FROM sandboxes WHERE snapshot_id = s.id AND {TEAM_OF_SANDBOX} = $1)
+             ) ORDER BY id LIMIT $3"
+        );
         let team = self.team();
         let mut sum = Sum::default();
         let mut last = String::new();
@@ -68,7 +77,7 @@ impl Catalog {
             last = next;
         }
         if self.measured_storage().await? != sum.bytes {
-            let ((), _) = transact!(self, |change| change.note_storage(&team, sum.bytes).await?)?;
+            let ((), _) = transact!(self, Need::Optional, |change| change.note_storage(&team, sum.bytes).await?)?;
         }
         Ok(sum.bytes)
     }
@@ -78,8 +87,11 @@ impl Catalog {
         let mut sums = HashMap::<_, Sum>::new();
         let mut last = String::new();
         loop {
-            let mut page = sql!("SELECT * FROM sandboxes WHERE state = 'paused' AND id > $1", &last);
-            self.confine(&mut page, "AND team = ?");
+            let mut page = sql!(
+                format!("SELECT *, {TEAM_OF_SANDBOX} AS team FROM sandboxes WHERE state || '' = 'paused' AND id > $1"),
+                &last
+            );
+            self.confine_sandboxes(&mut page);
             page.push("ORDER BY id LIMIT ?", [AT_ONCE.into()]);
             let read = |row: &AnyRow| {
                 let text = |column| row.try_get::<String, _>(column);

@@ -3,23 +3,31 @@
 use aenv_api::team::{Quota, QuotaChanges, Team, TeamInfo};
 use jiff::Timestamp;
 use sqlx::{Row, any::AnyRow};
+use uuid::Uuid;
 
 use crate::{
-    Catalog, Released, Result, Standing,
+    Catalog, Error, Released, Report, Result, Sandbox,
     change::Change,
     query::{Query, first, from_json, parsed, time, to_json},
     reserve::Need,
     schema::HAS_TEAMS,
 };
 
-const FIRST_RELEASE: &str = "0.1.0";
-/// How many cached steps one transaction deletes.
+/// The team of a row of `sandboxes`.
+pub(crate) const TEAM_OF_SANDBOX: &str =
+    "COALESCE((SELECT team FROM sandbox_teams WHERE sandbox_id = sandboxes.id), 'default')";
+const NODES_OF_FIRST_RELEASE: &str = r#"FROM nodes WHERE state <> 'gone' AND report LIKE '%"version":"0.1.0"%'"#;
+/// How many cached steps, and how many ended sandboxes, one transaction deletes.
 const BATCH: i64 = 200;
 
 /// What keeps a team from being deleted, and how to find it.
-const POSSESSIONS: [(&str, &str); 7] = [
-    ("sandboxes", "SELECT 1 FROM sandboxes WHERE team = $1 AND state <> 'ended'"),
+const POSSESSIONS: [(&str, &str); 8] = [
+    (
+        "sandboxes",
+        "SELECT 1 FROM sandbox_teams t CROSS JOIN sandboxes s WHERE t.team = $1 AND s.id = t.sandbox_id AND s.state <> 'ended'",
+    ),
     ("sandboxes", "SELECT 1 FROM reservations WHERE team = $1"),
+    ("lists that are being pulled", "SELECT 1 FROM pulls WHERE team = $1 AND ready + failed < total"),
     ("templates", "SELECT 1 FROM templates WHERE team = $1"),
     ("checkpoints", "SELECT 1 FROM checkpoints WHERE team = $1 AND expires_at IS NULL"),
     ("volumes", "SELECT 1 FROM volumes WHERE team = $1"),
@@ -87,9 +95,18 @@ impl Catalog {
     }
 
     /// Appends a condition, whose `?` stands for the team, if this handle has one.
+    ///
+    /// SQLite takes an index of teams for a selective one. Where another is better, write `team || '' = ?`.
     pub(crate) fn confine(&self, query: &mut Query, condition: &'static str) {
         if let Some(team) = &self.1 {
             query.push(condition, [team.into()]);
+        }
+    }
+
+    /// Like [`Self::confine`], for a query of the table `sandboxes`.
+    pub(crate) fn confine_sandboxes(&self, query: &mut Query) {
+        if let Some(team) = &self.1 {
+            query.push("AND", []).push(TEAM_OF_SANDBOX, []).push("= ?", [team.into()]);
         }
     }
 
@@ -138,6 +155,9 @@ impl Catalog {
 
     /// Deletes a team that has nothing left, with its keys, its caches and its ended sandboxes. Its history stays.
     pub async fn delete_team(&self, team: &Team) -> Result<TeamDeletion> {
+        if let Some(obstacle) = transact!(self, Need::Vital, |change| change.obstacle_to_deleting(team).await?)?.0 {
+            return Ok(obstacle);
+        }
         let mut all = Released::default();
         loop {
             let (outcome, released) = transact!(self, Need::Vital, |change| change.delete_team(team).await?)?;
@@ -154,20 +174,36 @@ impl Catalog {
     /// Keeps the first release from starting on this catalog, since it would drop teams, volumes and header rules unnoticed.
     /// If one of its nodes still runs, this returns that node's name instead.
     pub async fn close_to_first_release(&self) -> Result<Option<String>> {
-        if self.finds(sql!("SELECT 1 FROM migrations WHERE version >= $1", HAS_TEAMS as i64)).await? {
+        if self.is_closed_to_first_release().await? {
             return Ok(None);
         }
-        let mut members = self.members().await?.into_iter();
-        let old = members.find(|it| it.standing != Standing::Gone && it.report.info.version == FIRST_RELEASE);
-        if old.is_none() {
-            self.change(bar_first_release).await?;
+        self.change(bar_first_release).await?;
+        if self.is_closed_to_first_release().await? {
+            return Ok(None);
         }
-        Ok(old.map(|member| member.report.info.name))
+        let old =
+            self.one(sql!(format!("SELECT report {NODES_OF_FIRST_RELEASE} LIMIT 1")), |row| from_json(row, "report"));
+        Ok(Some(old.await?.map(|report: Report| report.info.name).unwrap_or_default()))
+    }
+
+    pub(crate) async fn is_closed_to_first_release(&self) -> Result<bool> {
+        self.finds(sql!("SELECT 1 FROM migrations WHERE version >= $1", HAS_TEAMS as i64)).await
+    }
+
+    /// Whose image a layer that is read from a registry was found in.
+    pub async fn team_of_layer(&self, blob: Uuid) -> Result<Team> {
+        let input: Option<String> =
+            self.one(sql!("SELECT input FROM conversions WHERE blob_id = $1", blob), first).await?;
+        Ok(input.as_deref().map(Team::of_cache_key).unwrap_or_default())
     }
 }
 
+/// Does nothing while one of its nodes runs.
 pub(crate) fn bar_first_release() -> Query {
-    sql!("INSERT INTO migrations VALUES ($1) ON CONFLICT DO NOTHING", HAS_TEAMS as i64)
+    let insert = format!(
+        "INSERT INTO migrations SELECT $1 WHERE NOT EXISTS (SELECT 1 {NODES_OF_FIRST_RELEASE}) ON CONFLICT DO NOTHING"
+    );
+    sql!(insert, HAS_TEAMS as i64)
 }
 
 pub(crate) fn insert_team(team: &Team, quota: &Quota) -> Result<Query> {
@@ -179,8 +215,27 @@ impl Change<'_> {
         self.one(sql!("SELECT quota FROM teams WHERE name = $1", team), |row| from_json(row, "quota")).await
     }
 
-    /// None means that it has done one batch of the work.
-    async fn delete_team(&mut self, team: &Team) -> Result<Option<TeamDeletion>> {
+    /// Keeps work that was under way from leaving something to a team that has just been deleted.
+    pub(crate) async fn require_team(&mut self, team: &Team) -> Result<()> {
+        if team.is_default() || self.quota(team).await?.is_some() {
+            return Ok(());
+        }
+        Err(Error::misconfigured(format!("team {team} has just been deleted")))
+    }
+
+    /// Keeps `sandbox_teams` in step with a sandbox's row, which changes from `previous` to `next`.
+    pub(crate) async fn note_team(&mut self, previous: Option<&Sandbox>, next: &Sandbox) -> Result<()> {
+        let team = next.team();
+        if team.is_default() || previous.is_some_and(|previous| previous.is_active() == next.is_active()) {
+            return Ok(());
+        }
+        self.require_team(&team).await?;
+        let upsert =
+            "INSERT INTO sandbox_teams VALUES ($1, $2, $3) ON CONFLICT (sandbox_id) DO UPDATE SET is_active = $3";
+        self.run(sql!(upsert, &next.id, &team, next.is_active())).await.map(drop)
+    }
+
+    async fn obstacle_to_deleting(&mut self, team: &Team) -> Result<Option<TeamDeletion>> {
         if self.quota(team).await?.is_none() {
             return Ok(Some(TeamDeletion::NotFound));
         }
@@ -190,30 +245,31 @@ impl Change<'_> {
             }
         }
         let others = "SELECT 1 FROM api_keys WHERE team <> $1 AND role = 'admin' AND is_revoked = 0 LIMIT 1";
-        if !self.finds(sql!(others, team)).await? {
-            return Ok(Some(TeamDeletion::HasLastAdministrator));
-        }
+        Ok((!self.finds(sql!(others, team)).await?).then_some(TeamDeletion::HasLastAdministrator))
+    }
 
+    /// None means that it has done one batch of the work.
+    async fn delete_team(&mut self, team: &Team) -> Result<Option<TeamDeletion>> {
         let steps = format!(
             "snapshot_id IN (SELECT s.id FROM snapshots s JOIN cached_steps c ON c.snapshot_id = s.id
              WHERE s.team = $1 LIMIT {BATCH})"
         );
         self.delete_builds(&steps, team.into()).await?;
-        let ended = sql!("SELECT id FROM sandboxes WHERE team = $1 LIMIT $2", team, BATCH);
-        let ended: Vec<String> = self.all(ended, first).await?;
-        for id in &ended {
-            let delete = sql!("DELETE FROM sandboxes WHERE id = $1 RETURNING snapshot_id", id);
-            let last = self.one(delete, |row| Ok(row.try_get::<Option<String>, _>(0)?)).await?.flatten();
-            if let Some(snapshot) = last.and_then(|id| id.parse().ok()) {
-                self.collect(snapshot).await?;
-            }
-            self.run(sql!("DELETE FROM activity WHERE sandbox_id = $1", id)).await?;
-            self.run(sql!("DELETE FROM volume_mounts WHERE sandbox_id = $1", id)).await?;
+        let ended = "DELETE FROM sandboxes WHERE id IN (SELECT s.id FROM sandbox_teams t CROSS JOIN sandboxes s
+            WHERE t.team = $1 AND s.id = t.sandbox_id AND s.state = 'ended' LIMIT $2) RETURNING snapshot_id, id";
+        let ended: Vec<(Option<Uuid>, String)> =
+            self.all(sql!(ended, team, BATCH), |row| Ok((first(row).ok(), row.try_get("id")?))).await?;
+        for snapshot in ended.iter().filter_map(|(snapshot, _)| *snapshot) {
+            self.collect(snapshot).await?;
         }
+        self.forget_sandboxes(&Vec::from_iter(ended.iter().map(|(_, id)| id.as_str()))).await?;
         if !ended.is_empty() || !self.released.builds.is_empty() {
             return Ok(None);
         }
 
+        if let Some(obstacle) = self.obstacle_to_deleting(team).await? {
+            return Ok(Some(obstacle));
+        }
         self.run(sql!("DELETE FROM pulls WHERE team = $1", team)).await?;
         self.run(sql!("UPDATE api_keys SET is_revoked = 1 WHERE team = $1", team)).await?;
         self.note_storage(team, 0).await?;

@@ -12,9 +12,13 @@ use crate::{
     query::{Query, convert, parsed},
     reserve::Need,
     sandboxes::{encode_metadata, metadata_value},
+    teams::TEAM_OF_SANDBOX,
 };
 
 const AT_ONCE: i64 = 2000;
+/// When a row of `sandboxes` began to use what no span has yet: at its start, unless it has been resized or has stopped since.
+const UNCOUNTED_SINCE: &str = "COALESCE((SELECT MAX(end_at) FROM spans
+    WHERE sandbox_id = sandboxes.id AND spans.started_at >= sandboxes.started_at), sandboxes.started_at)";
 const GIB: f64 = (1 << 30) as f64;
 
 /// A time for which a sandbox ran, in microseconds.
@@ -80,8 +84,11 @@ impl Catalog {
         let mut report = Report { period, by, entries: BTreeMap::new() };
 
         // Those that run are read first. One that ends meanwhile is then seen twice, and not missed.
-        let mut running = sql!("SELECT * FROM sandboxes WHERE state IN ('running', 'moving')");
-        self.confine(&mut running, "AND team = ?");
+        let mut running = sql!(format!(
+            "SELECT id, {UNCOUNTED_SINCE} AS started_at, end_at, {TEAM_OF_SANDBOX} AS team, cpus, memory_mib, metadata
+             FROM sandboxes WHERE state IN ('running', 'moving')"
+        ));
+        self.confine_sandboxes(&mut running);
         let running = self.all(running, Span::read).await?.into_iter();
         let mut running = BTreeMap::from_iter(running.map(|span| ((span.sandbox_id.clone(), span.time.start), span)));
         let mut last = (report.period.start, String::new());
@@ -171,16 +178,11 @@ impl Change<'_> {
     /// Keeps usage and reservations in step with a sandbox's row, which changes from `previous` to `next`.
     pub(crate) async fn account_for(&mut self, previous: Option<&Sandbox>, next: &Sandbox) -> Result<()> {
         let was_active = previous.is_some_and(Sandbox::is_active);
-        let goes_on = previous.is_some_and(|previous| previous.started_at == next.started_at);
-        if let Some(previous) = previous.filter(|_| was_active && !(next.is_active() && goes_on)) {
+        let is_resized = previous.is_some_and(|it| (it.cpus, it.memory_mib) != (next.cpus, next.memory_mib));
+        let goes_on = next.is_active() && !is_resized && previous.is_some_and(|it| it.started_at == next.started_at);
+        if let Some(previous) = previous.filter(|_| was_active && !goes_on) {
             self.add_span(previous).await?;
         }
-        if next.is_active() && !was_active && goes_on {
-            // It was stopped only until it had a new hypervisor, and its row speaks for the whole span again.
-            self.run(sql!("DELETE FROM spans WHERE sandbox_id = $1 AND started_at = $2", &next.id, next.started_at))
-                .await?;
-        }
-        let is_resized = previous.is_some_and(|it| (it.cpus, it.memory_mib) != (next.cpus, next.memory_mib));
         if next.is_active() && (!was_active || is_resized) {
             self.run(sql!("DELETE FROM reservations WHERE sandbox_id = $1", &next.id)).await?;
         }
@@ -188,7 +190,9 @@ impl Change<'_> {
     }
 
     async fn add_span(&mut self, sandbox: &Sandbox) -> Result<()> {
-        let insert = "INSERT INTO spans VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING";
+        let insert = "INSERT INTO spans VALUES ($1,
+            COALESCE((SELECT MAX(end_at) FROM spans WHERE sandbox_id = $1 AND started_at >= $2), $2), $3, $4, $5, $6, $7)
+            ON CONFLICT DO NOTHING";
         let Sandbox { id, started_at, cpus, memory_mib, metadata, .. } = sandbox;
         let (now, metadata) = (Timestamp::now(), encode_metadata(metadata));
         self.run(sql!(insert, id, *started_at, now, &sandbox.team(), *cpus, *memory_mib, &metadata)).await.map(drop)
@@ -196,8 +200,10 @@ impl Change<'_> {
 
     /// Ends the spans and the reservations of a node that is lost.
     pub(crate) async fn account_for_loss_of(&mut self, node: &str) -> Result<()> {
-        let insert = "INSERT INTO spans SELECT id, started_at, $2, team, cpus, memory_mib, metadata FROM sandboxes
-            WHERE node = $1 AND state = 'running' ON CONFLICT DO NOTHING";
+        let insert = format!(
+            "INSERT INTO spans SELECT id, {UNCOUNTED_SINCE}, $2, {TEAM_OF_SANDBOX}, cpus, memory_mib, metadata
+             FROM sandboxes WHERE node = $1 AND state = 'running' ON CONFLICT DO NOTHING"
+        );
         self.run(sql!(insert, node, Timestamp::now())).await?;
         self.run(sql!("DELETE FROM reservations WHERE node = $1", node)).await.map(drop)
     }

@@ -2,11 +2,12 @@
 
 use std::{
     collections::HashMap,
+    ops::Range,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use aenv_api::team::Team;
+use aenv_api::team::{Quota, Team};
 use aenv_catalog::{Amount, Catalog, Reservation, Shortage};
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -23,6 +24,8 @@ const STORAGE_EXCEEDED: &str = "storage_quota_exceeded";
 const INTERVAL: Duration = Duration::from_secs(10);
 /// Likewise for the others, whose figures are only for reports.
 const LONG_INTERVAL: Duration = Duration::from_secs(600);
+/// How old a figure may be by which a request is refused.
+const FRESH: Duration = Duration::from_secs(1);
 const QUICK: Duration = Duration::from_millis(200);
 /// A slower measurement is not repeated for this many times as long as it took, so that no team keeps the catalog busy.
 const REST_FACTOR: u32 = 20;
@@ -32,13 +35,13 @@ pub struct Quotas {
     background: Background,
     history_retention: Duration,
     measuring: KeyedLocks,
-    /// When each team's storage may next be measured.
-    rests_until: Mutex<HashMap<Team, Instant>>,
+    /// When each team's storage was last measured, from beginning to end.
+    measured: Mutex<HashMap<Team, Range<Instant>>>,
 }
 
 impl Quotas {
     pub fn new(catalog: Catalog, background: Background, history_retention: Duration) -> Self {
-        Self { catalog, background, history_retention, measuring: KeyedLocks::default(), rests_until: Mutex::default() }
+        Self { catalog, background, history_retention, measuring: KeyedLocks::default(), measured: Mutex::default() }
     }
 
     /// Refuses early what [`Self::within`] would refuse now, so that it takes no place in the node's queue.
@@ -87,56 +90,70 @@ impl Quotas {
             Err(error) if error.code == Some(STORAGE_EXCEEDED) => {}
             checked => return checked,
         }
-        // It may have deleted something just now.
-        self.measure(team).await?;
+        // It may have deleted something just now. A crowd of refused requests shares one measurement.
+        let _turn = self.measuring.take(team.cache_key("refusal")).await;
+        if self.measured_at(team).is_none_or(|time| time.elapsed() > FRESH) {
+            self.measure(team).await?;
+        }
         check_measured_storage(&catalog).await
     }
 
     /// Does nothing if the last figure is too recent to measure again.
     pub async fn measure(&self, team: &Team) -> Result<()> {
         let _turn = self.measuring.take(team.to_string()).await;
-        let began = Instant::now();
-        if self.rests_until.lock().get(team).is_some_and(|until| *until > began) {
+        let is_resting = |last: &Range<Instant>| {
+            let took = last.end - last.start;
+            took > QUICK && last.end.elapsed() < REST_FACTOR * took
+        };
+        if self.measured.lock().get(team).is_some_and(is_resting) {
             return Ok(());
         }
+        let began = Instant::now();
         self.catalog.of(team).measure_storage().await?;
-        let took = began.elapsed();
-        if took > QUICK {
-            self.rests_until.lock().insert(team.clone(), Instant::now() + REST_FACTOR * took);
-        }
+        self.measured.lock().insert(team.clone(), began..Instant::now());
         Ok(())
     }
 
-    pub async fn run(self: Arc<Self>) {
-        let mut last_of_all: Option<Instant> = None;
+    fn measured_at(&self, team: &Team) -> Option<Instant> {
+        self.measured.lock().get(team).map(|time| time.end)
+    }
+
+    /// Measures the teams that have a limit on their storage.
+    pub async fn keep_measuring(self: Arc<Self>) {
         loop {
             tokio::time::sleep(INTERVAL).await;
-            let is_for_all = last_of_all.is_none_or(|time| time.elapsed() >= LONG_INTERVAL);
-            match self.round(is_for_all).await {
-                Ok(()) if is_for_all => last_of_all = Some(Instant::now()),
-                Ok(()) => {}
-                Err(error) => tracing::debug!("cannot measure what teams store: {error}"),
+            let mut teams = self.catalog.quotas().await.unwrap_or_default();
+            teams.retain(|(_, quota)| quota.max_storage_bytes.is_some());
+            if !teams.is_empty() && self.is_my_turn("storage quotas", INTERVAL).await {
+                self.measure_each(teams).await;
             }
         }
     }
 
-    async fn round(&self, is_for_all: bool) -> Result<()> {
-        let is_for_all = is_for_all && self.is_my_turn("history", LONG_INTERVAL).await?;
-        let mut teams = self.catalog.quotas().await?;
-        teams.retain(|(_, quota)| is_for_all || quota.max_storage_bytes.is_some());
-        if !is_for_all && (teams.is_empty() || !self.is_my_turn("storage quotas", INTERVAL).await?) {
-            return Ok(());
+    /// Measures all teams, and forgets old history.
+    pub async fn keep_history(self: Arc<Self>) {
+        // The server's first requests come first.
+        tokio::time::sleep(INTERVAL).await;
+        loop {
+            if self.is_my_turn("history", LONG_INTERVAL).await {
+                let horizon = Timestamp::now().checked_sub(self.history_retention).unwrap_or(Timestamp::UNIX_EPOCH);
+                while self.catalog.forget_history(horizon).await.unwrap_or(false) {}
+                self.measure_each(self.catalog.quotas().await.unwrap_or_default()).await;
+            }
+            tokio::time::sleep(LONG_INTERVAL).await;
         }
-        for (team, _) in teams {
-            self.measure(&team).await?;
-        }
-        let horizon = Timestamp::now().checked_sub(self.history_retention).unwrap_or(Timestamp::UNIX_EPOCH);
-        while is_for_all && self.catalog.forget_history(horizon).await? {}
-        Ok(())
     }
 
-    async fn is_my_turn(&self, chore: &str, period: Duration) -> Result<bool> {
-        Ok(!self.catalog.is_shared() || self.catalog.is_my_turn(chore, period).await?)
+    async fn measure_each(&self, teams: Vec<(Team, Quota)>) {
+        for (team, _) in teams {
+            if let Err(error) = self.measure(&team).await {
+                tracing::debug!(%team, "cannot measure what it stores: {error}");
+            }
+        }
+    }
+
+    async fn is_my_turn(&self, chore: &str, period: Duration) -> bool {
+        !self.catalog.is_shared() || self.catalog.is_my_turn(chore, period).await.unwrap_or(false)
     }
 }
 

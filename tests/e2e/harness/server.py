@@ -40,7 +40,7 @@ class Server:
         (self.home / "guest").symlink_to(os.path.abspath(os.environ["AENV_TEST_GUEST"]))
         self.log = self.directory / "server.log"
         self.log.touch()
-        self._tails = {"server": logs.Tail(), "block server": logs.Tail()}
+        self._tails = {"server": logs.Tail(), "block server": logs.Tail(), "egress proxy": logs.Tail()}
         self.port = free_port()
         self.role, self.address, self.url = "serve", address, f"http://{address}:{self.port}"
         self.process = None
@@ -64,6 +64,7 @@ class Server:
     def _follow_logs(self):
         self._tails["server"].follow(self.log)
         self._tails["block server"].follow(self.home / "run/block/log")
+        self._tails["egress proxy"].follow(self.home / "run/egress/log")
 
     def new_logs(self):
         """What its processes have logged since the last call, by the title of each log."""

@@ -10,7 +10,7 @@ use aenv_api::{
 };
 use aenv_catalog::{
     Amount, Catalog, Idempotency, Reference, Reservation, Sandbox, SandboxFilter, SecretCreation, SecretDraft,
-    SecretRef, Shortage, Snapshot, State, TeamDeletion, TemplateFilter, Vault,
+    SecretRef, Shortage, Snapshot, Standing, State, TeamDeletion, TemplateFilter, Vault,
 };
 use futures::future::join_all;
 use jiff::{SignedDuration, Timestamp};
@@ -168,6 +168,11 @@ async fn a_published_template_is_found_by_all_and_changed_by_none(database: &Emp
     filter.prefix = Some("mak".to_owned());
     assert_eq!(template_names(&user, &filter).await, ["maker/tools/a"]);
 
+    let (image_id, _) = put_template(&catalog, "ghcr.io/org/task").await;
+    assert!(catalog.publish(&image_id, true).await.unwrap());
+    assert_eq!(named(&user, "ghcr.io/org/task").await, None);
+    assert!(named(&user, "default/ghcr.io/org/task").await.is_some());
+
     let (_, own_base) = put_template(&user, "base").await;
     assert_eq!(named(&user, "base").await, Some(own_base));
     assert!(maker.publish(&id, false).await.unwrap());
@@ -255,6 +260,9 @@ async fn the_first_release_is_barred_once_its_last_node_has_gone() {
     assert_eq!(new.close_to_first_release().await.unwrap(), None);
     assert_eq!(oldest_to_run().await, "3");
 
+    old.renew(&as_old).await.unwrap();
+    assert_eq!(new.members().await.unwrap()[1].standing, Standing::Lost);
+
     // A gateway of that release may still be running, and compares whole digests.
     let key = Key { id: "reader".to_owned(), name: String::new(), created_at: Timestamp::now() };
     assert!(new.add_key(&key, "digest", Role::ReadOnly).await.unwrap());
@@ -290,7 +298,11 @@ async fn usage_counts_each_moment_once(database: &Empty) {
     };
     assert_eq!(hours(&catalog, None).await, ["default  [1.0, 2.0, 0.5]", "rl  [7.0, 14.0, 3.5]"]);
     assert_eq!(hours(&rl, Some("job")).await, ["rl  [1.0, 2.0, 0.5]", "rl a&b [6.0, 12.0, 3.0]"]);
-    end(&rl, &replaced).await;
+    // A rollback to a snapshot of another size changes nothing of the time before it.
+    let resized = Sandbox { cpus: 1, ..replaced.clone() };
+    let _ = rl.put_sandbox(&resized, None).await.unwrap();
+    assert_eq!(hours(&rl, None).await, ["rl  [7.0, 14.0, 3.5]"]);
+    end(&rl, &resized).await;
     assert_eq!(hours(&rl, None).await, ["rl  [7.0, 14.0, 3.5]"]);
     assert!(catalog.forget_history(Timestamp::MAX).await.unwrap());
     assert_eq!(hours(&rl, None).await, ["rl  [1.0, 2.0, 0.5]"]);
@@ -331,6 +343,7 @@ async fn the_audit_log_is_filtered_paged_and_forgotten(database: &Empty) {
         entry.time = Timestamp::from_second(number / 2).unwrap();
         entry.team = team(if number == 4 { "other" } else { "rl" });
         (entry.key, entry.subject) = (format!("key{}", number % 2), format!("subject{number}"));
+        entry.is_administrative = number == 3;
         entry.status = (number > 0).then_some(204);
         (number.to_string(), entry)
     }));
@@ -339,13 +352,14 @@ async fn the_audit_log_is_filtered_paged_and_forgotten(database: &Empty) {
     }
     let rl = catalog.of(&team("rl"));
     let mut query = AuditQuery::default();
-    let first = rl.audit(&query, None, 3).await.unwrap();
-    let all = [first.items, rl.audit(&query, first.next, 3).await.unwrap().items].concat();
+    let first = rl.audit(&query, true, None, 3).await.unwrap();
+    let all = [first.items, rl.audit(&query, true, first.next, 3).await.unwrap().items].concat();
     assert_eq!(all, Vec::from_iter(entries[..4].iter().rev().map(|(_, entry)| entry.clone())));
     (query.key, query.since) = (Some("key1".to_owned()), Some(entries[2].1.time));
-    assert_eq!(rl.audit(&query, None, 9).await.unwrap().items, [entries[3].1.clone()]);
+    assert_eq!(rl.audit(&query, true, None, 9).await.unwrap().items, [entries[3].1.clone()]);
+    assert!(rl.audit(&query, false, None, 9).await.unwrap().items.is_empty());
     assert!(catalog.forget_history(entries[4].1.time).await.unwrap());
-    assert_eq!(catalog.audit(&AuditQuery::default(), None, 9).await.unwrap().items, [entries[4].1.clone()]);
+    assert_eq!(catalog.audit(&AuditQuery::default(), true, None, 9).await.unwrap().items, [entries[4].1.clone()]);
 }
 
 async fn put_secret(catalog: &Catalog, vault: &Vault, name: &str, has_random_placeholder: bool) -> SecretCreation {
@@ -409,5 +423,6 @@ async fn a_team_goes_only_once_it_has_nothing(database: &Empty) {
     assert!(!released.blobs.is_empty() && !catalog.refers_to(released.blobs[0]).await.unwrap());
     assert!(rl.known_keys().await.unwrap().is_empty() && catalog.sandbox("failing").await.unwrap().is_none());
     assert_eq!(rl.reserve("late", Amount::of_one(1, 1)).await.unwrap(), Reservation::Refused(Shortage::TeamDeleted));
+    assert!(rl.put_build(&snapshot(), None, None).await.is_err());
     assert!(!rl.add_key(&key("late"), "d", Role::Member).await.unwrap());
 }

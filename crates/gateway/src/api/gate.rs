@@ -76,8 +76,10 @@ impl Gate {
     ) -> Result<Request> {
         let (mut head, body) = request.into_parts();
         call.caller = self.identify(&head).await?;
+        let acting = self.shared.keys.act_in_named_team(&mut call.caller, &head.headers).await;
         let named = first_parameter(&mut head).await;
         *audited = self.begin_audit(&head, &call.caller, &named);
+        acting?;
         if !self.permission.allows(&call.caller) {
             return Err(self.refusal(&call.caller));
         }
@@ -133,6 +135,7 @@ impl Gate {
         entry.key = id.clone();
         entry.team = team.clone();
         entry.action = format!("{} {route}", head.method);
+        entry.is_administrative = self.permission == Permission::Admin;
         entry.subject = format!("{subject:.LONGEST_SUBJECT$}");
         Some(self.shared.audit.begin(entry))
     }

@@ -115,7 +115,11 @@ fn peers(cluster: &Cluster, Which { node }: Which) -> Result<Vec<Arc<Peer>>> {
     Ok(view.live.values().filter(|peer| only.is_none_or(|only| only.id == peer.id())).cloned().collect())
 }
 
-pub async fn usage(State(cluster): State<Arc<Cluster>>, call: Call, Query(which): Query<Which>) -> Result<Json<NodeUsage>> {
+pub async fn usage(
+    State(cluster): State<Arc<Cluster>>,
+    call: Call,
+    Query(which): Query<Which>,
+) -> Result<Json<NodeUsage>> {
     let mut answers = cluster.ask_all::<NodeUsage>(peers(&cluster, which)?, "/usage").await;
     answers.sort_by_key(|(_, usage)| usage.room_bytes);
     let mut all = NodeUsage::default();

@@ -136,8 +136,8 @@ pub fn all() -> Vec<Route> {
         Post "/store/import", Admin, node(AnyNewerNode, storage::import), "Add what the store holds to the catalog";
         Post "/store/gc", Admin, node(AnyNode, storage::collect), "Remove what nothing refers to from the store";
         Get "/store/usage", Admin, anywhere(datasets::store_use), "What takes the store's space";
-        Get "/cache", Admin, each(nodes::own_cache, nodes::cache), "The cache's use and counts";
-        Get "/usage", Admin, each(nodes::own_usage, nodes::usage), "What the running sandboxes take of their hosts";
+        Get "/cache", Read, each(nodes::own_cache, nodes::cache), "The cache's use and counts";
+        Get "/usage", Read, each(nodes::own_usage, nodes::usage), "What the running sandboxes take of their hosts";
         Get "/nodes", Read, each(nodes::own_entry, nodes::list), "List the nodes";
         Post "/nodes/{id}/drain", Admin, gateway(nodes::drain, unsupported::DRAINING), "Move a cluster's node's sandboxes away";
         Delete "/nodes/{id}/drain", Admin, gateway(nodes::drain, unsupported::DRAINING), "Let a drained node take work again";

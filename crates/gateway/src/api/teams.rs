@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use aenv_api::{
     history::{AuditEntry, AuditQuery, UsageEntry, UsageQuery},
-    team::{NewTeam, QuotaChanges, Team, TeamInfo},
+    team::{NewTeam, QuotaChanges, Role, Team, TeamInfo},
 };
 use aenv_catalog::{Catalog, TeamDeletion};
 use aenv_node::{Node, require_rollout};
@@ -130,6 +130,7 @@ pub async fn audit(
 ) -> Result<Page<AuditEntry>> {
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
     shared.audit.flush().await;
-    let found = call.overview(shared.catalog.clone()).audit(&query, after, limit).await?;
+    let found =
+        call.overview(shared.catalog.clone()).audit(&query, call.caller.is_at_least(Role::Admin), after, limit).await?;
     Ok(Page(found.items, found.next))
 }

@@ -96,7 +96,6 @@ impl Keys {
                     found = self.find(&given);
                 }
                 if let Some(KnownKey { key, team, role, .. }) = found {
-                    let team = self.team_to_act_in(team, role, headers).await?;
                     return Ok(Caller::Key { id: key.id, team, role });
                 }
                 "the API key is wrong or revoked"
@@ -107,16 +106,20 @@ impl Keys {
         Err(Error::new(StatusCode::UNAUTHORIZED, format!("{problem}; {advice}")))
     }
 
-    async fn team_to_act_in(&self, own: Team, role: Role, headers: &HeaderMap) -> Result<Team> {
-        let Some(named) = headers.get(TEAM_HEADER).filter(|named| *named != own.as_str()) else { return Ok(own) };
-        if role != Role::Admin {
+    /// Moves a caller to the team that its request names.
+    pub async fn act_in_named_team(&self, caller: &mut Caller, headers: &HeaderMap) -> Result<()> {
+        let Caller::Key { team: own, role, .. } = caller else { return Ok(()) };
+        let Some(named) = headers.get(TEAM_HEADER).filter(|named| *named != own.as_str()) else { return Ok(()) };
+        if *role != Role::Admin {
             let message =
                 format!("this key is team {own}'s, and only an administrator's can act in another; name no team");
             return Err(Error::new(StatusCode::FORBIDDEN, message).with_code("forbidden"));
         }
         let named = String::from_utf8_lossy(named.as_bytes());
         let team = named.parse().map_err(|_| no_team(&named))?;
-        self.catalog.of(&team).quota().await?.map(|_| team).ok_or_else(|| no_team(&named))
+        self.catalog.of(&team).quota().await?.ok_or_else(|| no_team(&named))?;
+        *own = team;
+        Ok(())
     }
 
     /// Keeps our keys from a guest. Any other is meant for its own server.

@@ -105,7 +105,8 @@ impl Cluster {
             _ => class.goal(named, body, self.shared.image_metadata_key.as_deref()),
         };
         let kept = if class == Class::Fork { self.children_to_keep(body) } else { None };
-        let sender = Sender { caller, kept, needs_services: class.needs_services(body) };
+        let needs_services = class.needs_services(body) || caller.team().is_some_and(|team| !team.is_default());
+        let sender = Sender { caller, kept, needs_services };
         let response = self.pass(&goal, Request::from_parts(head, ()), payload, sender).await?;
         if kept.is_some() && response.status().is_success() {
             self.settle_children(response).await

@@ -108,15 +108,12 @@ async fn the_node_is_told_who_is_calling() {
     let bench = cluster(done).await;
     let id = add_sandbox(&bench).await;
     bench.ask("POST /v2/sandboxes", "").await;
-    assert_eq!(
-        only(&bench).header.caller,
-        Caller::Key { id: "server".to_owned(), team: Default::default(), role: aenv_api::team::Role::Admin }
-    );
+    assert_eq!(only(&bench).header.caller, administrator("server"));
 
     let reply = bench.ask("POST /keys", "").await;
     let made: aenv_api::key::CreatedKey = serde_json::from_str(reply.split_once("\r\n\r\n").unwrap().1).unwrap();
     for (request, header, caller) in [
-        ("POST /v3/templates", format!("authorization: Bearer {}", made.key), Caller::Key { id: made.details.id }),
+        ("POST /v3/templates", format!("authorization: Bearer {}", made.key), administrator(&made.details.id)),
         ("PUT /uploads/a?ticket=b", "accept: */*".to_owned(), Caller::Anonymous),
         ("GET /keys", format!("e2b-sandbox-id: {id}"), Caller::Anonymous),
     ] {
@@ -185,4 +182,8 @@ async fn a_passing_failure_invites_a_retry_through_the_gateway() {
     let reply = bench.ask(&format!("POST /sandboxes/{}/pause", add_sandbox(&bench).await), "").await;
     assert_has(&reply, &invitation);
     assert_has(&reply, &["no_node", "no lease"]);
+}
+
+fn administrator(id: &str) -> Caller {
+    Caller::Key { id: id.to_owned(), team: Default::default(), role: aenv_api::team::Role::Admin }
 }

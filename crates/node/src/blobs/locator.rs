@@ -93,13 +93,18 @@ impl Blobs {
     }
 
     /// Keeps the login for a repository whose layers are read in place.
-    pub fn remember_login(&self, repository: &str, login: RegistryCredentials) -> Result<()> {
-        Ok(self.logins.remember(repository, login)?)
+    pub fn remember_login(&self, team: &Team, repository: &str, login: RegistryCredentials) -> Result<()> {
+        Ok(self.logins.remember(team, repository, login)?)
     }
 
-    /// Keeps the login for one team's layer, which then uses no other.
-    pub fn remember_login_for(&self, blob: Uuid, login: RegistryCredentials) -> Result<()> {
-        Ok(self.logins.remember(&blob.to_string(), login)?)
+    /// That of the team whose image the layer is, also when another starts its published template.
+    async fn login_for(&self, blob: Uuid, location: &Location) -> Result<Option<RegistryCredentials>> {
+        match location {
+            Location::Registry { repository, .. } if !self.logins.is_empty() => {
+                Ok(self.logins.find(&self.catalog.team_of_layer(blob).await?, repository))
+            }
+            _ => Ok(None),
+        }
     }
 
     /// Finds a template or a snapshot by its name or ID.
@@ -217,7 +222,7 @@ impl Blobs {
         let mut placed = Vec::new();
         for blob in blobs {
             let location = locations.get(&blob).ok_or_else(|| Error::damaged(format!("blob {blob} is missing")))?;
-            placed.push((blob, location.clone(), self.logins.find(blob, location)));
+            placed.push((blob, location.clone(), self.login_for(blob, location).await?));
         }
         self.server.locate(placed).await?;
         for pin in pending {

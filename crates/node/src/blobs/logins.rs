@@ -2,17 +2,15 @@
 
 use std::{collections::BTreeMap, io, path::PathBuf};
 
-use aenv_api::template::RegistryCredentials;
-use aenv_store::Location;
+use aenv_api::{team::Team, template::RegistryCredentials};
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
-use uuid::Uuid;
 
 const LOGINS_VERSION: u64 = 1;
 
 /// The logins that clients gave for repositories whose layers are read in place. They stay on this host, out of the store.
 ///
-/// The default team's are kept by repository, and other teams' by the ID of each layer's blob.
+/// Each team has its own, under its [key](Team::cache_key) for the repository.
 pub struct Logins {
     path: PathBuf,
     by_repository: Mutex<BTreeMap<String, RegistryCredentials>>,
@@ -34,23 +32,38 @@ impl Logins {
         serde_json::from_value(logins).context("it is damaged; delete it")
     }
 
-    pub fn remember(&self, repository: &str, login: RegistryCredentials) -> io::Result<()> {
+    pub fn remember(&self, team: &Team, repository: &str, login: RegistryCredentials) -> io::Result<()> {
         let mut logins = self.by_repository.lock();
-        logins.insert(repository.to_owned(), login);
+        logins.insert(team.cache_key(repository), login);
         let file = serde_json::json!({"version": LOGINS_VERSION, "logins": *logins});
         aenv_store::replace_file(&self.path, file.to_string(), aenv_store::Outlast::Host)
     }
 
-    pub fn find(&self, blob: Uuid, location: &Location) -> Option<RegistryCredentials> {
-        let Location::Registry { repository, .. } = location else { return None };
-        let logins = self.by_repository.lock();
-        logins.get(&blob.to_string()).or(logins.get(repository)).cloned()
+    pub fn is_empty(&self) -> bool {
+        self.by_repository.lock().is_empty()
+    }
+
+    pub fn find(&self, team: &Team, repository: &str) -> Option<RegistryCredentials> {
+        self.by_repository.lock().get(&team.cache_key(repository)).cloned()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_team_gets_only_its_own_login_for_a_repository() {
+        let home = tempfile::tempdir().unwrap();
+        let open = || Logins::open(home.path().join("logins")).unwrap();
+        let teams = ["default", "a", "b"].map(|name| name.parse::<Team>().unwrap());
+        for team in &teams[..2] {
+            let login = serde_json::from_value(serde_json::json!({"username": team, "password": ""})).unwrap();
+            open().remember(team, "a.test/x", login).unwrap();
+        }
+        let users = teams.map(|team| open().find(&team, "a.test/x").map(|login| login.username).unwrap_or_default());
+        assert_eq!(users, ["default", "a", ""]);
+    }
 
     #[test]
     fn the_first_format_of_logins_opens_and_a_newer_one_is_refused() {

@@ -316,7 +316,8 @@ fn start_loops(parts: &Parts, allocator: &Arc<Allocator>, tuning: &Tuning, is_st
     supervise(background, "clean-up", &making.sweeper, Sweeper::run);
     supervise(background, "list pulls", &making.lists, ListPuller::run);
     supervise(background, "start counts", &making.starts, StartCounts::keep_storing);
-    supervise(background, "quotas", quotas, Quotas::run);
+    supervise(background, "storage quotas", quotas, Quotas::keep_measuring);
+    supervise(background, "history", quotas, Quotas::keep_history);
     supervise(background, "egress proxy", egress, EgressProxy::keep_running);
     supervise(background, "egress answers", egress, EgressProxy::keep_answering);
     supervise(background, "governor", governor, Governor::run);

@@ -160,24 +160,17 @@ impl Images {
     async fn refer(&self, team: &Team, image: &Image, layers: Vec<OverlaybdLayer>) -> Result<Vec<Pin>> {
         // The host's own login may last only an hour, so the block server should ask for it whenever it needs it.
         let login = if self.block_paths.finds_host_logins() { image.given_credentials() } else { image.credentials() };
-        if let Some((layer, login)) = layers.first().zip(login.clone()).filter(|_| team.is_default()) {
-            self.blobs.remember_login(&layer.repository, login)?;
+        if let Some((layer, login)) = layers.first().zip(login) {
+            self.blobs.remember_login(team, &layer.repository, login)?;
         }
         let mut pins = Vec::new();
         for OverlaybdLayer { repository, digest, size } in layers {
             let input = team.cache_key(&format!("{repository}@{digest}"));
             let _turn = self.converting.take(input.clone()).await;
-            let remember_login = |blob| match login.clone().filter(|_| !team.is_default()) {
-                Some(login) => self.blobs.remember_login_for(blob, login),
-                None => Ok(()),
-            };
-            // Finding a layer also tells the block server its login.
-            self.catalog.conversion(&input).await?.map(remember_login).transpose()?;
             let pin = match self.blobs.find_conversion(&input).await? {
                 Some(pin) => pin,
                 None => {
                     let pin = self.blobs.pins().reserve();
-                    remember_login(pin.id())?;
                     let location = Location::Registry { repository, digest, size };
                     self.catalog.put_locations(&BTreeMap::from([(pin.id(), location)])).await?;
                     self.catalog.put_conversion(&input, pin.id()).await?;
