@@ -134,7 +134,7 @@ def test_an_image_that_needed_one_teams_login_is_not_served_to_another(server, r
 
 
 def test_teams_share_no_cached_step(server, tmp_path):
-    (tmp_path / "Dockerfile").write_text("FROM e2bdev/base\nRUN touch /made\n")
+    (tmp_path / "Dockerfile").write_text("FROM e2bdev/base\nRUN touch /tmp/made\n")
 
     def is_cached(key):
         return "Cached" in key.cli("build", tmp_path, "--name", "built", "--memory", "512").stderr

@@ -28,7 +28,11 @@ const POSSESSIONS: [(&str, &str); 8] = [
     ),
     ("sandboxes", "SELECT 1 FROM reservations WHERE team = $1"),
     ("lists that are being pulled", "SELECT 1 FROM pulls WHERE team = $1 AND ready + failed < total"),
-    ("templates", "SELECT 1 FROM templates WHERE team = $1"),
+    (
+        "templates",
+        "SELECT 1 FROM templates t WHERE team = $1 AND (EXISTS (SELECT 1 FROM builds WHERE template_id = t.id)
+         OR EXISTS (SELECT 1 FROM jobs WHERE template_id = t.id AND status = 'building'))",
+    ),
     ("checkpoints", "SELECT 1 FROM checkpoints WHERE team = $1 AND expires_at IS NULL"),
     ("volumes", "SELECT 1 FROM volumes WHERE team = $1"),
     ("secrets", "SELECT 1 FROM secrets WHERE team = $1"),
@@ -270,6 +274,8 @@ impl Change<'_> {
         if let Some(obstacle) = self.obstacle_to_deleting(team).await? {
             return Ok(Some(obstacle));
         }
+        // These builds failed or never started, so no list shows their templates.
+        self.delete_jobs("template_id IN (SELECT id FROM templates WHERE team = $1)", team.into()).await?;
         self.run(sql!("DELETE FROM pulls WHERE team = $1", team)).await?;
         self.run(sql!("UPDATE api_keys SET is_revoked = 1 WHERE team = $1", team)).await?;
         self.note_storage(team, 0).await?;

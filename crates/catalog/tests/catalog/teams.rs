@@ -405,6 +405,7 @@ async fn a_team_goes_only_once_it_has_nothing(database: &Empty) {
     put_template(&rl, "task").await;
     put_secret(&rl, &Vault::new(&[1; 32]), "token", false).await;
     let _ = rl.put_cached_step("step", &snapshot()).await.unwrap();
+    rl.put_job("never-started", vec!["default".to_owned()], 1, 512).await.unwrap();
 
     assert_eq!(delete().await, r#"Has("sandboxes")"#);
     let _ = rl.put_sandbox(&sandbox.ended(Ending::Failed, String::new()), None).await.unwrap();
@@ -423,6 +424,7 @@ async fn a_team_goes_only_once_it_has_nothing(database: &Empty) {
     assert!(!released.blobs.is_empty() && !catalog.refers_to(released.blobs[0]).await.unwrap());
     assert!(rl.known_keys().await.unwrap().is_empty() && catalog.sandbox("failing").await.unwrap().is_none());
     assert_eq!(rl.reserve("late", Amount::of_one(1, 1)).await.unwrap(), Reservation::Refused(Shortage::TeamDeleted));
+    assert!(rl.template_name("never-started").await.unwrap().is_none());
     assert!(rl.put_build(&snapshot(), None, None).await.is_err());
     assert!(!rl.add_key(&key("late"), "d", Role::Member).await.unwrap());
 }
