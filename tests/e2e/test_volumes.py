@@ -14,7 +14,11 @@ from harness import MIB, catalog, leaks, s3, seeded, volumes, wait_for
 from harness.cluster import CENTRE, KEY, Cluster, Member, Postgres, bridge
 from harness.guest import background, create, run, succeeds
 from harness.server import assert_refused
+from harness.teams import published, team
 from harness.volumes import add, content, flag
+from test_density import EAGER, shrunk
+from test_storage_faults import cramped, fill  # noqa: F401
+from test_stuck import BRIEF, restarted, silence_agent
 
 
 @pytest.fixture
@@ -156,6 +160,26 @@ def test_bad_requests_are_refused_and_change_nothing(server):
         assert content(server, volume, "PUT", "file", path, 400, params).json()["code"] == "bad_request"
 
 
+def test_a_volume_is_its_teams_and_counts_toward_its_quota(server, static):
+    theirs = server.json("volume", "create", "data")
+    with published(server, static), team(server) as member:
+        member.api("GET", f"/volumes/{theirs['volumeID']}", 404)
+        member.api("POST", "/volumes", 404, json={"name": "copy", "fromVolume": theirs["volumeID"]})
+        member.create(static, 400, volumeMounts=[{"name": theirs["volumeID"], "path": "/data"}])
+        own = member.json("volume", "create", "data")
+        assert [volume["volumeID"] for volume in member.json("volume", "list")] == [own["volumeID"]]
+        assert "token" not in member.another("read-only").json("volume", "inspect", "data")
+        assert_refused(server.cli("team", "delete", member.team, check=False), "volumes")
+
+        member.cli("volume", "save", "data", "--wait")
+        taken = member.json("usage")[0]["storageBytes"]
+        assert taken > 0
+        server.api("PATCH", f"/teams/{member.team}", 200, json={"maxStorageBytes": taken})
+        member.api("POST", "/volumes", 429, json={"name": "more"})
+        assert content(server, own, "PUT", "file", "/more", 429).json()["code"] == "storage_quota_exceeded"
+        member.cli("volume", "delete", "data")
+
+
 @pytest.mark.long
 def test_a_volume_begins_as_a_directory_or_an_image_and_keeps_to_its_size(server, registry, tmp_path):
     (tmp_path / "inner").mkdir()
@@ -187,6 +211,7 @@ def test_a_volume_begins_as_a_directory_or_an_image_and_keeps_to_its_size(server
 
 
 @pytest.mark.long
+@pytest.mark.expects_errors("the worker ended with signal: 9")
 def test_a_killed_server_loses_nothing_even_if_a_deadline_passes_meanwhile(server):
     for name in ("kept", "timed"):
         server.cli("volume", "create", name)
@@ -212,6 +237,61 @@ def test_a_killed_server_loses_nothing_even_if_a_deadline_passes_meanwhile(serve
     server.cli("timeout", kept, "0")
     wait_for(lambda: server.state(kept) is None, "the deadline")
     assert volumes.read(server, "kept") == {1, 2, 3, 4, 5}
+
+
+@pytest.mark.long
+@pytest.mark.expects_errors("its volumes have only what its guest had synced")
+def test_a_guest_that_crashes_or_falls_silent_leaves_what_it_had_synced(server):
+    server.cli("volume", "create", "data")
+    crashing = create(volume_mounts={volumes.PATH: "data"})
+    add(server, crashing.sandbox_id, 1)
+    background(crashing, "sync; sleep 1; echo c >/proc/sysrq-trigger", user="root").disconnect()
+    wait_for(lambda: server.state(crashing.sandbox_id) is None, "the panic")
+    assert "what it had synced" in server.api("GET", f"/sandboxes/{crashing.sandbox_id}", 404).json()["message"]
+    # A reader has to replay the journal.
+    assert add(server, server.start_sandbox(*flag("data", read_only=True))) == {1}
+
+    server.cli("restore", crashing.sandbox_id)
+    assert add(server, crashing.sandbox_id, 2) == {1, 2}
+    run(crashing, "sync")
+    with restarted(server, AENV_AGENT_TIMEOUT=BRIEF):
+        silence_agent(server, crashing)
+        assert server.api("DELETE", f"/sandboxes/{crashing.sandbox_id}", 500).json()["error_code"] == "volume_not_saved"
+        assert (server.state(crashing.sandbox_id), volumes.read(server, "data")) == (None, {1, 2})
+
+
+@pytest.mark.long
+def test_a_sandbox_that_has_shrunk_still_writes_its_volume(server):
+    with server.configured(**EAGER):
+        server.cli("volume", "create", "data")
+        sandbox = create(volume_mounts={volumes.PATH: "data"})
+        add(server, sandbox.sandbox_id, 1)
+        # A guest that holds little memory is left alone.
+        run(sandbox, "head -c 96M /dev/zero | tr '\\0' x >/dev/shm/ballast")
+        shrunk(server, sandbox)
+        assert add(server, sandbox.sandbox_id, 2) == {1, 2}
+        sandbox.kill()
+        assert volumes.read(server, "data") == {1, 2}
+
+
+@pytest.mark.long
+@pytest.mark.expects_errors("its volumes lack the changes")
+def test_a_full_disk_puts_a_writers_delete_off_for_a_while(cramped):  # noqa: F811
+    server, settings = cramped
+    for name in ("kept", "lost"):
+        server.cli("volume", "create", name)
+    kept, lost = (server.start_sandbox(*flag(name)) for name in ("kept", "lost"))
+    assert add(server, kept, 1) == add(server, lost, 1) == {1}
+    server.terminate()
+    server.start(env=settings | {"AENV_AGENT_TIMEOUT": BRIEF})
+    server.cli("volume", "save", "lost")
+    add(server, lost, 2)
+    fill(server.home)
+    assert server.api("DELETE", f"/sandboxes/{kept}", 503).json()["error_code"] == "disk_full"
+    wait_for(lambda: server.api("DELETE", f"/sandboxes/{lost}").status_code == 500, "the save to be given up")
+    (server.home / "filler").unlink()
+    server.cli("delete", kept)
+    assert (volumes.read(server, "kept"), volumes.read(server, "lost")) == ({1}, {1})
 
 
 @pytest.mark.long

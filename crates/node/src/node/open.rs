@@ -285,7 +285,7 @@ fn wire_roles(
         saver,
         reclaimer,
         handover,
-        volumes: VolumeSaver::new(mounter),
+        volumes: VolumeSaver::new(mounter, tuning.agent_timeout.saturating_mul(5)),
         background: base.background.clone(),
         adoption_patience: tuning.agent_timeout.min(ADOPTION_PATIENCE),
         reprieve: tuning.agent_timeout,

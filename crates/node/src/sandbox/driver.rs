@@ -64,6 +64,7 @@ pub struct Driver {
     sandbox: Sandbox,
     postponed: Option<Postponed>,
     began: Instant,
+    volumes: VolumeSaver,
 }
 
 /// A deadline that could not be met, and when that is tried again.
@@ -82,7 +83,7 @@ enum Step {
 
 impl Driver {
     pub fn new(roles: Arc<Roles>, queue: Arc<Queue>, sandbox: Sandbox) -> Self {
-        Self { roles, queue, sandbox, postponed: None, began: Instant::now() }
+        Self { volumes: roles.volumes.clone(), roles, queue, sandbox, postponed: None, began: Instant::now() }
     }
 
     pub fn record(&self) -> &Record {
@@ -279,9 +280,9 @@ impl Driver {
     }
 
     async fn perform(&mut self, request: Request, asked_at: Timestamp) -> Result<Product> {
-        let Roles { records, ender, starter, saver, reclaimer, handover, volumes, .. } = &*self.roles;
+        let Roles { records, ender, starter, saver, reclaimer, handover, .. } = &*self.roles;
         let sandbox = &mut self.sandbox;
-        let loss = volumes.before(sandbox, &request).await?;
+        let loss = self.volumes.before(sandbox, &request).await?;
         match request {
             Request::Start(guest) => starter.create(sandbox, guest).await?,
             Request::Connect(connect, _) if sandbox.has_guest() => starter.rejoin(sandbox, &connect).await?,
@@ -310,7 +311,7 @@ impl Driver {
                 return Ok(Product::Build(Box::new(build)));
             }
 
-            Request::SaveVolumes => volumes.save_whole(sandbox).await?,
+            Request::SaveVolumes => self.volumes.save_whole(sandbox).await?,
 
             Request::Delete => ender.delete(sandbox, loss).await?,
             Request::Lose(Death { ending, cause }) => {

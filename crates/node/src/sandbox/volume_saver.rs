@@ -2,7 +2,11 @@
 //!
 //! For any other sandbox, nothing here does anything.
 
-use std::{fmt::Display, sync::Arc};
+use std::{
+    fmt::Display,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use aenv_catalog::OnTimeout;
 
@@ -18,18 +22,24 @@ use crate::{
     volume::{Mounter, is_writer},
 };
 
+/// Each sandbox's task has a copy of its own.
+#[derive(Clone)]
 pub struct VolumeSaver {
     mounter: Arc<Mounter>,
+    /// How long an end is put off for a save that keeps failing. The sandbox itself may be what fills the host's disk.
+    patience: Duration,
+    /// When an end was first put off, since the last save that worked.
+    put_off_at: Option<Instant>,
 }
 
 impl VolumeSaver {
-    pub fn new(mounter: Arc<Mounter>) -> Self {
-        Self { mounter }
+    pub fn new(mounter: Arc<Mounter>, patience: Duration) -> Self {
+        Self { mounter, patience, put_off_at: None }
     }
 
     /// Makes the save that must come before a request. If that ends the sandbox, this returns what its volumes lack, if
     /// anything. After a failure the request must not be carried out.
-    pub(super) async fn before(&self, sandbox: &mut Sandbox, request: &Request) -> Result<Option<String>> {
+    pub(super) async fn before(&mut self, sandbox: &mut Sandbox, request: &Request) -> Result<Option<String>> {
         if !sandbox.has_guest() || !is_writer(sandbox.record()) {
             return Ok(None);
         }
@@ -54,7 +64,7 @@ impl VolumeSaver {
     }
 
     /// Fails unless the volumes have all that the guest has written.
-    pub(super) async fn save_whole(&self, sandbox: &mut Sandbox) -> Result<()> {
+    pub(super) async fn save_whole(&mut self, sandbox: &mut Sandbox) -> Result<()> {
         if !sandbox.has_guest() || !is_writer(sandbox.record()) {
             return Ok(());
         }
@@ -67,28 +77,34 @@ impl VolumeSaver {
     }
 
     /// Fails only if a later attempt may lose less.
-    async fn save_last(&self, sandbox: &mut Sandbox) -> Result<Option<String>> {
+    async fn save_last(&mut self, sandbox: &mut Sandbox) -> Result<Option<String>> {
         match self.save(sandbox).await {
             Ok(unflushed) => Ok(unflushed.map(only_synced)),
-            Err(error) if error.kind == ErrorKind::Unavailable => {
+            Err(error) if error.kind == ErrorKind::Unavailable && self.may_put_off() => {
                 Err(error.context(format!("sandbox {} goes on, since its volumes cannot be saved now", sandbox.id())))
             }
             Err(error) => Ok(Some(not_saved(error))),
         }
     }
 
+    fn may_put_off(&mut self) -> bool {
+        self.put_off_at.get_or_insert_with(Instant::now).elapsed() < self.patience
+    }
+
     /// Keeps what a guest that has ended had synced.
-    async fn salvage(&self, sandbox: &mut Sandbox) -> String {
+    async fn salvage(&mut self, sandbox: &mut Sandbox) -> String {
         self.save(sandbox).await.map_or_else(not_saved, |_| "its volumes have what it had synced".to_owned())
     }
 
     /// Returns why the volumes lack what the guest had only cached, if they do.
-    async fn save(&self, sandbox: &mut Sandbox) -> Result<Option<Error>> {
+    async fn save(&mut self, sandbox: &mut Sandbox) -> Result<Option<Error>> {
         if sandbox.phase() == Phase::Adopting {
             return Err(Error::internal("its guest was not reached after the server restarted"));
         }
         let record = sandbox.record().clone();
-        Box::pin(self.mounter.save(&record, sandbox.run()?)).await
+        let unflushed = Box::pin(self.mounter.save(&record, sandbox.run()?)).await?;
+        self.put_off_at = None;
+        Ok(unflushed)
     }
 }
 
