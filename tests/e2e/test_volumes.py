@@ -1,6 +1,7 @@
 """Volumes, through the command line, the E2B SDK and the routes."""
 
 import contextlib
+import errno
 import os
 import signal
 import tempfile
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 from e2b import NotFoundException, SandboxException, Volume, VolumeException
 
-from harness import MIB, catalog, leaks, s3, seeded, volumes, wait_for
+from harness import MIB, catalog, leaks, outside, s3, seeded, volumes, wait_for
 from harness.cluster import CENTRE, KEY, Cluster, Member, Postgres, bridge
 from harness.guest import background, create, run, succeeds
 from harness.server import assert_refused
@@ -19,6 +20,8 @@ from harness.volumes import add, content, flag
 from test_density import EAGER, shrunk
 from test_storage_faults import cramped, fill  # noqa: F401
 from test_stuck import BRIEF, restarted, silence_agent
+
+MS_REMOUNT, MS_BIND = 32, 4096
 
 
 @pytest.fixture
@@ -33,6 +36,12 @@ def server(server, monkeypatch):
 
 def mounts(server, sandbox_id):
     return server.info(sandbox_id)["volumeMounts"]
+
+
+def mount(sandbox, source, target, flags):
+    """Makes the system call as root, since the image lacks the program, and returns its error's number or 0."""
+    call = f'ctypes.CDLL(None, use_errno=True).mount(b"{source}", b"{target}", None, {flags}, None)'
+    return int(run(sandbox, f"python3 -c 'import ctypes; print({call} and ctypes.get_errno())'", user="root"))
 
 
 def users(server, name):
@@ -75,9 +84,12 @@ def test_the_sdk_reaches_the_files_whether_or_not_a_sandbox_has_them(server):
         volume.write_file("/missing/file", "")
 
     sandbox = create(volume_mounts={"/mnt/one": volume, "/mnt/two": "files"})
-    assert [mount["path"] for mount in sandbox.get_info().volume_mounts] == ["/mnt/one", "/mnt/two"]
+    assert [entry["path"] for entry in sandbox.get_info().volume_mounts] == ["/mnt/one", "/mnt/two"]
     assert sandbox.files.read(f"/mnt/two{name}", format="bytes") == noise
     run(sandbox, "echo inside >/mnt/one/note; ln -s /etc/passwd /mnt/one/link")
+    volume.make_dir("/bound")
+    assert mount(sandbox, "/etc", "/mnt/one/bound", MS_BIND) == 0
+    assert volume.list("/bound") == []
     assert volume.read_file("../../note") == "inside\n"
     with pytest.raises(NotFoundException):
         volume.read_file("/link")
@@ -90,7 +102,11 @@ def test_the_sdk_reaches_the_files_whether_or_not_a_sandbox_has_them(server):
     os.kill(server.machine_of(sandbox.sandbox_id)[1], signal.SIGKILL)
     wait_for(lambda: users(server, "files") == (None, 0), "the crash")
     again = Volume.connect(volume.volume_id)
-    assert [(entry.name, entry.mode) for entry in again.list("/")] == [("link", 0o777), ("note", 0o600)]
+    assert [(entry.name, entry.mode) for entry in again.list("/")] == [
+        ("bound", 0o755),
+        ("link", 0o777),
+        ("note", 0o600),
+    ]
     assert (Volume.destroy(volume.volume_id), Volume.destroy(volume.volume_id)) == (True, False)
 
 
@@ -194,7 +210,7 @@ def test_a_volume_begins_as_a_directory_or_an_image_and_keeps_to_its_size(server
     names = ("local", "template", "image", "small", "large")
     sandbox = create(volume_mounts={f"/{name}": name for name in names})
     assert run(sandbox, "/local/link; cmp /template/bin/bash /bin/bash; /image/cat /dev/null") == "ran"
-    assert not succeeds(sandbox, "mount -o remount,rw /local && touch /local/new", user="root")
+    assert mount(sandbox, "", "/local", MS_REMOUNT) == errno.EACCES
     assert succeeds(sandbox, "head -c 8M /dev/zero >/small/first")
     assert not succeeds(sandbox, "head -c 4M /dev/zero >/small/second")
     assert int(run(sandbox, "df -BG --output=avail /large | tr -dc 0-9")) > 90
@@ -207,6 +223,8 @@ def test_a_volume_begins_as_a_directory_or_an_image_and_keeps_to_its_size(server
     too_small = server.cli("volume", "create", "tiny", "--from-dir", tmp_path, "--size-mb", "1", check=False)
     assert_refused(too_small, "was not made", "No space")
     assert_refused(server.cli("start", "-d", "--volume", "/etc/passwd=small", check=False), "/etc/passwd", "directory")
+    linked = ("--volume", "/lib/here=small", "--volume", "/usr/lib/here=large")
+    assert_refused(server.cli("start", "-d", *linked, check=False), "link", "/lib/here")
     assert {volume["name"]: volume["writer"] for volume in server.json("volume", "list")} == dict.fromkeys(names)
 
 
@@ -275,6 +293,16 @@ def test_a_sandbox_that_has_shrunk_still_writes_its_volume(server):
 
 
 @pytest.mark.long
+def test_a_pause_or_a_delete_that_fails_leaves_the_volume_writable(server):
+    server.cli("volume", "create", "data")
+    writer = server.start_sandbox(*flag("data"))
+    for mark, (method, path, state) in enumerate([("POST", "/pause", "paused"), ("DELETE", "", "ended")]):
+        with catalog.failing(server, "sandboxes", f"NEW.state = '{state}'"):
+            server.api(method, f"/sandboxes/{writer}{path}", 500)
+        assert mark in add(server, writer, mark)
+
+
+@pytest.mark.long
 @pytest.mark.expects_errors("its volumes lack the changes")
 def test_a_full_disk_puts_a_writers_delete_off_for_a_while(cramped):  # noqa: F811
     server, settings = cramped
@@ -315,6 +343,39 @@ def test_a_checkpoint_takes_a_volume_back_unless_another_has_written_it(server):
     server.cli("delete", writer)
     assert volumes.read(server, "data") == {1, 3, 4}
     server.cli("checkpoint", "delete", "first")
+
+
+@pytest.mark.long
+def test_a_rollback_never_undoes_what_another_wrote_in_between(server):
+    server.cli("volume", "create", "data")
+    first = server.start_sandbox(*flag("data"))
+    add(server, first, 1)
+    snapshot = server.json("snapshot", "create", first)["snapshotID"]
+    server.cli("rollback", first, "base")
+    os.kill(server.machine_of(first)[1], signal.SIGKILL)
+    wait_for(lambda: server.state(first) is None, "the crash")
+    server.cli("run", *flag("data"), "base", "--", "sh", "-c", f"echo 2 >{volumes.PATH}/2.mark")
+    server.cli("restore", first)
+    server.cli("rollback", first, snapshot)
+    assert add(server, first, 3) == {1, 2, 3}
+    server.cli("delete", first)
+    assert volumes.read(server, "data") == {1, 2, 3}
+    server.cli("snapshot", "delete", snapshot)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("ending", [["delete"], ["pause", "delete"]])
+def test_every_write_that_a_program_was_told_of_is_in_the_volume(server, ending):
+    volume = server.json("volume", "create", "data")
+    with restarted(server, AENV_ALLOW_ENDPOINTS=outside.RESOLVER), outside.datagram_counter() as count:
+        sandbox = create(volume_mounts={"/data": "data"})
+        tell = f"echo >/dev/udp/{outside.RESOLVER}/{outside.COUNTED_PORT}"
+        background(sandbox, f"while printf x >>/data/tally; do {tell}; sleep 0.01; done").disconnect()
+        told = wait_for(count, "a write")
+        for command in ending:
+            server.cli(command, sandbox.sandbox_id)
+        told += count()
+    assert content(server, volume, "GET", "path", "/tally", 200).json()["size"] >= told
 
 
 @pytest.mark.long

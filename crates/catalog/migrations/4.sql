@@ -18,9 +18,13 @@ CREATE TABLE volumes (
     -- The latest contents that the store has, for as long as it lacks the present ones.
     fallback_id TEXT REFERENCES snapshots,
     fallback_saved_at BIGINT NOT NULL,
+    -- Contents between those two, which become the fallback once the store has them.
+    candidate_id TEXT REFERENCES snapshots,
+    candidate_saved_at BIGINT NOT NULL,
     UNIQUE (team, name)
 );
 CREATE INDEX volumes_by_fallback ON volumes (fallback_id) WHERE fallback_id IS NOT NULL;
+CREATE INDEX volumes_by_candidate ON volumes (candidate_id) WHERE candidate_id IS NOT NULL;
 
 -- A row counts only while its sandbox has not ended. An import may bring the sandbox before the volume.
 CREATE TABLE volume_mounts (

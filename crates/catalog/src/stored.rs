@@ -79,9 +79,16 @@ impl Catalog {
     }
 
     /// Notes that the root is up to date, unless the snapshot has changed again.
+    ///
+    /// This may remove a volume's earlier snapshots. The store has their blobs, which are freed as their roots are removed.
     pub async fn mark_stored(&self, Unstored { snapshot, changes }: Unstored) -> Result<()> {
         let delete = "DELETE FROM unstored WHERE snapshot_id = $1 AND changes = $2 AND node = $3";
-        self.change(|| sql!(delete, snapshot, changes, self.node())).await.map(drop)
+        let ((), _) = transact!(self, |change| {
+            if change.run(sql!(delete, snapshot, changes, self.node())).await? {
+                change.settle_volume(snapshot).await?;
+            }
+        })?;
+        Ok(())
     }
 
     /// Asks for a snapshot's root to be written again or, if there is no such snapshot, removed.

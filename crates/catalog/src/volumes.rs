@@ -1,7 +1,8 @@
 //! Volumes. The contents of each are a snapshot that holds only a disk, and every save replaces that snapshot.
 //!
 //! New contents are on one node until it has uploaded them. So a volume also keeps its *fallback*, the latest contents
-//! that the store has, and the loss of that node costs only the changes since.
+//! that the store has, and the loss of that node costs only the changes since. Saves may come faster than uploads, so
+//! it also keeps one *candidate*, a save that has been replaced already and is to be the next fallback.
 
 use std::collections::HashMap;
 
@@ -15,7 +16,7 @@ use uuid::Uuid;
 use crate::{
     Catalog, Released, Result, Snapshot,
     change::Change,
-    query::{convert, damaged, first, parsed, time},
+    query::{Query, convert, damaged, first, parsed, time},
     reserve::Need,
     volume_mounts::{LIVE_MOUNTS, Writer},
 };
@@ -40,7 +41,26 @@ pub struct VolumeRecord {
 pub struct Volume {
     pub record: VolumeRecord,
     pub snapshot: Snapshot,
+    earlier: Earlier,
+}
+
+/// The snapshots that a volume keeps while the store lacks its present contents, and when each was saved.
+#[derive(Clone, Copy, Default)]
+struct Earlier {
     fallback: Option<(Uuid, Timestamp)>,
+    candidate: Option<(Uuid, Timestamp)>,
+}
+
+impl Earlier {
+    fn all(self) -> impl Iterator<Item = (Uuid, Timestamp)> {
+        self.fallback.into_iter().chain(self.candidate)
+    }
+}
+
+/// Finds the volume that has a snapshot, as its present contents or as earlier ones.
+fn having(snapshot: Uuid) -> Query {
+    let parts = ["v.snapshot_id", "fallback_id", "candidate_id"].map(|column| format!("{SELECT} WHERE {column} = $1"));
+    sql!(parts.join(" UNION ALL "), snapshot)
 }
 
 /// Who has a volume, and where its contents are.
@@ -86,16 +106,17 @@ impl Volume {
             saved_at: time(row, "saved_at")?,
             saved_by: row.try_get("saved_by")?,
         };
-        let fallback = match row.try_get::<Option<String>, _>("fallback_id")? {
-            Some(id) => Some((id.parse().map_err(damaged)?, time(row, "fallback_saved_at")?)),
-            None => None,
+        let saved = |kind: &str| match row.try_get::<Option<String>, _>(format!("{kind}_id").as_str())? {
+            Some(id) => Result::<_>::Ok(Some((id.parse().map_err(damaged)?, time(row, &format!("{kind}_saved_at"))?))),
+            None => Ok(None),
         };
-        Ok(Self { record, snapshot: Snapshot::read(row)?, fallback })
+        let earlier = Earlier { fallback: saved("fallback")?, candidate: saved("candidate")? };
+        Ok(Self { record, snapshot: Snapshot::read(row)?, earlier })
     }
 
     /// When the contents were saved that [`Catalog::revert_volume`] would go back to.
     pub fn fallback_saved_at(&self) -> Option<Timestamp> {
-        self.fallback.map(|(_, time)| time)
+        self.earlier.fallback.map(|(_, time)| time)
     }
 }
 
@@ -156,22 +177,6 @@ impl Catalog {
         transact!(self, |change| change.save_volume(id, disk, author).await?)
     }
 
-    /// Gives up a volume's fallback, if `snapshot` is its contents and the store has them now.
-    pub async fn settle_volume(&self, snapshot: Uuid) -> Result<Released> {
-        let select = "SELECT fallback_id FROM volumes WHERE snapshot_id = $1 AND fallback_id IS NOT NULL
-            AND NOT EXISTS (SELECT 1 FROM unstored WHERE snapshot_id = $1)";
-        if !self.finds(sql!(select, snapshot)).await? {
-            return Ok(Released::default());
-        }
-        let ((), released) = transact!(self, |change| {
-            if let Some(fallback) = change.one(sql!(select, snapshot), first).await? {
-                change.run(sql!("UPDATE volumes SET fallback_id = NULL WHERE snapshot_id = $1", snapshot)).await?;
-                change.collect(fallback).await?;
-            }
-        })?;
-        Ok(released)
-    }
-
     /// Gives up the contents that the store lacks, for the latest that it has.
     pub async fn revert_volume(&self, id: &str) -> Changed<()> {
         transact!(self, |change| change.revert_volume(id).await?)
@@ -182,11 +187,10 @@ impl Catalog {
         transact!(self, Need::Vital, |change| change.delete_volume(id).await?)
     }
 
-    /// The volume whose contents or fallback a snapshot is, as it was when that was saved.
+    /// The volume that has a snapshot, as it was when that was saved.
     pub(crate) async fn stored_volume(&self, snapshot: Uuid) -> Result<Option<VolumeRecord>> {
-        let select = format!("{SELECT} WHERE v.snapshot_id = $1 UNION {SELECT} WHERE fallback_id = $1");
-        let Some(volume) = self.one(sql!(select, snapshot), Volume::read).await? else { return Ok(None) };
-        Ok(Some(match volume.fallback.filter(|(id, _)| *id == snapshot) {
+        let Some(volume) = self.one(having(snapshot), Volume::read).await? else { return Ok(None) };
+        Ok(Some(match volume.earlier.all().find(|(id, _)| *id == snapshot) {
             Some((_, saved_at)) => VolumeRecord { saved_at, saved_by: None, ..volume.record },
             None => volume.record,
         }))
@@ -195,16 +199,34 @@ impl Catalog {
 
 impl Change<'_> {
     pub(crate) async fn is_volume(&mut self, snapshot: Uuid) -> Result<bool> {
-        let select =
-            "SELECT 1 FROM volumes WHERE snapshot_id = $1 UNION ALL SELECT 1 FROM volumes WHERE fallback_id = $1";
-        self.finds(sql!(select, snapshot)).await
+        self.finds(having(snapshot)).await
+    }
+
+    /// If a snapshot that the store has just got is a volume's, gives up the contents before it.
+    pub(crate) async fn settle_volume(&mut self, stored: Uuid) -> Result<()> {
+        let Some(volume) = self.one(having(stored), Volume::read).await? else { return Ok(()) };
+        let fallback = match volume.earlier.candidate {
+            _ if volume.snapshot.id == stored => None,
+            Some(candidate) if candidate.0 == stored => Some(candidate),
+            _ => return Ok(()),
+        };
+        let VolumeRecord { saved_at, saved_by, .. } = &volume.record;
+        let earlier = Earlier { fallback, candidate: None };
+        self.replace_contents(&volume, volume.snapshot.id, *saved_at, saved_by.as_deref(), earlier).await
     }
 
     /// Adds a volume from the store, whose snapshot is in the catalog. Of two contents, it keeps the later.
     pub(crate) async fn import_volume(&mut self, record: &VolumeRecord, snapshot: Uuid) -> Result<()> {
         if let Some(present) = self.volume(&record.id).await? {
             if present.record.saved_at < record.saved_at {
-                self.replace_contents(&present, snapshot, record.saved_at, record.saved_by.as_deref(), None).await?;
+                self.replace_contents(
+                    &present,
+                    snapshot,
+                    record.saved_at,
+                    record.saved_by.as_deref(),
+                    Earlier::default(),
+                )
+                .await?;
             }
             return Ok(());
         }
@@ -225,7 +247,7 @@ impl Change<'_> {
 
     async fn insert_volume(&mut self, record: &VolumeRecord, snapshot: Uuid) -> Result<()> {
         let VolumeRecord { id, team, name, token, mode, created_at, saved_at, saved_by } = record;
-        let insert = "INSERT INTO volumes VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, NULL, 0)";
+        let insert = "INSERT INTO volumes VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, NULL, 0, NULL, 0)";
         let mode = mode.to_string();
         let insert = sql!(insert, id, team, name, token, &mode, *created_at, snapshot, *saved_at, saved_by.as_ref());
         self.run(insert).await.map(drop)
@@ -251,13 +273,17 @@ impl Change<'_> {
             return Ok(Ok(present.id));
         }
         let is_stored = !self.finds(sql!("SELECT 1 FROM unstored WHERE snapshot_id = $1", present.id)).await?;
-        let fallback = if is_stored { Some((present.id, volume.record.saved_at)) } else { volume.fallback };
+        let replaced = Some((present.id, volume.record.saved_at));
+        let earlier = match is_stored {
+            true => Earlier { fallback: replaced, candidate: None },
+            false => Earlier { candidate: volume.earlier.candidate.or(replaced), ..volume.earlier },
+        };
         let manifest = Manifest { disk: disk.clone(), ..present.manifest.clone() };
         let snapshot = Snapshot { id: aenv_api::id::uuid(), manifest };
         self.put_snapshot(&snapshot, &volume.record.team).await?;
         // An import orders contents by this time, and nodes' clocks differ.
         let least = volume.record.saved_at + std::time::Duration::from_micros(1);
-        self.replace_contents(&volume, snapshot.id, Timestamp::now().max(least), saved_by, fallback).await?;
+        self.replace_contents(&volume, snapshot.id, Timestamp::now().max(least), saved_by, earlier).await?;
         Ok(Ok(snapshot.id))
     }
 
@@ -266,8 +292,8 @@ impl Change<'_> {
         if let Some(writer) = self.one(Writer::query(id), Writer::read).await? {
             return Ok(Err(VolumeObstacle::MountedBy(writer.sandbox_id)));
         }
-        let Some((fallback, saved_at)) = volume.fallback else { return Ok(Err(VolumeObstacle::NoFallback)) };
-        self.replace_contents(&volume, fallback, saved_at, None, None).await.map(Ok)
+        let Some((fallback, saved_at)) = volume.earlier.fallback else { return Ok(Err(VolumeObstacle::NoFallback)) };
+        self.replace_contents(&volume, fallback, saved_at, None, Earlier::default()).await.map(Ok)
     }
 
     async fn replace_contents(
@@ -276,13 +302,19 @@ impl Change<'_> {
         snapshot: Uuid,
         saved_at: Timestamp,
         saved_by: Option<&str>,
-        fallback: Option<(Uuid, Timestamp)>,
+        earlier: Earlier,
     ) -> Result<()> {
-        let update = "UPDATE volumes SET snapshot_id = $2, saved_at = $3, saved_by = $4, fallback_id = $5,
-            fallback_saved_at = $6 WHERE id = $1";
-        let (fallback, fallback_saved_at) = fallback.unzip();
-        let fallback_saved_at = fallback_saved_at.unwrap_or_default();
-        self.run(sql!(update, &volume.record.id, snapshot, saved_at, saved_by, fallback, fallback_saved_at)).await?;
+        let update = "UPDATE volumes SET snapshot_id = $2, saved_at = $3, saved_by = $4";
+        let mut update = sql!(update, &volume.record.id, snapshot, saved_at, saved_by);
+        for (columns, saved) in [
+            (", fallback_id = ?, fallback_saved_at = ?", earlier.fallback),
+            (", candidate_id = ?, candidate_saved_at = ?", earlier.candidate),
+        ] {
+            let (id, saved_at) = saved.unzip();
+            update.push(columns, [id.into(), saved_at.unwrap_or_default().into()]);
+        }
+        update.push("WHERE id = $1", []);
+        self.run(update).await?;
         self.collect_contents(volume).await
     }
 
@@ -298,10 +330,10 @@ impl Change<'_> {
     }
 
     /// Removes those of the snapshots that a volume had which it no longer has.
-    async fn collect_contents(&mut self, earlier: &Volume) -> Result<()> {
-        self.collect(earlier.snapshot.id).await?;
-        if let Some((fallback, _)) = earlier.fallback {
-            self.collect(fallback).await?;
+    async fn collect_contents(&mut self, before: &Volume) -> Result<()> {
+        self.collect(before.snapshot.id).await?;
+        for (snapshot, _) in before.earlier.all() {
+            self.collect(snapshot).await?;
         }
         Ok(())
     }

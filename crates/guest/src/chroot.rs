@@ -3,10 +3,11 @@
 //! The thread changes its root directory for that time, so no link among those files can lead out of them.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
+use rustix::mount::{OpenTreeFlags, open_tree};
 use rustix::process::{chroot, fchdir};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
@@ -18,13 +19,13 @@ pub struct Root(OwnedFd);
 /// Gives the thread its own root back.
 struct Restore(Root);
 
-impl From<std::fs::File> for Root {
-    fn from(directory: std::fs::File) -> Self {
-        Self(directory.into())
-    }
-}
-
 impl Root {
+    /// The one filesystem at `top`, without anything that is mounted below it now or later.
+    pub fn of_filesystem(top: impl AsFd) -> io::Result<Self> {
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_EMPTY_PATH;
+        Ok(Self(open_tree(top, "", flags)?))
+    }
+
     pub fn open(path: impl AsRef<Path>) -> io::Result<Self> {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         Ok(Self(rustix::fs::open(path.as_ref(), flags, Mode::empty())?))

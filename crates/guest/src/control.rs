@@ -132,8 +132,7 @@ pub struct Machine {
     offers_modules: Cell<bool>,
     /// The indexes of the drives that are mounted.
     mounted: RefCell<Vec<u32>>,
-    /// The tops of the volumes that are mounted, by their IDs.
-    volumes: Arc<Mutex<BTreeMap<String, Arc<Root>>>>,
+    volumes: Arc<Mutex<MountedVolumes>>,
     /// The writable ones, the root first. Locked for as long as a freeze takes, so that a thaw cannot overtake it.
     filesystems: Arc<Mutex<Vec<Filesystem>>>,
     /// Absent if the kernel cannot give the agent a link of its own. `interface` is then the network device itself.
@@ -143,6 +142,13 @@ pub struct Machine {
     localhost: Option<RefCell<Localhost>>,
     mtu: Cell<Option<u32>>,
     page_records: Option<PageRecords>,
+}
+
+#[derive(Default)]
+struct MountedVolumes {
+    /// By their IDs.
+    roots: BTreeMap<String, Arc<Root>>,
+    points: volumes::MountPoints,
 }
 
 struct Filesystem {
@@ -262,7 +268,8 @@ impl Machine {
     /// Like [`Self::mount_root`], the locks stay with the work.
     async fn mount_volumes(&self, wanted: Vec<Volume>) -> Result<()> {
         let mut mounted = self.volumes.clone().lock_owned().await;
-        let missing: Vec<_> = wanted.into_iter().enumerate().filter(|(_, it)| !mounted.contains_key(&it.id)).collect();
+        let missing: Vec<_> =
+            wanted.into_iter().enumerate().filter(|(_, it)| !mounted.roots.contains_key(&it.id)).collect();
         if missing.is_empty() {
             return Ok(());
         }
@@ -272,10 +279,10 @@ impl Machine {
         blocking(move || {
             for (window, volume) in missing {
                 let mount_path = volume.paths.join(" and ");
-                let top = volumes::mount(&disk, window, &volume);
+                let top = volumes::mount(&disk, window, &volume, &mut mounted.points);
                 let top = top.or_reply(format_args!("mount the volume at {mount_path}"))?;
-                let root = Root::from(top.try_clone().or_reply("keep the volume open")?);
-                mounted.insert(volume.id, Arc::new(root));
+                let root = Root::of_filesystem(&top).or_reply("keep the volume open")?;
+                mounted.roots.insert(volume.id, Arc::new(root));
                 if !volume.read_only {
                     filesystems.push(Filesystem { mount_path, top, is_volume: true, frozen: false });
                 }
@@ -286,7 +293,7 @@ impl Machine {
     }
 
     pub async fn volume(&self, id: &str) -> Option<Arc<Root>> {
-        self.volumes.lock().await.get(id).cloned()
+        self.volumes.lock().await.roots.get(id).cloned()
     }
 
     fn reseed(&self, bytes: [u8; 32]) -> io::Result<()> {

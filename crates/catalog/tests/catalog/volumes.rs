@@ -65,6 +65,7 @@ async fn a_volume_has_one_writer_until_that_ends(database: &Empty) {
     let id = &volume.record.id;
     assert!(create(&catalog, &Team::default(), "data").await.is_none());
     let other_team = "other".parse().unwrap();
+    catalog.put_team(&other_team, &Default::default()).await.unwrap();
     assert!(catalog.of(&other_team).volume(id).await.unwrap().is_none());
     assert!(create(&catalog, &other_team, "data").await.is_some());
     assert_eq!(catalog.of(&Team::default()).volumes().await.unwrap().len(), 1);
@@ -108,17 +109,20 @@ async fn the_latest_stored_contents_are_kept_until_the_store_has_newer(database:
     let stored = volume.snapshot.id;
     let first = save_on(stored).await;
     let second = save_on(first).await;
-    let _ = catalog.settle_volume(second).await.unwrap();
-    assert_eq!([exists(stored).await, exists(first).await, exists(second).await], [true, false, true]);
+    let last = save_on(second).await;
+    assert_eq!([exists(stored).await, exists(first).await, exists(second).await], [true, true, false]);
 
+    // The uploads lag behind the saves, and the fallback still moves on.
+    let lagging = catalog.unstored().await.unwrap().into_iter().find(|unstored| unstored.snapshot == first);
+    catalog.mark_stored(lagging.unwrap()).await.unwrap();
+    assert!(!exists(stored).await);
     assert_eq!(catalog.revert_volume(id).await.unwrap().0, Ok(()));
-    assert_eq!(catalog.volume_with_id(id).await.unwrap().unwrap().snapshot.id, stored);
-    assert_eq!(catalog.revert_volume(id).await.unwrap().0, Err(VolumeObstacle::NoFallback));
+    assert_eq!(catalog.volume_with_id(id).await.unwrap().unwrap().snapshot.id, first);
 
-    let third = save_on(stored).await;
+    let third = save_on(first).await;
     store_all(&catalog).await;
-    assert!(!catalog.settle_volume(third).await.unwrap().blobs.is_empty());
-    assert_eq!([exists(stored).await, exists(second).await, exists(third).await], [false, false, true]);
+    assert_eq!(catalog.revert_volume(id).await.unwrap().0, Err(VolumeObstacle::NoFallback));
+    assert_eq!([exists(first).await, exists(last).await, exists(third).await], [false, false, true]);
     let fourth = save_on(third).await;
     assert_eq!(catalog.delete_volume(id).await.unwrap().0, Ok(()));
     assert!(!exists(third).await && !exists(fourth).await);

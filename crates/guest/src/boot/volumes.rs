@@ -37,10 +37,29 @@ struct Partition {
     unused_names: [u8; 128],
 }
 
+/// The paths at which volumes are mounted, each as it was given and without its links.
+#[derive(Default)]
+pub struct MountPoints(Vec<(PathBuf, PathBuf)>);
+
+impl MountPoints {
+    /// The host has judged the paths as they were given. Through a link, one volume could still hide another unnoticed.
+    fn make(&mut self, path: &str) -> io::Result<PathBuf> {
+        let overlap = |one: &Path, other: &Path| one.starts_with(other) || other.starts_with(one);
+        let target = make_mount_point(Path::new(path))?;
+        let mut known = self.0.iter();
+        if let Some((other, _)) = known.find(|(given, real)| overlap(real, &target) && !overlap(given, path.as_ref())) {
+            let message = format!("a link makes it overlap the one at {}; choose another path", other.display());
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
+        }
+        self.0.push((path.into(), target.clone()));
+        Ok(target)
+    }
+}
+
 /// Mounts the volume in one window of `disk` at each of its paths. Returns the top of its filesystem.
-pub fn mount(disk: &Path, window: usize, volume: &Volume) -> io::Result<File> {
+pub fn mount(disk: &Path, window: usize, volume: &Volume, points: &mut MountPoints) -> io::Result<File> {
     let (first, others) = volume.paths.split_first().ok_or(io::ErrorKind::InvalidInput)?;
-    let target = make_mount_point(Path::new(first))?;
+    let target = points.make(first)?;
     let device = add_partition(disk, window, volume.size).context("make its device")?;
     if volume.read_only {
         mount_at(&target, &device, "ext4", MountFlags::RDONLY, c"")?;
@@ -55,7 +74,7 @@ pub fn mount(disk: &Path, window: usize, volume: &Volume) -> io::Result<File> {
         }
     }
     for path in others {
-        mount_bind(&target, make_mount_point(Path::new(path))?).context(format_args!("mount it at {path} too"))?;
+        mount_bind(&target, points.make(path)?).context(format_args!("mount it at {path} too"))?;
     }
     File::open(target)
 }

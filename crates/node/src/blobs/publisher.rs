@@ -188,9 +188,7 @@ impl Publisher {
                 // Dropping the pins sends the collector to the local copies, and it removes them only if the catalog
                 // says by then that the snapshot is stored.
                 let _pinned = self.publish(&name, snapshot).await?;
-                self.catalog.mark_stored(unstored).await?;
-                self.blobs.release(self.catalog.settle_volume(unstored.snapshot).await?);
-                Ok(())
+                Ok(self.catalog.mark_stored(unstored).await?)
             }
             None if self.withdraw(&name, unstored.snapshot).await? => Ok(self.catalog.mark_stored(unstored).await?),
             None => Ok(()),

@@ -82,10 +82,6 @@ impl Run {
         if contents == Contents::Disks {
             self.unpark().await?;
         }
-        self.use_merges().await
-    }
-
-    pub(super) async fn use_merges(&mut self) -> Result<()> {
         while let Some(_replaced) = self.layers.use_a_merge(&self.machine).await? {
             self.write_record(Activity::None)?;
         }
@@ -155,12 +151,13 @@ impl Run {
             }
         };
         let saved = interrupt.wait(Wait::Transfer, save).await;
-        // A layer may have been sealed and not added to its chain, so this guest must never be saved again.
-        if saved.is_err() {
-            self.layers.spoil("a save of its disks was cut short");
-            self.machine.vm().process().kill();
-        }
-        saved?
+        saved.inspect_err(|_| self.end_after_cut_save())?
+    }
+
+    /// A layer may have been sealed and not added to its chain, so this guest must never be saved again.
+    pub(super) fn end_after_cut_save(&mut self) {
+        self.layers.spoil("a save of its disks was cut short");
+        self.machine.vm().process().kill();
     }
 
     fn describe_memory(&mut self, devices: &[u8], touched: Option<Pages>) -> Result<Memory> {

@@ -104,6 +104,7 @@ impl RunFactory {
             modules: self.pins.pin(modules)?,
             defaults: origin.manifest.process_defaults(),
             frozen: Frozen::No,
+            are_volumes_frozen: false,
             thawing: None,
             lag: Duration::ZERO,
             withheld,
@@ -129,6 +130,8 @@ pub struct Run {
     pub(super) defaults: ProcessDefaults,
     pub(super) layers: Layers,
     pub(super) frozen: Frozen,
+    /// They are frozen by themselves, and stay so through a capture that follows.
+    pub(super) are_volumes_frozen: bool,
     /// After a freeze or a thaw of the filesystems that the agent did not confirm, asks it to thaw until it does.
     thawing: Option<AbortOnDropHandle<()>>,
     /// How long its CPUs have stood still since its clock was set.
@@ -335,16 +338,15 @@ impl Run {
 
     /// Undoes any freeze. Fails only if the guest's CPUs cannot run, since an agent that is silent may come back.
     pub async fn thaw(&mut self) -> Result<()> {
-        match self.frozen {
-            Frozen::No => {}
-            Frozen::Cpus => {
-                self.resume_cpus().await?;
-                self.frozen = Frozen::No;
-            }
-            Frozen::Filesystems => match self.tell(control::THAW_PATH).await {
+        if self.frozen == Frozen::Cpus {
+            self.resume_cpus().await?;
+            self.frozen = Frozen::No;
+        }
+        if std::mem::take(&mut self.are_volumes_frozen) || self.frozen == Frozen::Filesystems {
+            match self.tell(control::THAW_PATH).await {
                 Ok(()) => self.frozen = Frozen::No,
                 Err(_) => self.thaw_in_background(),
-            },
+            }
         }
         Ok(())
     }

@@ -303,17 +303,34 @@ impl Layers {
         self.memory.chain.tidy(&self.store.merger);
     }
 
-    /// Puts one finished merge to use, if there is any. Returns the chain that it replaced, which must be kept until the
-    /// run's record no longer names its layers.
-    pub async fn use_a_merge(&mut self, machine: &Machine) -> Result<Option<Chain>> {
-        let interrupt = machine.interrupt();
-        for disk in &mut self.disks {
-            if let Some(shortened) = disk.chain.shortened(&self.store.merger, interrupt).await? {
+    pub fn start_volume_merges(&mut self) {
+        for disk in self.disks.iter_mut().filter(|disk| disk.name.is_volume()) {
+            disk.chain.tidy(&self.store.merger);
+        }
+    }
+
+    /// Like [`Self::use_a_merge`], among some of the disks.
+    pub async fn use_a_disk_merge(
+        &mut self,
+        machine: &Machine,
+        is_wanted: fn(DiskName) -> bool,
+    ) -> Result<Option<Chain>> {
+        for disk in self.disks.iter_mut().filter(|disk| is_wanted(disk.name)) {
+            if let Some(shortened) = disk.chain.shortened(&self.store.merger, machine.interrupt()).await? {
                 self.store.block.attach(vec![(disk.export, shortened.ids())]).await?;
                 return Ok(Some(std::mem::replace(&mut disk.chain, shortened)));
             }
         }
-        let Some(shortened) = self.memory.chain.shortened(&self.store.merger, interrupt).await? else {
+        Ok(None)
+    }
+
+    /// Puts one finished merge to use, if there is any. Returns the chain that it replaced, which must be kept until the
+    /// run's record no longer names its layers.
+    pub async fn use_a_merge(&mut self, machine: &Machine) -> Result<Option<Chain>> {
+        if let Some(replaced) = self.use_a_disk_merge(machine, |_| true).await? {
+            return Ok(Some(replaced));
+        }
+        let Some(shortened) = self.memory.chain.shortened(&self.store.merger, machine.interrupt()).await? else {
             return Ok(None);
         };
         self.memory.saver.close_layers().await?;

@@ -22,4 +22,5 @@ pub use self::{
     memory::{MemorySavers, Then},
     orphan::{Adopted, Orphan, Orphanage},
     runner::{Flushed, Launch, Runner, Supply},
+    volumes::volume_patience,
 };

@@ -270,7 +270,11 @@ impl Driver {
             }
         };
         let had_guest = self.sandbox.has_guest();
-        let product = Box::pin(self.perform(request, asked_at)).await?;
+        let performed = Box::pin(self.perform(request, asked_at)).await;
+        if performed.is_err() {
+            Box::pin(self.volumes.after_failure(&mut self.sandbox)).await;
+        }
+        let product = performed?;
         let phase = self.sandbox.phase();
         tracing::debug!("{event:?}: from {from:?} to {phase:?}");
         if target.is_some_and(|target| target != phase) {
@@ -282,7 +286,8 @@ impl Driver {
     async fn perform(&mut self, request: Request, asked_at: Timestamp) -> Result<Product> {
         let Roles { records, ender, starter, saver, reclaimer, handover, .. } = &*self.roles;
         let sandbox = &mut self.sandbox;
-        let loss = self.volumes.before(sandbox, &request).await?;
+        let volumes = &mut self.volumes;
+        let loss = volumes.before(sandbox, &request).await?;
         match request {
             Request::Start(guest) => starter.create(sandbox, guest).await?,
             Request::Connect(connect, _) if sandbox.has_guest() => starter.rejoin(sandbox, &connect).await?,
@@ -296,7 +301,9 @@ impl Driver {
             Request::Adopt(Adopted::Saved(snapshot)) => reclaimer.move_to_new_machine(sandbox, snapshot).await?,
             Request::Reclaim(reclaim) => reclaimer.reclaim(sandbox, reclaim).await?,
 
-            Request::Pause(contents, phases) => saver.suspend(sandbox, Suspension::Pause(contents), &phases).await?,
+            Request::Pause(contents, phases) => {
+                saver.suspend(sandbox, volumes, Suspension::Pause(contents), &phases).await?
+            }
             Request::Capture(phases) => {
                 return Ok(Product::Snapshot(saver.snapshot(sandbox, Contents::Everything, asked_at, &phases).await?));
             }
@@ -311,19 +318,22 @@ impl Driver {
                 return Ok(Product::Build(Box::new(build)));
             }
 
-            Request::SaveVolumes => self.volumes.save_whole(sandbox).await?,
+            Request::SaveVolumes => volumes.save_whole(sandbox).await?,
 
             Request::Delete => ender.delete(sandbox, loss).await?,
             Request::Lose(Death { ending, cause }) => {
                 ender.fail(sandbox, Death { ending, cause: with_loss(&cause, loss.as_deref()) }).await;
             }
             Request::Expire => {
-                ender.end(sandbox, Ending::Expired, "it stayed paused for longer than its retention").await?
+                let cause = with_loss("it stayed paused for longer than its retention", loss.as_deref());
+                ender.end(sandbox, Ending::Expired, &cause).await?;
             }
             Request::Deadline => match sandbox.record().on_timeout {
                 OnTimeout::Kill => ender.time_out(sandbox, loss).await?,
                 OnTimeout::Pause { .. } if !sandbox.has_guest() => handover.stay_paused(sandbox).await?,
-                OnTimeout::Pause { memory } => saver.pause_at_deadline(sandbox, Contents::with_memory(memory)).await?,
+                OnTimeout::Pause { memory } => {
+                    saver.pause_at_deadline(sandbox, volumes, Contents::with_memory(memory)).await?
+                }
             },
 
             Request::SetTimeout(timeout) => records.set_timeout(sandbox, timeout).await?,
@@ -333,7 +343,7 @@ impl Driver {
 
             Request::Depart => {
                 if sandbox.has_guest() {
-                    saver.suspend(sandbox, Suspension::Departure, &Phases::start()).await?;
+                    saver.suspend(sandbox, volumes, Suspension::Departure, &Phases::start()).await?;
                 }
                 handover.send_off(sandbox).await?;
             }

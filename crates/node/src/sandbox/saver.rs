@@ -7,7 +7,9 @@ use std::{sync::Arc, time::Duration};
 use aenv_catalog::{Build, Sandbox as Record, State};
 use jiff::Timestamp;
 
-use super::{ender::Ender, lifecycle::Phase, records::Records, starter::Starter, state::Sandbox};
+use super::{
+    ender::Ender, lifecycle::Phase, log, records::Records, starter::Starter, state::Sandbox, volume_saver::VolumeSaver,
+};
 use crate::{
     blobs::{Blobs, Pinned},
     error::{Error, ErrorKind, Result},
@@ -15,6 +17,7 @@ use crate::{
     phases::Phases,
     run::{Contents, Flushed, Runner, Then},
     template::Templates,
+    volume::note_unflushed,
 };
 
 /// How long a pause waits for a busy agent to end its streams.
@@ -52,14 +55,20 @@ impl Saver {
         Self { records, ender, starter, blobs, runner, pool, templates }
     }
 
-    pub(super) async fn suspend(&self, sandbox: &mut Sandbox, suspension: Suspension, phases: &Phases) -> Result<()> {
+    pub(super) async fn suspend(
+        &self,
+        sandbox: &mut Sandbox,
+        volumes: &mut VolumeSaver,
+        suspension: Suspension,
+        phases: &Phases,
+    ) -> Result<()> {
         sandbox.run()?.check_capture()?;
         // A guest is not frozen for a pause that could not be recorded.
         self.records.check().await?;
         sandbox.close_entrance();
         sandbox.recorder().read_last().await;
         phases.mark("record");
-        let snapshot = match self.capture_and_commit(sandbox, suspension, phases).await {
+        let snapshot = match self.capture_and_commit(sandbox, volumes, suspension, phases).await {
             Ok(snapshot) => snapshot,
             Err(error) => return Err(advise(self.ender.carry_on(sandbox, "pause", error).await)),
         };
@@ -73,11 +82,16 @@ impl Saver {
 
     /// Pauses a sandbox at its deadline. Only the agent can give the disk alone, so if that is silent or stuck, the
     /// memory is saved too. Otherwise the sandbox would run for ever.
-    pub(super) async fn pause_at_deadline(&self, sandbox: &mut Sandbox, contents: Contents) -> Result<()> {
-        let paused = self.suspend(sandbox, Suspension::Pause(contents), &Phases::start()).await;
+    pub(super) async fn pause_at_deadline(
+        &self,
+        sandbox: &mut Sandbox,
+        volumes: &mut VolumeSaver,
+        contents: Contents,
+    ) -> Result<()> {
+        let paused = self.suspend(sandbox, volumes, Suspension::Pause(contents), &Phases::start()).await;
         let is_unavailable = paused.as_ref().is_err_and(|error| error.kind == ErrorKind::Unavailable);
         if is_unavailable && contents == Contents::Disks && sandbox.phase() == Phase::Running {
-            return self.suspend(sandbox, Suspension::Pause(Contents::Everything), &Phases::start()).await;
+            return self.suspend(sandbox, volumes, Suspension::Pause(Contents::Everything), &Phases::start()).await;
         }
         paused
     }
@@ -85,6 +99,7 @@ impl Saver {
     async fn capture_and_commit(
         &self,
         sandbox: &mut Sandbox,
+        volumes: &mut VolumeSaver,
         suspension: Suspension,
         phases: &Phases,
     ) -> Result<Pinned> {
@@ -101,7 +116,12 @@ impl Saver {
             let _ = run.unpark().await;
             let _ = tokio::time::timeout(ENDING_STREAMS, run.greet(Some(&record))).await;
         }
-        let snapshot = run.capture(contents, Then::Stop, phases).await?;
+        // This comes after the greeting, which would thaw the volumes.
+        if let Some(loss) = volumes.before_pause(sandbox).await? {
+            log::warn(&mut record, &loss);
+            note_unflushed(&mut record, Some(&loss));
+        }
+        let snapshot = sandbox.run()?.capture(contents, Then::Stop, phases).await?;
 
         record.state = State::Paused { snapshot: snapshot.id };
         record.paused_with_memory = contents == Contents::Everything;

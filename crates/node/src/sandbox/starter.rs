@@ -29,7 +29,7 @@ use crate::{
     phases::Phases,
     quota::Quotas,
     run::{Death, Flushed, Launch, Run, Runner, Supply},
-    volume::{Mounter, Plan},
+    volume::{Mounter, Plan, is_writer},
 };
 
 const DEFAULT: Duration = Duration::from_secs(DEFAULT_TIMEOUT);
@@ -405,6 +405,8 @@ impl Starter {
 
         if reason == Reason::Resume {
             run.start_merges();
+        } else if is_writer(&record) {
+            run.start_volume_merges();
         }
         if let State::Paused { snapshot } = sandbox.record().state {
             self.runner.cancel_reservation(snapshot);

@@ -12,7 +12,7 @@ mod volumes;
 
 pub use self::{
     content::{VolumeCall, send},
-    mounter::{Mounter, Plan, is_writer},
+    mounter::{Mounter, Plan, is_writer, note_unflushed, unflushed},
     plan::give_up_writing,
     spare_guests::SpareGuests,
     volumes::{Volumes, check_request, has_writer, no_volume, was_taken},

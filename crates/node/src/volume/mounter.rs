@@ -18,8 +18,10 @@ use crate::{
     blobs::Pinned,
     error::{Error, ErrorKind, Result},
     machine::has_programs,
-    run::Run,
+    run::{Run, Then},
 };
+
+const UNFLUSHED: &str = "unflushed_volumes";
 
 pub struct Mounter {
     catalog: Catalog,
@@ -40,6 +42,15 @@ pub struct Plan {
 /// Whether a sandbox has changes to save. A record that cannot be read counts, so that the save says what is wrong.
 pub fn is_writer(record: &Record) -> bool {
     record.mounts().map_or(true, |mounts| mounts.iter().any(|mount| mount.writes().is_some()))
+}
+
+/// Notes what a pause has left in the guest's memory only, and so is lost if the sandbox ends before it runs again.
+pub fn note_unflushed(record: &mut Record, loss: Option<&String>) {
+    record.set_extra(UNFLUSHED, loss);
+}
+
+pub fn unflushed(record: &Record) -> Option<String> {
+    record.extra(UNFLUSHED).ok().flatten()
 }
 
 impl Mounter {
@@ -73,7 +84,12 @@ impl Mounter {
         if saved.is_empty() && linked.is_empty() {
             return Ok(plan);
         }
-        linked.retain(|mount| mount.source.is_some());
+        note_unflushed(record, None);
+        for copy in linked.extract_if(.., |mount| mount.source.is_none()) {
+            if saved.iter().all(|volume| volume.mount_id != copy.id) {
+                plan.warnings.push(format!("its copy of volume {} is gone, since this state has none", copy.name));
+            }
+        }
         let mut added = Vec::new();
         for mount in &mut linked {
             if !saved.iter().any(|volume| volume.mount_id == mount.id) {
@@ -98,9 +114,14 @@ impl Mounter {
     }
 
     async fn mount_anew(&self, sandbox: &str, mount: &mut Mount) -> Result<(MountedVolume, Arc<Pinned>)> {
+        let is_overtaken = !mount.read_only && !self.catalog.may_write_through(sandbox, mount).await?;
+        if is_overtaken {
+            // Under the same ID, a rollback to one of the sandbox's earlier snapshots would undo the other's changes.
+            mount.id = aenv_api::id::short();
+        }
         let name = &mount.name;
         let source = mount.source.as_mut().ok_or_else(|| Error::internal("a copy cannot be mounted anew"))?;
-        if !mount.read_only
+        if is_overtaken
             && let Some(writer) = self.catalog.volume_writer(&source.volume_id).await?
             && writer.sandbox_id != sandbox
         {
@@ -126,9 +147,9 @@ impl Mounter {
     }
 
     /// Saves the volumes that a sandbox writes. Returns why they lack what its guest had only cached, if they do.
-    pub async fn save(&self, record: &Record, run: &mut Run) -> Result<Option<Error>> {
+    pub async fn save(&self, record: &Record, run: &mut Run, then: Then) -> Result<Option<Error>> {
         let mounts = record.mounts()?;
-        let sealed = run.seal_volumes().await?;
+        let sealed = run.seal_volumes(then).await?;
         for volume in &sealed.volumes {
             let mount = mounts.iter().find(|mount| mount.id == volume.mount_id);
             if let Some(source) = mount.and_then(Mount::writes) {

@@ -31,7 +31,7 @@ use crate::{
     error::{Error, ErrorKind, Result},
     keyed_locks::KeyedLocks,
     machine::Link,
-    run::{Run, Runner},
+    run::{Run, Runner, Then},
     template::Origins,
 };
 
@@ -73,6 +73,9 @@ impl SpareGuests {
     pub async fn call(&self, volume: &VolumeRecord, call: VolumeCall) -> Result<Response<Body>> {
         let guest = self.guest_for(&volume.id).await?;
         let is_change = call.is_change();
+        if is_change {
+            guest.state.lock().await.run.start_volume_merges();
+        }
         let is_archive = call.resource == ARCHIVE;
         let response = send(&guest.link, MOUNT_ID, call, guest.clone()).await;
         guest.was_called.store(true, Relaxed);
@@ -100,7 +103,10 @@ impl SpareGuests {
 
     async fn save(&self, volume: &VolumeRecord, guest: &SpareGuest) -> Result<()> {
         let mut state = guest.state.lock().await;
-        let sealed = state.run.seal_volumes().await?;
+        if guest.dismissed.is_cancelled() {
+            return Err(Error::unavailable("the change was not saved, since another has just failed; try again"));
+        }
+        let sealed = state.run.seal_volumes(Then::Continue).await?;
         if let Some(cause) = sealed.unflushed {
             return Err(Error::unavailable(format!("the change was not saved ({cause}); try again")));
         }

@@ -197,6 +197,10 @@ impl Stages<'_> {
                 "'{name}' is a Compose project, which is not one image; name an image"
             )));
         }
+        if !snapshot.manifest.volumes().is_empty() {
+            let advice = "build on a snapshot of a sandbox that has none";
+            return Err(Error::invalid(format!("'{name}' has volumes mounted, which steps cannot change; {advice}")));
+        }
         if build.sandbox_id.is_some() && snapshot.manifest.memory.is_some() {
             // A running sandbox's latest writes are only in its memory.
             let key = key(&snapshot.id);
