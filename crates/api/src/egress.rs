@@ -9,7 +9,7 @@ use std::net::Ipv4Addr;
 
 use serde_json::{Map, Value, json};
 
-use crate::network::Egress;
+use crate::network::{Egress, asks_for_nothing};
 
 const MOST_DOMAINS: usize = 10;
 const LONGEST_DOMAIN: usize = 128;
@@ -147,7 +147,7 @@ impl HeaderRules {
 }
 
 fn parse_list(list: &Value) -> Result<Vec<Option<Vec<Header>>>> {
-    if list.is_null() {
+    if asks_for_nothing(list) {
         return Ok(Vec::new());
     }
     let list = list.as_array().ok_or_else(|| Invalid("give a list, as in [{transform: {headers: {…}}}]".into()))?;
@@ -329,7 +329,7 @@ pub struct SocksTls {
 
 impl SocksProxy {
     fn parse(proxy: &Value) -> Result<Option<Self>> {
-        if object(proxy, "egressProxy")?.is_none_or(|fields| fields.values().all(Value::is_null)) {
+        if asks_for_nothing(proxy) || object(proxy, "egressProxy")?.is_none() {
             return Ok(None);
         }
         only_fields(proxy, "egressProxy", &["address", "username", "password", "tls"])?;

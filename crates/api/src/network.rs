@@ -43,12 +43,21 @@ pub struct Egress {
     pub dns_servers: Option<Vec<String>>,
     /// The headers that the host sets in HTTPS requests: `{DOMAIN: [{transform: {headers: {NAME: VALUE}}}]}`. A value
     /// may have `${e2b.secrets.NAME}`. Details leave out the headers that have a random placeholder.
-    #[serde(skip_serializing_if = "Value::is_null")]
+    #[serde(skip_serializing_if = "asks_for_nothing")]
     pub rules: Value,
     /// A SOCKS5 server for all outbound TCP: `{address, username?, password?, tls?: {enabled, serverName?, caCert?}}`.
     /// Details leave out `password` and `caCert`.
-    #[serde(skip_serializing_if = "Value::is_null")]
+    #[serde(skip_serializing_if = "asks_for_nothing")]
     pub egress_proxy: Value,
+}
+
+/// The first release took these shapes, and left them out of a request's digest.
+pub(crate) fn asks_for_nothing(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.is_empty(),
+        Value::Object(fields) => fields.values().all(asks_for_nothing),
+        _ => value.is_null(),
+    }
 }
 
 /// `PUT /sandboxes/{id}/network`, answered with 204. What it leaves out is cleared.

@@ -41,7 +41,8 @@ impl Route {
         let socks = attachment.proxying.socks.as_ref();
         let Some(socks) = socks.filter(|_| !router.is_closed(*destination.ip())) else { return Ok(Self::Direct) };
         let servers = router.find_socks_server(&socks.host, socks.port).await?;
-        Ok(Self::Socks { servers, name: router.name_that_opened(*destination.ip(), server_name).await? })
+        let name = router.name_that_opened(*destination.ip(), server_name).await?;
+        Ok(Self::Socks { server: (socks.host.clone(), socks.port), servers, name })
     }
 }
 

@@ -55,6 +55,7 @@ async fn serve(mut guest: TcpStream, destination: SocketAddrV4, sandbox: Arc<San
         outcome = carry(&mut guest, destination, &sandbox, &settings) => outcome,
         // It would go on by a way that the sandbox no longer has.
         () = sandbox.until_rerouted(&settings) => return,
+        () = sandbox.until_denied(&settings, destination) => return,
     };
     if let Err(error) = outcome {
         sandbox.node.report(destination, &error).await;

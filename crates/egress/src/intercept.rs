@@ -115,6 +115,10 @@ impl Exchange {
         if let Err(cause) = rewrite::set_headers(&mut head.headers, rule, &self.call.sandbox.node).await {
             return Ok(self.refuse(StatusCode::BAD_GATEWAY, cause).await);
         }
+        // The values may have been long in coming.
+        if self.call.sandbox.denies_since(&settings, self.call.address).await {
+            return Ok(self.refuse(StatusCode::BAD_GATEWAY, anyhow!("the sandbox's policy now denies it")).await);
+        }
         let mut reply = match destination.send(&self.call, Request::from_parts(head, body)).await {
             Ok(reply) => reply,
             Err(Failure::Unreachable(cause)) => return Ok(self.refuse(StatusCode::BAD_GATEWAY, cause).await),

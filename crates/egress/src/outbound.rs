@@ -1,9 +1,10 @@
 //! Connecting to where a guest meant to, directly or through its SOCKS server. Neither way falls back on the other.
 
-use std::net::SocketAddrV4;
+use std::{net::SocketAddrV4, time::Duration};
 
 use aenv_api::egress::SocksProxy;
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use rustix::net::sockopt;
 use tokio::time::timeout;
 
 use crate::{
@@ -13,6 +14,8 @@ use crate::{
     stream::Stream,
     trust::socks_server_name,
 };
+
+const PROBE_AFTER: Duration = Duration::from_secs(30);
 
 /// `server_name` is the guest's word. It only chooses among the allowed names that have the destination's address.
 pub async fn connect(
@@ -25,7 +28,9 @@ pub async fn connect(
     let question = Question::Route { destination, server_name: server_name.map(str::to_owned) };
     match sandbox.node.ask(&question).await? {
         Answer::Route(Route::Direct) => dial(sandbox, destination).await,
-        Answer::Route(Route::Socks { servers, name }) => {
+        Answer::Route(Route::Socks { server, servers, name }) => {
+            // This login is for one server only.
+            ensure!(server == (socks.host.clone(), socks.port), "the sandbox's SOCKS server has just changed");
             let tunnel = async {
                 let server = dial_any(sandbox, &servers).await?;
                 let roots = settings.socks_roots.clone().unwrap_or_else(|| sandbox.roots());
@@ -62,6 +67,10 @@ async fn dial(sandbox: &Sandbox, address: SocketAddrV4) -> Result<Stream> {
     let connected = in_time(async {
         let socket = sandbox.namespace.tcp_socket()?;
         socket.set_nodelay(true)?;
+        // The guest's own probes end here, and a NAT would forget a connection that waits minutes for a reply.
+        socket.set_keepalive(true)?;
+        sockopt::set_tcp_keepidle(&socket, PROBE_AFTER)?;
+        sockopt::set_tcp_keepintvl(&socket, PROBE_AFTER)?;
         Ok(socket.connect(address.into()).await?)
     });
     Ok(Stream::new(connected.await.with_context(|| format!("cannot connect to {address}"))?))

@@ -41,6 +41,8 @@ pub enum Question {
     Values(Vec<Reference>),
     /// For a sandbox with a SOCKS server. Answered with [`Answer::Route`].
     Route { destination: SocketAddrV4, server_name: Option<String> },
+    /// Whether the policy still allows a destination. Answered with [`Answer::Verdict`].
+    Admits(SocketAddrV4),
     /// Says why a connection or a request has failed.
     Report { destination: SocketAddrV4, cause: String },
 }
@@ -52,6 +54,7 @@ pub enum Answer {
     /// In the order of the question, with `None` for a secret that does not exist.
     Values(Vec<Option<String>>),
     Route(Route),
+    Verdict(bool),
     Noted,
     /// The node cannot say yet, for this reason.
     Later(String),
@@ -66,6 +69,8 @@ pub enum Route {
     Direct,
     /// Through the first of `servers` that can be reached, which is asked for `name`, or else for the address.
     Socks {
+        /// The host and the port whose addresses `servers` are.
+        server: (String, u16),
         servers: Vec<SocketAddrV4>,
         name: Option<String>,
     },

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use aenv_api::egress::{Header, Reference};
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use http::{
     HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri, Version,
     header::{CONTENT_LENGTH, HOST, TRANSFER_ENCODING},
@@ -15,6 +15,9 @@ use crate::{
     protocol::{Answer, Question},
     questions::Node,
 };
+
+/// A rule can name one secret thousands of times, and all sandboxes share this process's memory.
+const LONGEST_VALUES: usize = 64 << 10;
 
 /// Refuses a request that would take a header anywhere but to `server_name`, or bring it back.
 pub fn confine(request: &mut Parts, server_name: &str) -> Result<(), (StatusCode, anyhow::Error)> {
@@ -62,6 +65,9 @@ pub async fn set_headers(headers: &mut HeaderMap, rule: &[Header], node: &Node) 
     }
     let secrets = wanted.iter().flat_map(|(_, header)| header.secrets()).cloned().collect();
     let values = look_up(secrets, node).await?;
+    let used = wanted.iter().flat_map(|(_, header)| header.secrets());
+    let length: usize = used.filter_map(|secret| values.get(secret)).map(String::len).sum();
+    ensure!(length <= LONGEST_VALUES, "its rule's secrets have {length} bytes in all; use at most {LONGEST_VALUES}");
     for (name, header) in wanted {
         let missing = |secret| anyhow!("the header {name} needs a {secret}, and there is none; see `aenv secret list`");
         let mut value = HeaderValue::from_bytes(header.expand(&values).map_err(missing)?.as_bytes())

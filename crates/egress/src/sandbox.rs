@@ -1,6 +1,6 @@
 //! One sandbox, as the proxy has it.
 
-use std::{sync::Arc, time::Duration};
+use std::{net::SocketAddrV4, sync::Arc, time::Duration};
 
 use aenv_api::egress::Proxying;
 use aenv_net::Namespace;
@@ -10,6 +10,7 @@ use tokio::sync::{Semaphore, watch};
 
 use crate::{
     authority::{Authority, Signer},
+    protocol::{Answer, Question},
     questions::Node,
     trust::Verifier,
 };
@@ -50,6 +51,21 @@ impl Sandbox {
     pub async fn until_rerouted(&self, settings: &Settings) {
         let mut changes = self.settings.subscribe();
         while self.settings().proxying.socks == settings.proxying.socks {
+            let _sender_outlives_this = changes.changed().await;
+        }
+    }
+
+    /// Whether the policy has come to deny a destination since `settings` were the latest. The kernel sees to all
+    /// connections but tunnels, whose destinations it does not know.
+    pub async fn denies_since(&self, settings: &Arc<Settings>, destination: SocketAddrV4) -> bool {
+        let may_be = settings.proxying.socks.is_some() && !Arc::ptr_eq(settings, &self.settings());
+        may_be && matches!(self.node.ask(&Question::Admits(destination)).await, Ok(Answer::Verdict(false)))
+    }
+
+    /// Returns once [`Self::denies_since`] holds.
+    pub async fn until_denied(&self, settings: &Arc<Settings>, destination: SocketAddrV4) {
+        let mut changes = self.settings.subscribe();
+        while !self.denies_since(settings, destination).await {
             let _sender_outlives_this = changes.changed().await;
         }
     }

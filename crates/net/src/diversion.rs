@@ -17,6 +17,7 @@ use libc::{NF_ACCEPT, NFT_CMP_EQ, NFT_CMP_NEQ, NFT_META_L4PROTO};
 use parking_lot::Mutex;
 use rustix::net::netdevice::name_to_index;
 
+use crate::endpoints::Opening;
 use crate::namespace::Namespace;
 use crate::netlink::{Message, Netlink};
 use crate::network::Network;
@@ -78,6 +79,7 @@ impl Diversion {
         &self,
         namespace: &Namespace,
         policy: &Policy,
+        openings: &[Opening],
         changes: &mut Vec<Message>,
     ) -> io::Result<Option<Installed>> {
         if !policy.diverts() && !self.is_installed() {
@@ -90,7 +92,7 @@ impl Diversion {
         changes.extend([TABLE.create(), TABLE.delete(), TABLE.create()]);
         changes.extend([RULED, UNRULED].map(|set| TABLE.address_set(set)));
         changes.extend(TABLE.range_set(CLOSED, &self.options.closed()));
-        let rules = rules(policy, listener.local_addr()?.port());
+        let rules = rules(policy, openings, listener.local_addr()?.port());
         changes.extend(TABLE.hook(CHAIN, "nat", libc::NF_INET_PRE_ROUTING, libc::NF_IP_PRI_NAT_DST, rules));
         if policy.is_tunnelled {
             // These were made before there was a SOCKS server, and would go on around it.
@@ -143,7 +145,7 @@ fn listen(namespace: &Namespace) -> io::Result<TcpListener> {
 }
 
 /// They see only the first packet of each connection.
-fn rules(policy: &Policy, port: u16) -> Vec<Rule> {
+fn rules(policy: &Policy, openings: &[Opening], port: u16) -> Vec<Rule> {
     let https = || Rule::default().connected_to_port(libc::IPPROTO_TCP, HTTPS_PORT);
     let divert = |rule: Rule| rule.translate_destination(GATEWAY_ADDRESS, Some(port));
     let mut rules = vec![
@@ -152,8 +154,15 @@ fn rules(policy: &Policy, port: u16) -> Vec<Rule> {
         Rule::default().destination().compare(NFT_CMP_EQ, &GATEWAY_ADDRESS.octets()).verdict(NF_ACCEPT),
         // This may be one of the operator's endpoints. If it is closed, the host refuses the proxy as it would the guest.
         divert(https().connected_to_any(RULED)),
-        Rule::default().connected_to_any(CLOSED).verdict(NF_ACCEPT),
     ];
+    if policy.has_rules() {
+        // A restored guest remembers the addresses of endpoints too.
+        let closed = || https().connected_to_any(CLOSED);
+        rules.push(closed().connected_to_any(UNRULED).verdict(NF_ACCEPT));
+        let secure = openings.iter().filter(|opening| opening.admits(opening.range.start, HTTPS_PORT));
+        rules.extend(secure.map(|opening| divert(closed().connected_to(opening.range))));
+    }
+    rules.push(Rule::default().connected_to_any(CLOSED).verdict(NF_ACCEPT));
     if policy.is_tunnelled {
         rules.push(divert(Rule::default()));
     } else if policy.has_rules() {

@@ -2,16 +2,16 @@
 //!
 //! The table judges each packet, in either direction, by the address that its connection was made to. A domain stands
 //! for the addresses that the host's resolvers gave for it, whatever the guest later says to them. That goes for the
-//! connections that are diverted to the egress proxy too.
+//! connections that are diverted to the egress proxy too, and for those that the proxy makes in their place.
 
 use std::collections::{HashSet, VecDeque};
 use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4, TcpListener};
 use std::sync::Arc;
 
-use aenv_api::activity::Refusal;
+use aenv_api::{activity::Refusal, link::GUEST_ADDRESS};
 use anyhow::Result;
-use libc::{NF_ACCEPT, NF_DROP};
+use libc::{NF_ACCEPT, NF_DROP, NFT_CMP_NEQ};
 use parking_lot::Mutex;
 
 use crate::diversion::Diversion;
@@ -49,6 +49,8 @@ struct Filled {
     /// The latest last.
     resolved: VecDeque<(String, Ipv4Addr)>,
     openings: Vec<Opening>,
+    /// Whether the table also has addresses that an earlier server resolved, and this does not.
+    is_partial: bool,
 }
 
 impl Egress {
@@ -76,6 +78,16 @@ impl Egress {
         self.policy().filter(|policy| !policy.allowed.contains(address))?;
         let mut names = filled.resolved.iter().filter(|(_, known)| *known == address).map(|(name, _)| name);
         names.clone().find(|name| Some(name.as_str()) == preferred).or_else(|| names.next_back()).cloned()
+    }
+
+    /// False if the table is known to refuse a destination. This blocks.
+    pub fn admits(&self, destination: SocketAddrV4) -> bool {
+        let (filled, address) = (self.filled.lock(), *destination.ip());
+        let Some(policy) = self.policy().filter(|policy| policy.denied.contains(address)) else { return true };
+        filled.is_partial
+            || policy.allowed.contains(address)
+            || filled.resolved.iter().any(|(_, known)| *known == address)
+            || filled.openings.iter().any(|opening| opening.admits(address, destination.port()))
     }
 
     pub fn policy(&self) -> Option<Arc<Policy>> {
@@ -145,8 +157,10 @@ impl Egress {
         {
             changes.push(slot_rules::TABLE.empty_set(refusals::SET));
         }
-        let diversion = self.diversion.plan(&self.namespace, &policy, &mut changes)?;
-        if present.is_none() && TABLE.has_chain(&mut netlink, &policy.fingerprint(diversion.is_some()))? {
+        let diversion = self.diversion.plan(&self.namespace, &policy, &openings, &mut changes)?;
+        let is_partial =
+            present.is_none() && TABLE.has_chain(&mut netlink, &policy.fingerprint(diversion.is_some()))?;
+        if is_partial {
             // The addresses that an earlier server resolved stay open.
             changes.extend(TABLE.replace_rules(endpoints::CHAIN, endpoints::rules(&openings)));
         } else {
@@ -162,7 +176,7 @@ impl Egress {
             self.diversion.take_on(committed);
         }
         *self.policy.lock() = Some(Arc::new(policy));
-        *filled = Filled { resolved, openings };
+        *filled = Filled { resolved, openings, is_partial };
         Ok(())
     }
 
@@ -261,6 +275,14 @@ fn table(policy: &Policy, openings: &[Opening], judges_diverted: bool) -> Vec<Me
             // The reset that refuses a connection passes these hooks itself.
             let judge = [diverted().resetting().verdict(NF_ACCEPT), diverted().jump("diverted")];
             changes.extend(TABLE.hook(name, "filter", hook, libc::NF_IP_PRI_FILTER, judge));
+        }
+        // A SOCKS server need not be allowed, so the proxy itself ends the tunnels that a new policy denies.
+        if !policy.is_tunnelled {
+            let judge = [
+                Rule::default().resetting().verdict(NF_ACCEPT),
+                Rule::default().destination().compare(NFT_CMP_NEQ, &GUEST_ADDRESS.octets()).jump("diverted"),
+            ];
+            changes.extend(TABLE.hook("outer", "filter", libc::NF_INET_LOCAL_OUT, libc::NF_IP_PRI_FILTER, judge));
         }
     }
     changes

@@ -51,8 +51,20 @@ impl Router {
 
     /// The allowed name by which the guest found an address, unless its policy allows the address itself.
     pub async fn name_that_opened(&self, address: Ipv4Addr, preferred: Option<String>) -> Result<Option<String>> {
+        let (egress, wanted) = (self.egress.clone(), preferred.clone());
+        let known = blocking(move || Ok(egress.name_that_opened(address, wanted.as_deref()))).await?;
+        // The lookup may have been made under an earlier server.
+        let policy = self.policy();
+        match preferred.filter(|name| known.is_none() && !policy.allowed.contains(address) && policy.allows(name)) {
+            Some(name) => Ok(self.look_up(&name).await.contains(&address).then_some(name)),
+            None => Ok(known),
+        }
+    }
+
+    /// False if the policy denies a destination.
+    pub async fn admits(&self, destination: SocketAddrV4) -> Result<bool> {
         let egress = self.egress.clone();
-        blocking(move || Ok(egress.name_that_opened(address, preferred.as_deref()))).await
+        blocking(move || Ok(egress.admits(destination))).await
     }
 
     /// Puts a failure among the sandbox's refusals. Without a destination, it was the proxy itself that failed.

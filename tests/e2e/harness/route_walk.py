@@ -134,7 +134,7 @@ def make_things(owner, image):
     things["build"] = owner.api("POST", "/v3/templates", 202, json={"name": things["name"]}).json()["buildID"]
     owner.api("PUT", f"/pulls/{things['pull']}", 200, json={"images": [{"image": "not an image"}]})
     upload = owner.api("GET", "/uploads/abc", 201).json()["url"]
-    assert owner.server.request("PUT", upload, content=b"files").status_code == 200
+    assert owner.request("PUT", upload, content=b"files").status_code == 200
     secret = {"name": "owned-secret", "value": "owned-value", "randomizedPlaceholder": True}
     secret = owner.api("POST", "/secrets", 201, json=secret).json()
     things["secret"] = secret["secretID"]

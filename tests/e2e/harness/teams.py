@@ -11,6 +11,7 @@ class Key:
 
     def __init__(self, server, made):
         self.server, self.id, self.key, self.team = server, made["id"], made["key"], made["team"]
+        self.request = server.request
 
     def through(self, gateway):
         return Key(gateway, vars(self))

@@ -197,6 +197,48 @@ fn rules_apply_to_the_operators_endpoints() {
     in_a_world(&[&format!("{PRIVATE}:443")], async |world| {
         let guest = world.sandbox(json!({"rules": rules(&["private.test"], "value")})).await;
         assert_eq!(guest.https("private.test", "h2").await.unwrap().get().await, "value");
+        // No lookup of the server's own finds a name under a wildcard.
+        let restored = world.sandbox(json!({"rules": rules(&["*.test"], "value")})).await;
+        assert_eq!(restored.https_unresolved("private.test", "h2").await.unwrap().get().await, "value");
+    });
+}
+
+#[test]
+fn a_request_that_waits_for_its_secret_is_not_sent_once_the_policy_denies_it() {
+    in_a_world(&[], async |world| {
+        world.set_secret("key", "value");
+        let socks = json!({"address": "socks.test:1080", "username": "user", "password": "password"});
+        for proxy in [json!(null), socks] {
+            let mut network = json!({"rules": rules(&["api.test"], KEY), "egressProxy": proxy});
+            let mut guest = world.sandbox(network.clone()).await;
+            let mut session = guest.https("api.test", "http/1.1").await.unwrap();
+            assert_eq!(session.get().await, "value");
+            world.answering = None;
+            let mut waiting = tokio::spawn(async move { session.outcome(session.request("/denied")).await });
+            assert!(tokio::time::timeout(SILENCE, &mut waiting).await.is_err());
+
+            network["denyOut"] = json!(["0.0.0.0/0"]);
+            world.set_network(&mut guest, network).await;
+            world.start_answering();
+            // The guest hears nothing more from a destination that it is denied, so it may wait on.
+            let _ = tokio::time::timeout(3 * SILENCE, waiting).await;
+            assert!(!world.outside.requests.lock().contains(&"/denied".to_owned()));
+        }
+    });
+}
+
+#[test]
+fn a_rule_that_expands_too_far_is_refused_and_recorded_once_the_server_is_back() {
+    in_a_world(&[], async |world| {
+        world.set_secret("key", &"v".repeat(16 << 10));
+        let guest = world.sandbox(json!({"rules": rules(&["api.test"], &KEY.repeat(5))})).await;
+        let mut session = guest.https("api.test", "http/1.1").await.unwrap();
+        assert_refusal(session.get().await, "502", "81920 bytes");
+
+        world.answering = None;
+        assert_refusal(session.outcome(session.request("/").method("TRACE")).await, "405", "TRACE");
+        world.start_answering();
+        wait_until("the late report", || world.has_reported("TRACE")).await;
     });
 }
 

@@ -134,6 +134,7 @@ async fn answer(node: Arc<Mutex<Node>>, machine: String, question: Question) -> 
         Question::Route { destination, server_name } => Route::find(&attachment, destination, server_name)
             .await
             .map_or_else(|error| Answer::Failed(error.to_string()), Answer::Route),
+        Question::Admits(destination) => Answer::Verdict(attachment.diverted.router.admits(destination).await.unwrap()),
         Question::Report { cause, .. } => {
             node.lock().reports.push(cause);
             Answer::Noted

@@ -32,6 +32,9 @@ impl Served {
                 let route = Route::find(&self.attachment, destination, server_name).await;
                 route.map(Answer::Route).map_err(|error| Error::invalid(error.to_string()))
             }
+            Question::Admits(destination) => {
+                self.attachment.diverted.router.admits(destination).await.map(Answer::Verdict).map_err(Error::from)
+            }
             Question::Report { destination, cause } => {
                 self.attachment.diverted.router.note_failure(Some(destination), &cause);
                 Ok(Answer::Noted)

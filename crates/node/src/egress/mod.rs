@@ -8,4 +8,8 @@ mod proxy;
 mod stored;
 mod trust;
 
-pub use self::{proxy::EgressProxy, stored::Admitted, trust::Trust};
+pub use self::{
+    proxy::EgressProxy,
+    stored::{Admitted, require_key_of_running},
+    trust::Trust,
+};

@@ -68,6 +68,19 @@ pub async fn proxying(record: &Record, keyring: &Keyring) -> Result<Proxying> {
     parsed.map_err(|error| Error::invalid(error.to_string()))
 }
 
+/// A server that went on without the key would have to end the running sandboxes that need it.
+pub async fn require_key_of_running(catalog: &Catalog, keyring: &Keyring) -> Result<()> {
+    for record in catalog.running_here().await? {
+        let check = async {
+            let has_rules = proxying(&record, keyring).await?.rules.domains().next().is_some();
+            if has_rules { keyring.vault().await.map(drop) } else { Ok(()) }
+        };
+        let context = format!("sandbox {} is running, and needs a key that this server lacks", record.id);
+        check.await.map_err(|error| error.context(context).advise("`aenv stop` pauses it without the key"))?;
+    }
+    Ok(())
+}
+
 /// The one authority of all the nodes that have this key, so that a guest which moves goes on trusting its proxy.
 pub async fn authority(catalog: &Catalog, keyring: &Keyring) -> Result<Authority> {
     let vault = keyring.vault().await?;

@@ -23,7 +23,7 @@ use crate::{
     cluster::Member,
     cluster_lease::{ClusterLease, check_store},
     config::{Config, Tuning},
-    egress::EgressProxy,
+    egress::{EgressProxy, require_key_of_running},
     expiry::expire_paused,
     governor::Governor,
     home::Home,
@@ -165,6 +165,11 @@ async fn open_base(home: Home, config: &Config, tuning: &Tuning) -> Result<(Base
     // The initramfs goes to the home's tmpfs, so that a full disk cannot keep the server from starting.
     let guest = GuestFiles::find(&home.guest(), config.kernel.as_deref(), home.run().join("initramfs"))?;
     let catalog = open_catalog(&database, &tuning.cluster).await?;
+    let key_file = home.secrets().join("secrets-key");
+    let keyring = Arc::new(Keyring::new(tuning.secrets_key.clone(), key_file, config.cluster.is_some()));
+    if !config.stopping {
+        require_key_of_running(&catalog, &keyring).await?;
+    }
     let background = Background::default();
     if config.cluster.is_some() && !config.stopping {
         check_store(&catalog, &store, &config.store, &home.root().join("checked-store")).await?;
@@ -184,8 +189,6 @@ async fn open_base(home: Home, config: &Config, tuning: &Tuning) -> Result<(Base
         tracing::error!("starts that the last server left unfinished still count toward their teams' quotas: {error}");
     }
     let quotas = Arc::new(Quotas::new(catalog.clone(), background.clone(), tuning.history_retention));
-    let key_file = home.secrets().join("secrets-key");
-    let keyring = Arc::new(Keyring::new(tuning.secrets_key.clone(), key_file, config.cluster.is_some()));
 
     let (host, network) = Host::open(home, config, tuning, &guest).await?;
     let egress = Arc::new(EgressProxy::open(&host.home, config, catalog.clone(), keyring.clone(), network.clone())?);

@@ -316,7 +316,10 @@ impl Starter {
         if sandbox.phase() != Phase::Running {
             return self.records.commit(sandbox, record, None).await;
         }
-        if let Some(trust) = self.egress.trust_for(&record).await? {
+        // A guest that has had rules has been given the authority, and must not be able to fail a tighter policy.
+        if self.egress.trust_for(&previous).await?.is_none()
+            && let Some(trust) = self.egress.trust_for(&record).await?
+        {
             let run = sandbox.run()?;
             run.unpark().await?;
             trust.install(run).await?;
@@ -391,6 +394,8 @@ impl Starter {
             record.end_at = record.started_at + timeout;
         }
         let greeted = match reason {
+            // A child has its parent's files, and so the authority.
+            Reason::New(Kin::Fork) => self.greet_while_storing(sandbox, &mut run, &record, None, &snapshot).await,
             Reason::New(_) => self.greet_while_storing(sandbox, &mut run, &record, trust.as_ref(), &snapshot).await,
             Reason::Restore | Reason::Rollback | Reason::Recall => run.greet_after_rollback(&record).await,
             Reason::Resume if extension.is_rolled_back => run.greet_after_rollback(&record).await,
@@ -491,8 +496,11 @@ fn is_resize(record: &Record, request: &Connect) -> bool {
 /// A sandbox that is not new goes on even if its files cannot be written, since there is no other way to them.
 async fn install_trust(run: &Run, record: &mut Record, trust: Option<&Trust>, reason: Reason) -> Result<()> {
     let Some(trust) = trust else { return Ok(()) };
+    // The guest's death, and damage, have codes.
+    let blames_files =
+        |error: &Error| matches!(error.kind, ErrorKind::Invalid | ErrorKind::Internal) && error.code.is_none();
     match trust.install(run).await {
-        Err(error) if error.kind == ErrorKind::Invalid && !matches!(reason, Reason::New(_)) => {
+        Err(error) if blames_files(&error) && !matches!(reason, Reason::New(_)) => {
             log::warn(record, &error.message);
             Ok(())
         }
