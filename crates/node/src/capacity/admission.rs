@@ -236,8 +236,9 @@ mod tests {
         }
         assert_eq!(wait(&busy).await.err().unwrap().kind, ErrorKind::TooMany);
 
-        admission.update(reading(32 + 2 * 7, 5));
-        let _first = waiters.remove(0).await.unwrap();
+        // One of the busy team's starts is at the front and one is next in line. The quiet team's comes third.
+        admission.update(reading(32 + 3 * 7, 5));
+        let _ahead = [waiters.remove(0).await.unwrap(), waiters.remove(0).await.unwrap()];
         assert!(waiters.remove(0).now_or_never().is_none());
         waiters.pop().unwrap().await.unwrap();
     }
