@@ -131,7 +131,8 @@ def registry(workspace):
 def shared_server(pristine):
     with opened(Server()) as server:
         server.start()
-        os.environ.update(E2B_API_URL=server.url, E2B_SANDBOX_URL=server.url, E2B_API_KEY=server.key)
+        os.environ.update(E2B_API_URL=server.url, E2B_SANDBOX_URL=server.url, E2B_VOLUME_API_URL=server.url)
+        os.environ.update(E2B_API_KEY=server.key)
         yield server
 
 

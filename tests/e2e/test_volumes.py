@@ -1,5 +1,6 @@
 """Volumes, through the command line, the E2B SDK and the routes."""
 
+import asyncio
 import contextlib
 import errno
 import os
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from e2b import NotFoundException, SandboxException, Volume, VolumeException
+from e2b import AsyncSandbox, AsyncVolume, NotFoundException, SandboxException, Volume, VolumeException
 
 from harness import MIB, catalog, leaks, outside, s3, seeded, volumes, wait_for
 from harness.cluster import CENTRE, KEY, Cluster, Member, Postgres, bridge
@@ -25,8 +26,7 @@ MS_REMOUNT, MS_BIND = 32, 4096
 
 
 @pytest.fixture
-def server(server, monkeypatch):
-    monkeypatch.setenv("E2B_VOLUME_API_URL", server.url)
+def server(server):
     yield server
     if not server.is_running:
         server.start()
@@ -108,6 +108,19 @@ def test_the_sdk_reaches_the_files_whether_or_not_a_sandbox_has_them(server):
         ("note", 0o600),
     ]
     assert (Volume.destroy(volume.volume_id), Volume.destroy(volume.volume_id)) == (True, False)
+
+
+@pytest.mark.long
+def test_the_async_sdk_shares_files_with_a_sandbox(server):
+    async def flow():
+        volume = await AsyncVolume.create("files")
+        await volume.write_file("/question", "6 * 7")
+        sandbox = await AsyncSandbox.create(volume_mounts={"/data": volume})
+        await sandbox.commands.run("echo $(($(</data/question))) >/data/answer")
+        await sandbox.kill()
+        return [entry.name for entry in await volume.list("/")], await volume.read_file("/answer")
+
+    assert asyncio.run(flow()) == (["answer", "question"], "42\n")
 
 
 def test_a_volume_follows_a_pause_a_fork_and_a_rollback(server):

@@ -1,11 +1,11 @@
-// The unmodified SDK, told nothing but E2B_API_URL, E2B_SANDBOX_URL and E2B_API_KEY.
+// The unmodified SDK, told nothing but the server's address and a key.
 
 import assert from 'node:assert/strict'
 import { createHash, randomBytes } from 'node:crypto'
 import { test } from 'node:test'
 import { setTimeout as sleep } from 'node:timers/promises'
 
-import { AuthenticationError, CommandExitError, FileNotFoundError, FileType, Sandbox } from 'e2b'
+import { AuthenticationError, CommandExitError, FileNotFoundError, FileType, Sandbox, Secret, Volume } from 'e2b'
 
 // Without this the SDK would turn to E2B's own service.
 assert.ok(process.env.E2B_API_URL, 'run the suite with scripts/test')
@@ -127,4 +127,27 @@ await scenario('listing & killing', async (sandbox) => {
   await sandbox.kill()
   assert.equal(await sandbox.isRunning(), false)
   assert.deepEqual(await listed(), [])
+})
+
+await test('a volume', { timeout: PATIENCE_MS }, async () => {
+  const volume = await Volume.create('typescript')
+  const sandbox = await Sandbox.create({ volumeMounts: { '/data': volume } })
+  await volume.writeFile('/question', new Blob(['6 * ', '7']).stream())
+  await run(sandbox, 'echo $(($(</data/question))) >/data/answer')
+  await sandbox.kill()
+
+  assert.equal(await volume.readFile('/answer'), '42\n')
+  await volume.remove('/question')
+  assert.equal(await volume.exists('/question'), false)
+  const listed = (await volume.list('/')).map((entry) => [entry.path, entry.size])
+  assert.deepEqual(listed, [['/answer', 3]])
+  assert.ok(await Volume.destroy(volume.volumeId))
+})
+
+await test('a secret', async () => {
+  const created = await Secret.create('typescript', 'first')
+  const updated = await Secret.update('typescript', 'second')
+  assert.deepEqual([created.version, updated.version], [1, 2])
+  assert.ok(await Secret.destroy('typescript'))
+  assert.equal(await Secret.exists('typescript'), false)
 })
