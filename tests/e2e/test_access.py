@@ -47,6 +47,9 @@ def test_every_route_refuses_no_key_a_wrong_key_and_another_sandboxes_token(serv
                 # An upload's URL is signed, but asking for one takes a key.
                 is_keyless = route in KEYLESS and (method == "PUT" or route != "/uploads/{hash}")
                 expected = (KEYLESS[route], 405) if is_keyless else (401,)
+                # A volume's files take the volume's token, which only the methods that they have ask for.
+                if route.startswith("/volumecontent/"):
+                    expected = (401, 405)
                 assert server.request(method, path, headers=headers).status_code in expected, (method, route)
 
     paths = found(r'pub const \w+: &str = "(/[^"]+)"', "api/src/**/*.rs")

@@ -6,6 +6,7 @@ import itertools
 LONGEST = [
     "test_cluster.py",
     "test_failover.py",
+    "test_volumes.py",
     "test_bench.py",
     "test_snapshots.py",
     "test_recovery.py",
@@ -14,6 +15,8 @@ LONGEST = [
     "test_faults.py",
     "test_stuck.py",
     "test_builds.py",
+    "test_secrets.py",
+    "test_teams.py",
     "test_store.py",
     "test_inspect.py",
     "test_episodes.py",
