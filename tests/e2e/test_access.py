@@ -140,8 +140,10 @@ def test_each_hypervisor_is_alone_and_has_no_privileges(server, sandbox):
     for kind in ("mnt", "net", "pid", "ipc", "uts"):
         assert len({os.readlink(f"/proc/{each}/ns/{kind}") for each in (pid, neighbour, "self")}) == 3
 
-    own = {"console", "devices", "disk", "memory", "modules", "socket", "staged", "dev", "etc", "lib", "lib64", "usr"}
-    assert set(os.listdir(f"/proc/{pid}/root")) - {"changes", "firecracker", "incoming"} == own
+    # The one drive is the disk for volumes, which every machine has.
+    own = {"console", "devices", "disk", "drive0", "memory", "modules", "socket", "staged"}
+    system = {"dev", "etc", "lib", "lib64", "usr"}
+    assert set(os.listdir(f"/proc/{pid}/root")) - {"changes", "firecracker", "incoming"} == own | system
     assert os.listdir(f"/proc/{pid}/root/etc") == ["ld.so.cache"]
     assert Path(f"/proc/{pid}/environ").read_bytes() == b""
     as_it = ["nsenter", f"--target={pid}", "--mount", "--root", "--wd", f"--setuid={user}", f"--setgid={user}"]

@@ -34,7 +34,7 @@ def test_the_older_words_for_auto_resume_are_honoured(server):
     assert "autoResume" in refusal(server, "POST", "/sandboxes", json={"autoResume": {"policy": "sometimes"}})
 
 
-def test_every_route_refuses_a_name_that_it_does_not_read(server):
+def test_every_route_refuses_a_name_that_it_does_not_read(server, sandbox):
     paths = server.api("GET", "/openapi.json", 200).json()["paths"]
     routes = [(method.upper(), path) for path, item in paths.items() for method in item if method != "parameters"]
     assert len(routes) > 50
@@ -42,7 +42,9 @@ def test_every_route_refuses_a_name_that_it_does_not_read(server):
         # A single server refuses draining as such.
         if route.endswith("/drain"):
             continue
-        path = re.sub("{.*?}", "1", route)
+        # A sandbox that is not the caller's team's gets 404 before the request is read.
+        path = re.sub("(?<=/sandboxes/){.*?}", sandbox.sandbox_id, route)
+        path = re.sub("{.*?}", "1", path)
         assert "`surprise` is not a query parameter" in refusal(server, method, f"{path}?surprise=1"), route
         if (method, route) != ("POST", "/templates/import"):
             query = {"sandbox_ids": "1"} if route == "/sandboxes/metrics" else {}
