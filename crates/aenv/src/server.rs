@@ -50,9 +50,11 @@ pub fn serve(settings: Settings) -> Result<ExitCode> {
         // A generated key would replace the one that the cluster's clients have.
         let needs_key = settings.api_key.is_some() || catalog.keys().await?.is_empty();
         let api_key = needs_key.then(|| api_key(&settings, &home)).transpose()?;
+        // Before the gateway first reads the nodes, which would otherwise find this one at the port of its last run.
+        let joined = join_cluster(&settings, home, inner).await?;
         let node = async {
             let _stopped = stopped.drop_guard_ref();
-            be_node(&settings, home, inner, stop.clone()).await
+            be_node(&settings, joined, stop.clone()).await
         };
         let gateway = async {
             let _stop = stop.drop_guard_ref();
@@ -67,7 +69,10 @@ pub fn serve(settings: Settings) -> Result<ExitCode> {
 pub fn node(settings: Settings) -> Result<ExitCode> {
     host::require_root("a node")?;
     ensure!(settings.cluster.database.is_some(), NEEDS_DATABASE);
-    run(&settings, async |stop| be_node(&settings, Home::lock(&settings.home)?, listen(settings.listen)?, stop).await)
+    run(&settings, async |stop| {
+        let joined = join_cluster(&settings, Home::lock(&settings.home)?, listen(settings.listen)?).await?;
+        be_node(&settings, joined, stop).await
+    })
 }
 
 pub fn gateway(settings: Settings) -> Result<ExitCode> {
@@ -93,7 +98,14 @@ fn run(settings: &Settings, role: impl AsyncFnOnce(CancellationToken) -> Result<
     Ok(ExitCode::SUCCESS)
 }
 
-async fn be_node(settings: &Settings, home: Home, listener: TcpListener, stop: CancellationToken) -> Result<()> {
+/// A node whose address the catalog has, and that does not answer there yet.
+struct Joined {
+    node: Node,
+    listener: TcpListener,
+    tls: Option<Tls>,
+}
+
+async fn join_cluster(settings: &Settings, home: Home, listener: TcpListener) -> Result<Joined> {
     let tls = load_tls(settings)?;
     let membership = Membership {
         database: settings.cluster.database.clone().context(NEEDS_DATABASE)?,
@@ -106,7 +118,11 @@ async fn be_node(settings: &Settings, home: Home, listener: TcpListener, stop: C
         certificate: tls.as_ref().and_then(|tls| tls.fingerprint.clone()),
         lease_seconds: settings.cluster.lease_seconds,
     };
-    let (node, stopped) = (open_node(settings, home, Some(membership)).await?, CancellationToken::new());
+    Ok(Joined { node: open_node(settings, home, Some(membership)).await?, listener, tls })
+}
+
+async fn be_node(settings: &Settings, Joined { node, listener, tls }: Joined, stop: CancellationToken) -> Result<()> {
+    let stopped = CancellationToken::new();
     let mut serving = Box::pin(answer(settings, listener, Role::Node(node.clone()), None, tls, stopped.clone()));
     let served = tokio::select! {
         served = &mut serving => served,
