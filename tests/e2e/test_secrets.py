@@ -242,7 +242,9 @@ def test_images_with_other_bundles_or_none_and_files_that_cannot_be_written(serv
     sandbox.pause()
     server.api("PUT", f"/sandboxes/{sandbox.sandbox_id}/network", 204, json=network)
     sandbox.connect()
-    assert "cannot make the guest trust" in server.cli("logs", sandbox.sandbox_id).stdout
+    sandbox.update_network(network | {"deny_out": [outside.RESOLVER]})
+    assert server.info(sandbox.sandbox_id)["network"]["denyOut"] == [outside.RESOLVER]
+    assert server.cli("logs", sandbox.sandbox_id).stdout.count("cannot make the guest trust") == 2
     run(sandbox, "chattr -i /etc/pki/all", user="root")
     sandbox.update_network(network)
     for client in ("curl -fsS", "curl -fsS --cacert /etc/pki/all", PYTHON):

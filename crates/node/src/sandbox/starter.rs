@@ -316,23 +316,29 @@ impl Starter {
         if sandbox.phase() != Phase::Running {
             return self.records.commit(sandbox, record, None).await;
         }
-        // A guest that has had rules has been given the authority, and must not be able to fail a tighter policy.
-        if self.egress.trust_for(&previous).await?.is_none()
-            && let Some(trust) = self.egress.trust_for(&record).await?
-        {
-            let run = sandbox.run()?;
-            run.unpark().await?;
-            trust.install(run).await?;
+        let trust = self.egress.trust_for(&record).await?;
+        let had_rules = self.egress.trust_for(&previous).await?.is_some();
+        if let Some(trust) = trust.as_ref().filter(|_| !had_rules) {
+            wake_and_trust(sandbox.run()?, trust).await?;
         }
         // The record goes first, since it is what the next server would enforce.
         self.records.commit(sandbox, record, None).await?;
-        let changed = self.change_network(sandbox).await;
-        if changed.is_err() {
+        if let Err(error) = self.change_network(sandbox).await {
             self.records.commit(sandbox, previous, None).await?;
             // What failed may fail again, and the first error is the one to report.
             let _ = self.change_network(sandbox).await;
+            return Err(error);
         }
-        changed
+        // A resume may have failed to add the authority. This comes last and only warns, since a guest that has rules
+        // must not be able to delay or fail a tighter policy.
+        if let Some(trust) = trust.filter(|_| had_rules)
+            && let Err(error) = wake_and_trust(sandbox.run()?, &trust).await
+        {
+            let mut record = sandbox.draft();
+            log::warn(&mut record, &error.message);
+            self.records.commit(sandbox, record, None).await?;
+        }
+        Ok(())
     }
 
     async fn change_network(&self, sandbox: &mut Sandbox) -> Result<()> {
@@ -491,6 +497,11 @@ impl Starter {
 fn is_resize(record: &Record, request: &Connect) -> bool {
     request.cpus.is_some_and(|cpus| cpus != record.cpus)
         || request.memory_mib.is_some_and(|mib| mib != record.memory_mib)
+}
+
+async fn wake_and_trust(run: &mut Run, trust: &Trust) -> Result<()> {
+    run.unpark().await?;
+    trust.install(run).await
 }
 
 /// A sandbox that is not new goes on even if its files cannot be written, since there is no other way to them.
