@@ -1,4 +1,4 @@
-//! Makes `docs/reference.md` of the commands' own help, and fails while the file differs.
+//! Makes `docs/reference/commands.md` of the commands' own help, and fails while the file differs.
 
 use std::fmt::Write;
 
@@ -6,8 +6,8 @@ use clap::{Arg, Args, Command, CommandFactory};
 
 use crate::{Cli, settings::SettingsArgs};
 
-const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reference.md");
-const INTRODUCTION: &str = "# Reference
+const PATH: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/reference/commands.md");
+const INTRODUCTION: &str = "# Commands and settings
 
 This page is made from `aenv`'s own help, by `AENV_WRITE_REFERENCE=1 scripts/test unit --workspace --bin aenv reference`.
 Every command that talks to a server also takes [`--url` and `--api-key`](cli.md#server-and-key).
@@ -72,6 +72,6 @@ fn the_reference_is_up_to_date() {
     }
     assert!(
         std::fs::read_to_string(PATH).unwrap() == text,
-        "docs/reference.md is behind; its first lines say how to make it"
+        "docs/reference/commands.md is behind; its first lines say how to make it"
     );
 }
