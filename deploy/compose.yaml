@@ -1,4 +1,4 @@
-# A cluster on one machine, to try things: a gateway, two nodes, PostgreSQL and an S3 server. See docs/deployment.md.
+# A cluster on one machine, to try things: a gateway, two nodes, PostgreSQL and an S3 server. See docs/guides/cluster.md.
 name: aenv
 
 x-settings: &settings

@@ -73,7 +73,7 @@ nodes:
   # Where hosts keep their kernel modules, from which a node loads ublk_drv. With "" nothing is mounted.
   kernelModules: /lib/modules
   # Keeps Karpenter from removing hosts, and has Cluster Autoscaler signal a pod before it removes one. To stop the
-  # latter altogether, annotate the hosts as docs/deployment.md says.
+  # latter altogether, annotate the hosts as docs/guides/cluster.md says.
   protectFromAutoscalers: true
   # These four are added to each pod as they are.
   podAnnotations: {}

@@ -1,4 +1,4 @@
-"""The settings that docs/deployment.md gives for NGINX, in a real one."""
+"""The settings that docs/guides/cluster.md gives for NGINX, in a real one."""
 
 import hashlib
 import os
@@ -43,7 +43,7 @@ def port(server, tmp_path):
     nginx = CHECKOUT / os.environ.get("CARGO_TARGET_DIR", "target") / "tools/usr/sbin/nginx"
     require(nginx)
     port = free_port()
-    (settings,) = re.findall(r"```nginx\n(.*?)```", (CHECKOUT / "docs/deployment.md").read_text(), re.DOTALL)
+    (settings,) = re.findall(r"```nginx\n(.*?)```", (CHECKOUT / "docs/guides/cluster.md").read_text(), re.DOTALL)
     settings = settings.replace("127.0.0.1:8000", f"127.0.0.1:{server.port}")
     settings = settings.replace("listen 80;", f"listen 127.0.0.1:{port};")
     places = "".join(f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
