@@ -1,4 +1,4 @@
-"""From a list of images to graded groups of rollouts. docs/training.md explains each step.
+"""From a list of images to graded groups of rollouts. docs/guides/training.md explains each step.
 
 Usage: python examples/groups.py LIST, where each line of LIST names an image. It prints a line of JSON for each.
 """

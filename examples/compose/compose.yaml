@@ -1,4 +1,11 @@
-# An application with PostgreSQL and Redis. docs/compose.md says how to make its three templates.
+# An application with PostgreSQL and Redis. Its images come from Debian's packages. From the checkout, run:
+#
+#   for name in shop postgresql redis; do
+#       scripts/base-image $name.tar $name
+#       aenv pull docker-archive:$name.tar
+#   done
+#   aenv compose build -f examples/compose/compose.yaml --name stack
+#   aenv run stack -- curl -s -X POST localhost:8080/tea
 name: shop
 
 services:

@@ -1,4 +1,4 @@
-"""A guest is what an image expects. Podman is the oracle, and docs/docker.md lists every difference that may remain."""
+"""A guest is what an image expects. Podman is the oracle, and the manual lists every difference that may remain."""
 
 import gzip
 import json
@@ -14,7 +14,7 @@ from test_dockerfile import write
 
 pytestmark = pytest.mark.host_only
 PROBE = (Path(__file__).parent / "probe.py").read_text()
-MANUAL = (Path(__file__).parents[2] / "docs/docker.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/docker.md").read_text()
 # Podman's own defaults are above what some hosts let it have.
 LIMITS = ["--ulimit=nofile=4096:4096", "--ulimit=nproc=4096:4096"]
 
@@ -25,7 +25,7 @@ EVERYWHERE = {
     "Seccomp": "process Seccomp",
     "Limits and kernel settings": "limit RLIMIT_(MEMLOCK|SIGPENDING)|setting (vm/mmap_min_addr|fs/nr_open)",
     "The kernel's files": "mount /(proc|sys)/.*",
-    "Podman's own ways": "|".join(
+    "Podman's defaults": "|".join(
         [
             "(file|mount) /(.dockerenv|run/.containerenv|run/secrets)",
             "variable (container|TERM)",

@@ -65,7 +65,7 @@ impl<'a> Fields<'a> {
         self.0.get(key).is_some_and(|node| !asks_nothing(node))
     }
 
-    /// Accepts keys that have no effect here. `docs/compose-files.md` gives the reason for each.
+    /// Accepts keys that have no effect here. `docs/reference/compose-files.md` gives the reason for each.
     pub fn ignore(&mut self, keys: &[&str]) {
         for key in keys {
             self.0.remove(*key);
