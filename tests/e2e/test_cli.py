@@ -43,6 +43,11 @@ def test_a_sandbox_from_start_to_delete(server):
     assert server.json("list") == []
 
 
+def test_a_quiet_start_prints_the_bare_id(server, static):
+    assert server.cli("start", static, "-d", "-q").stdout == server.json("ls")[0]["sandboxID"] + "\n"
+    assert_refused(server.cli("start", static, "-q", check=False), "--detach")
+
+
 def test_delete_goes_on_after_a_failure(server):
     first, second, kept = (server.start_sandbox() for _ in range(3))
     assert_refused(server.cli("delete", first, "0absent", second, check=False), "0absent", "aenv list")

@@ -181,9 +181,6 @@ impl Project {
 pub struct Up {
     #[command(flatten)]
     project: Project,
-    /// Print the sandbox instead of attaching a shell
-    #[arg(short, long)]
-    detach: bool,
     /// How long it lives once it is healthy, such as 90, 10m or 2h [default: 5m]
     #[arg(long, value_parser = values::seconds, value_name = "DURATION")]
     timeout: Option<u64>,
@@ -191,7 +188,7 @@ pub struct Up {
     #[arg(long, value_parser = values::pair, value_name = "KEY=VALUE")]
     metadata: Vec<(String, String)>,
     #[command(flatten)]
-    output: Output,
+    presentation: exec::Presentation,
 }
 
 impl Up {
@@ -210,7 +207,7 @@ impl Up {
         let mut started = during("Waiting until the services are healthy", client.create_project(&request)).await?;
         // The server has found the same things to warn of as `prepare` did.
         started.notice = None;
-        exec::present(&client, started, self.detach, self.output).await
+        self.presentation.present(&client, started).await
     }
 }
 

@@ -29,7 +29,7 @@ use super::{
     values, volume,
 };
 use crate::{
-    output::{Output, note},
+    output::{Output, note, print_line},
     progress::during,
 };
 
@@ -100,15 +100,34 @@ fn heed(started: StartedSandbox) -> Sandbox {
     started.sandbox
 }
 
-/// Prints a new sandbox, or else attaches a shell to it.
-pub async fn present(client: &Client, started: StartedSandbox, detach: bool, output: Output) -> Result<ExitCode> {
-    let sandbox = heed(started);
-    if detach {
-        output.print(&sandbox, || sandbox.sandbox_id.clone())?;
-        return Ok(ExitCode::SUCCESS);
+/// What `start` and `compose up` do with the new sandbox.
+#[derive(Args)]
+pub struct Presentation {
+    /// Print the sandbox instead of attaching a shell
+    #[arg(short, long)]
+    detach: bool,
+    /// Print only its ID, also into a pipe
+    #[arg(short, long, requires = "detach", conflicts_with = "output")]
+    quiet: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+impl Presentation {
+    /// Prints a new sandbox, or else attaches a shell to it.
+    pub async fn present(self, client: &Client, started: StartedSandbox) -> Result<ExitCode> {
+        let sandbox = heed(started);
+        if !self.detach {
+            note(&format!("Started {}", sandbox.sandbox_id));
+            return Ok(exit_code(attach(client, &sandbox).await));
+        }
+        if self.quiet {
+            print_line(&sandbox.sandbox_id)?;
+        } else {
+            self.output.print(&sandbox, || sandbox.sandbox_id.clone())?;
+        }
+        Ok(ExitCode::SUCCESS)
     }
-    note(&format!("Started {}", sandbox.sandbox_id));
-    Ok(exit_code(attach(client, &sandbox).await))
 }
 
 #[derive(Args)]
@@ -124,9 +143,6 @@ pub struct Start {
     /// The size of its disk; below 64 GiB, the room for what it adds to the image
     #[arg(long, requires = "cold", value_name = "MIB")]
     disk: Option<u64>,
-    /// Print the sandbox instead of attaching a shell
-    #[arg(short, long)]
-    detach: bool,
     /// How long it lives, such as 90, 10m or 2h [default: 5m]
     #[arg(long, value_parser = values::seconds, value_name = "DURATION")]
     timeout: Option<u64>,
@@ -134,7 +150,7 @@ pub struct Start {
     #[arg(short, long, value_parser = values::pair, value_name = "KEY=VALUE")]
     env: Vec<(String, String)>,
     #[command(flatten)]
-    output: Output,
+    presentation: Presentation,
     #[command(flatten)]
     server: Server,
 }
@@ -149,7 +165,7 @@ impl Start {
         } else {
             during("Starting", client.create_with(&request)).await?
         };
-        present(&client, started, self.detach, self.output).await
+        self.presentation.present(&client, started).await
     }
 }
 
