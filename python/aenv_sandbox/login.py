@@ -21,12 +21,20 @@ class Login:
 def find_login(url: str | None, api_key: str | None) -> Login:
     url = _given(url) or _given(os.environ.get("AENV_URL"))
     api_key = _given(api_key) or _given(os.environ.get("AENV_API_KEY"))
-    stored = None if url and api_key else _stored_login()
+    is_url_given = bool(url)
+    stored = None if url and api_key else _stored_login("credentials.toml", "is damaged; run `aenv auth` again")
     url = _checked_url(url or (stored.url if stored else DEFAULT_URL))
     # A stored key goes only to the server that it was stored for.
     if not api_key and stored and stored.url.rstrip("/") == url:
         api_key = stored.api_key
-    api_key = api_key or _local_key(url)
+    try:
+        api_key = api_key or _local_key(url)
+    except RequestError:
+        # AgentENV's login comes last, so that one left from earlier cannot redirect a setup that works without it.
+        theirs = None if stored else _stored_login("credentials", "is not a login that aenv can read; run `aenv auth`")
+        if not theirs or (is_url_given and theirs.url.rstrip("/") != url):
+            raise
+        url, api_key = _checked_url(theirs.url), theirs.api_key
     if not (api_key.isascii() and api_key.isprintable()):
         raise RequestError("the API key contains a character that no key has; copy it again")
     return Login(url, api_key)
@@ -55,10 +63,10 @@ def _checked_url(url: str) -> str:
     return url.rstrip("/")
 
 
-def _stored_login() -> Login | None:
+def _stored_login(name: str, complaint: str) -> Login | None:
     configured = Path(os.environ.get("XDG_CONFIG_HOME", ""))
     directory = configured if configured.is_absolute() else Path.home() / ".config"
-    path = directory / "aenv/credentials.toml"
+    path = directory / "aenv" / name
     try:
         stored = tomllib.loads(path.read_text(encoding="utf-8"))
         return Login(str(stored["url"]), str(stored["api_key"]))
@@ -68,7 +76,7 @@ def _stored_login() -> Login | None:
         raise RequestError(f"cannot read {path}: {error.strerror}; set AENV_URL and AENV_API_KEY") from None
     except (ValueError, KeyError):
         # The parser's own error could quote the key.
-        raise RequestError(f"{path} is damaged; run `aenv auth` again") from None
+        raise RequestError(f"{path} {complaint}") from None
 
 
 def _local_key(url: str) -> str:

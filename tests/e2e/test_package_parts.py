@@ -313,6 +313,15 @@ def test_a_key_goes_only_to_the_server_that_it_is_for(tmp_path, monkeypatch):
         login()
     assert "secret" not in str(raised.value)
 
+    (tmp_path / "aenv/credentials.toml").unlink()
+    (tmp_path / "aenv/credentials").write_text('url = "https://agentenv.test"\napi_key = "theirs"\n')
+    monkeypatch.delenv("AENV_API_KEY")
+    assert login() == ("http://127.0.0.1:8000", "local")
+    (tmp_path / "secrets/api-key").unlink()
+    assert login() == login("https://agentenv.test/") == ("https://agentenv.test", "theirs")
+    with pytest.raises(RequestError, match="no API key"):
+        login("https://other.test")
+
 
 @pytest.mark.parametrize(
     ("image", "tried"),
