@@ -77,7 +77,7 @@ def test_run_leaves_no_sandbox(server):
 def test_run_boots_an_image_of_docker_hub_from_the_mirror(new_server, registry):
     server = new_server.start("--registry-mirror", registry.address)
     assert server.cli("run", "--memory", "256", "e2e/static", "--", "/cat", stdin="mirrored").stdout == "mirrored"
-    assert_refused(server.cli("run", "e2e/absent", "--", "true", check=False), "absent")
+    assert_refused(server.cli("run", "e2e/absent", "--", "true", check=False), "trying a registry", "absent")
 
 
 def test_bash_completes_commands():

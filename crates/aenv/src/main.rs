@@ -66,8 +66,13 @@ enum Command {
     #[cfg(not(feature = "server"))]
     #[command(subcommand)]
     Node(cli::node::Command),
-    /// Print the script that completes commands in a shell
-    #[command(after_help = "Examples:\n  source <(aenv completions bash)")]
+    /// Print the script that completes commands, sandbox IDs and template names in a shell
+    #[command(after_help = "Examples:\n  source <(aenv completion bash)")]
+    Completion {
+        /// The shell that is to read it
+        shell: clap_complete::Shell,
+    },
+    /// Print a script that completes only commands and options, and never asks a server
     Completions {
         /// The shell that is to read it
         shell: clap_complete::Shell,
@@ -75,7 +80,9 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    run(Cli::parse().command).unwrap_or_else(|error| {
+    cli::completion::answer_shell(Cli::command);
+    let parsed = Cli::try_parse().unwrap_or_else(|error| cli::docker::advise(error, std::env::args_os()).exit());
+    run(parsed.command).unwrap_or_else(|error| {
         note(&format!("error: {error:#}"));
         ExitCode::FAILURE
     })
@@ -88,6 +95,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Host(command) => command.run(),
         #[cfg(not(feature = "server"))]
         Command::Node(command) => cli::block_on(command.run()),
+        Command::Completion { shell } => cli::completion::print_script(shell).map(|()| ExitCode::SUCCESS),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "aenv", &mut script);

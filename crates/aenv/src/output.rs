@@ -23,6 +23,11 @@ enum Format {
 }
 
 impl Output {
+    /// Whether the user has named a format.
+    pub fn is_chosen(self) -> bool {
+        self.output.is_some()
+    }
+
     pub fn is_json(self) -> bool {
         self.output.map_or_else(|| !io::stdout().is_terminal(), |format| format == Format::Json)
     }
@@ -70,6 +75,11 @@ pub fn print_line(text: &str) -> Result<()> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result.context("cannot write to standard output"),
     }
+}
+
+/// Prints nothing at all for no lines, so that `$(...)` and `xargs` get no empty word.
+pub fn print_lines(lines: impl IntoIterator<Item = impl AsRef<str>>) -> Result<()> {
+    lines.into_iter().try_for_each(|line| print_line(line.as_ref()))
 }
 
 /// Prints a line on standard error. Unlike `eprintln!`, it survives a closed pipe.

@@ -2,7 +2,14 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use aenv_api::build::{BuildCreated, BuildSummary, LogEntry, NewBuild, Progress, ProgressQuery, Status, Upload};
+use aenv_api::{
+    build::{
+        BuildCreated, BuildPlan, BuildSummary, LogEntry, NewBuild, Progress, ProgressQuery, RegistryLogin, Status,
+        Upload,
+    },
+    image::{ConfigRequest, WithEntrypoint},
+    template::{NewTemplate, Pull},
+};
 use reqwest::header::CONTENT_LENGTH;
 use serde::Serialize;
 use tokio::time::{Instant, sleep};
@@ -31,6 +38,32 @@ impl Client {
         sending: impl FnMut(u64),
     ) -> Result<BuildCreated> {
         self.submit(request, &prepared.plan, &prepared.files, sending).await
+    }
+
+    /// Starts a pull as a build with no steps, which [`Self::follow_build`] can show later. The template needs a name.
+    pub async fn start_pull(&self, request: WithEntrypoint<Pull>) -> Result<BuildCreated> {
+        let Pull { image, template, credentials } = request.request;
+        let NewTemplate { name, cpu_count, memory_mb, start_cmd, ready_cmd, probe } = template;
+        let mut base = ConfigRequest::default();
+        base.image = Some(image);
+        base.credentials = credentials;
+
+        let mut plan = BuildPlan::default();
+        plan.docker = true;
+        plan.image_config = Some(self.image_config(&base).await?);
+        plan.last.from_image = base.image;
+        plan.last.from_image_registry = base.credentials.map(RegistryLogin::Registry);
+        plan.start_cmd = start_cmd;
+        plan.ready_cmd = ready_cmd;
+        plan.probe = probe;
+        plan.run_entrypoint = request.run_entrypoint;
+        let build = NewBuild { name, cpu_count, memory_mb, ..NewBuild::default() };
+        self.submit(&build, &plan, &BTreeMap::new(), drop).await
+    }
+
+    /// Makes a build fail, unless it has ended.
+    pub async fn cancel_build(&self, template: &str, build: &str) -> Result<()> {
+        self.delete(&["templates", template, "builds", build, "builder"]).await
     }
 
     /// Sends files that belong to no template's build, unless the server has them. `sending` gets the upload's size.

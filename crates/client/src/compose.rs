@@ -106,7 +106,7 @@ fn inputs(build: &Build) -> Result<Inputs> {
         arguments: build.arguments.clone(),
         target: build.target.clone(),
     };
-    Ok(Inputs { options, inline: build.inline.clone(), secrets })
+    Ok(Inputs { options, inline: build.inline.clone(), secrets, base: None })
 }
 
 /// A failure to reach the server is no service's, and stays as it is so that it can be tried again.

@@ -2,17 +2,16 @@
 
 use std::{
     env,
-    io::{self, IsTerminal, Write},
+    io::{self, IsTerminal},
     path::PathBuf,
 };
 
 use aenv_api::team::Team;
 use aenv_client::Client;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
-use serde::{Deserialize, Serialize};
 
-use super::terminal;
+use super::{login::Login, terminal};
 use crate::output::note;
 
 const DEFAULT_URL: &str = "http://127.0.0.1:8000";
@@ -31,6 +30,12 @@ pub struct Server {
 }
 
 impl Server {
+    /// For when there is no command line to parse.
+    pub fn from_environment() -> Self {
+        let read = |name| env::var(name).ok();
+        Self { url: read("AENV_URL"), api_key: read("AENV_API_KEY"), team: read("AENV_TEAM") }
+    }
+
     /// What gives another `aenv` the same options.
     pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
         [("AENV_URL", &self.url), ("AENV_API_KEY", &self.api_key), ("AENV_TEAM", &self.team)]
@@ -59,10 +64,15 @@ impl Server {
         let url = url.or(stored.as_ref().map(|login| login.url.as_str())).unwrap_or(DEFAULT_URL);
         // A stored key goes only to the server that it was stored for.
         let stored_key = stored.as_ref().filter(|login| same_url(&login.url, url)).map(|login| login.api_key.as_str());
-        Ok(match key.or(stored_key) {
-            Some(key) => Client::new(url, key)?,
-            None => Client::new(url, &local_key(url)?)?,
-        })
+        let no_key = match key.or(stored_key).map_or_else(|| local_key(url), |key| Ok(key.to_owned())) {
+            Ok(key) => return Ok(Client::new(url, &key)?),
+            Err(error) => error,
+        };
+        // AgentENV's login comes last, so that one left from earlier cannot redirect a setup that works without it.
+        let fallback = if stored.is_none() { Login::load_from_agentenv()? } else { None };
+        let login = fallback.filter(|login| given(&self.url).is_none_or(|url| same_url(&login.url, url)));
+        let login = login.ok_or(no_key)?;
+        Ok(Client::new(&login.url, &login.api_key)?)
     }
 }
 
@@ -84,51 +94,12 @@ fn local_key(url: &str) -> Result<String> {
     Ok(key.map_err(|error| anyhow::anyhow!("{advice} ({error})"))?.trim().into())
 }
 
-/// What `aenv auth` stores.
-#[derive(Serialize, Deserialize)]
-struct Login {
-    url: String,
-    api_key: String,
-}
-
-impl Login {
-    const FILE: &str = "credentials.toml";
-
-    fn directory() -> Option<PathBuf> {
-        let configured = env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-        Some(configured.or_else(|| Some(env::home_dir()?.join(".config")))?.join("aenv"))
-    }
-
-    fn load() -> Result<Option<Self>> {
-        let Some(path) = Self::directory().map(|directory| directory.join(Self::FILE)) else { return Ok(None) };
-        match fs_err::read_to_string(&path) {
-            // The parser's own error would quote the key.
-            Ok(text) => toml::from_str(&text)
-                .map(Some)
-                .map_err(|_| anyhow::anyhow!("{} is damaged; run `aenv auth` again", path.display())),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(error.into()),
-        }
-    }
-
-    fn store(&self) -> Result<PathBuf> {
-        let directory = Self::directory().context("there is no place for the key; set HOME or XDG_CONFIG_HOME")?;
-        fs_err::create_dir_all(&directory)?;
-        // A temporary file has mode 0600 from its first moment.
-        let mut file = tempfile::NamedTempFile::new_in(&directory)?;
-        file.write_all(toml::to_string(self)?.as_bytes())?;
-        let path = directory.join(Self::FILE);
-        file.persist(&path)?;
-        Ok(path)
-    }
-}
-
 #[derive(Args)]
 pub struct Auth {
     /// The server's URL [default: asked for on a terminal, else http://127.0.0.1:8000]
     #[arg(long, env = "AENV_URL")]
     url: Option<String>,
-    /// Its API key [default: asked for on a terminal, else a line of standard input]
+    /// Its API key [default: asked for on a terminal, else a line of standard input, after any line with the URL]
     #[arg(long, env = "AENV_API_KEY", hide_env_values = true, value_name = "KEY")]
     api_key: Option<String>,
 }
@@ -139,17 +110,30 @@ impl Auth {
         if interactive && given(&self.url).is_none() {
             self.url = Some(terminal::ask(&format!("Server URL [{DEFAULT_URL}]: "))?);
         }
-        let url = given(&self.url).unwrap_or(DEFAULT_URL).to_owned();
         let api_key = match given(&self.api_key) {
             Some(key) => key.into(),
             None if interactive => terminal::ask_secret("API key: ")?,
-            None => terminal::read_line()?,
+            None => self.read_piped_answers()?,
         };
+        let url = given(&self.url).unwrap_or(DEFAULT_URL).to_owned();
         ensure!(!api_key.is_empty(), "no API key was given; the server keeps it in $AENV_HOME/secrets/api-key");
         Client::new(&url, &api_key)?.nodes().await?;
         let login = Login { url, api_key };
         let path = login.store()?;
         note(&format!("Stored the key for {} in {}", login.url, path.display()));
         Ok(())
+    }
+
+    /// Returns the key. A script may answer both of the terminal's questions, with the URL or an empty line first.
+    fn read_piped_answers(&mut self) -> Result<String> {
+        let first = terminal::read_line()?;
+        if first.contains("://") {
+            let agrees = given(&self.url).is_none_or(|url| same_url(url, &first));
+            ensure!(agrees, "standard input names another server than --url or AENV_URL does; name only one");
+            self.url = Some(first);
+        } else if !first.is_empty() {
+            return Ok(first);
+        }
+        terminal::read_line()
     }
 }

@@ -16,7 +16,7 @@ use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
-use super::{auth::Server, exec, pull, sandbox::Target, values};
+use super::{agentenv::Defaults, auth::Server, exec, pull, sandbox::Target, values};
 use crate::{
     output::{Output, note, print_line},
     progress::during,
@@ -149,10 +149,10 @@ pub struct Project {
     #[arg(long, value_parser = values::seconds, value_name = "DURATION")]
     startup_timeout: Option<u64>,
     /// How many CPUs the sandbox has [default: the most that one service may use]
-    #[arg(long, value_name = "COUNT")]
+    #[arg(long, aliases = ["cpus", "cpu-count"], value_name = "COUNT")]
     cpu: Option<u32>,
-    /// How much memory it has [default: the sum of the services' limits, and room for the kernel]
-    #[arg(long, value_name = "MIB")]
+    /// How much memory it has, in MiB or with a unit [default: the sum of the services' limits, and room for the kernel]
+    #[arg(short, long, aliases = ["mem", "memory-mb"], value_parser = values::size::<u32>, value_name = "SIZE")]
     memory: Option<u32>,
     #[command(flatten)]
     server: Server,
@@ -193,6 +193,7 @@ pub struct Up {
 
 impl Up {
     async fn run(self) -> Result<ExitCode> {
+        let defaults = Defaults::chosen()?;
         // The start would build the images too, but only this request shows the log.
         let (client, images) = self.project.prepare().await?;
         client.build_project(&images, note).await?;
@@ -207,7 +208,7 @@ impl Up {
         let mut started = during("Waiting until the services are healthy", client.create_project(&request)).await?;
         // The server has found the same things to warn of as `prepare` did.
         started.notice = None;
-        self.presentation.present(&client, started).await
+        self.presentation.present(&client, started, defaults).await
     }
 }
 

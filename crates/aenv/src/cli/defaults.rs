@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result};
 use clap::Args;
 
-use super::auth::Server;
+use super::{auth::Server, values};
 
 macro_rules! files {
     ($($path:literal)*) => { &[$(($path, include_str!(concat!("../../../../", $path)))),*] };
@@ -32,10 +32,10 @@ pub struct Make {
     #[arg(value_parser = ["base", "code-interpreter-v1", "docker"])]
     name: String,
     /// Virtual CPUs of its sandboxes
-    #[arg(long, value_name = "COUNT")]
+    #[arg(long, aliases = ["cpus", "cpu-count"], value_name = "COUNT")]
     cpu: Option<u32>,
-    /// Memory of its sandboxes
-    #[arg(long, value_name = "MIB")]
+    /// Memory of its sandboxes, in MiB or with a unit, such as 2G
+    #[arg(short, long, aliases = ["mem", "memory-mb"], value_parser = values::size::<u32>, value_name = "SIZE")]
     memory: Option<u32>,
     /// Where images are kept for the next time [default: nowhere]
     #[arg(long, env = "AENV_IMAGES", value_name = "DIR")]

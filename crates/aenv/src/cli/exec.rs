@@ -15,11 +15,13 @@ use aenv_api::{
     volume::{MOUNTS_FIELD, VolumeMount},
 };
 use aenv_client::Client;
-use anyhow::Result;
-use clap::Args;
+use anyhow::{Result, anyhow};
+use clap::{Args, ValueEnum};
 
 use super::{
+    agentenv::Defaults,
     auth::Server,
+    completion,
     network_policy::NetworkPolicy,
     pull, report,
     retry::{self, Retry},
@@ -42,19 +44,19 @@ const LEASE_SECONDS: u64 = 60;
 #[derive(Args)]
 struct Settings {
     /// How many CPUs it has [default: the template's]
-    #[arg(long, value_name = "COUNT")]
+    #[arg(long, aliases = ["cpus", "cpu-count"], value_name = "COUNT")]
     cpu: Option<u32>,
-    /// How much memory it has [default: the template's]
-    #[arg(long, value_name = "MIB")]
+    /// How much memory it has, in MiB or with a unit, such as 2G [default: the template's]
+    #[arg(short, long, aliases = ["mem", "memory-mb"], value_parser = values::size::<u32>, value_name = "SIZE")]
     memory: Option<u32>,
     /// Label it
-    #[arg(long, value_parser = values::pair, value_name = "KEY=VALUE")]
+    #[arg(short = 'l', long, alias = "label", value_parser = values::pair, value_name = "KEY=VALUE")]
     metadata: Vec<(String, String)>,
     /// Run the image's ENTRYPOINT and CMD in it, and wait for its HEALTHCHECK
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     run_entrypoint: Option<bool>,
     /// Mount a volume at a path; NAME:ro mounts it read-only
-    #[arg(long, value_parser = volume::mount, value_name = "PATH=NAME")]
+    #[arg(short, long, value_parser = volume::mount, value_name = "PATH=NAME")]
     volume: Vec<VolumeMount>,
     #[command(flatten)]
     policy: NetworkPolicy,
@@ -115,13 +117,13 @@ pub struct Presentation {
 
 impl Presentation {
     /// Prints a new sandbox, or else attaches a shell to it.
-    pub async fn present(self, client: &Client, started: StartedSandbox) -> Result<ExitCode> {
+    pub async fn present(self, client: &Client, started: StartedSandbox, defaults: Defaults) -> Result<ExitCode> {
         let sandbox = heed(started);
         if !self.detach {
             note(&format!("Started {}", sandbox.sandbox_id));
             return Ok(exit_code(attach(client, &sandbox).await));
         }
-        if self.quiet {
+        if self.quiet || (defaults == Defaults::AgentEnv && !self.output.is_chosen()) {
             print_line(&sandbox.sandbox_id)?;
         } else {
             self.output.print(&sandbox, || sandbox.sandbox_id.clone())?;
@@ -130,22 +132,35 @@ impl Presentation {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum OnTimeout {
+    Pause,
+    Delete,
+}
+
 #[derive(Args)]
 pub struct Start {
     /// The name or ID of a template or a snapshot, or an image with its registry
-    #[arg(default_value = "base")]
+    #[arg(default_value = "base", add = completion::templates())]
     template: String,
     /// Boot an image directly, without making a template of it
     #[arg(long)]
     cold: bool,
     #[command(flatten)]
     settings: Settings,
-    /// The size of its disk; below 64 GiB, the room for what it adds to the image
-    #[arg(long, requires = "cold", value_name = "MIB")]
+    /// The size of its disk, in MiB or with a unit; below 64G, the room for what it adds to the image
+    #[arg(long, aliases = ["disk-mb", "disk-size-mb"], requires = "cold")]
+    #[arg(value_parser = values::size::<u64>, value_name = "SIZE")]
     disk: Option<u64>,
     /// How long it lives, such as 90, 10m or 2h [default: 5m]
     #[arg(long, value_parser = values::seconds, value_name = "DURATION")]
     timeout: Option<u64>,
+    /// What becomes of it at its timeout [default: the server's choice]
+    #[arg(long, value_name = "ACTION")]
+    on_timeout: Option<OnTimeout>,
+    /// Demand its access token for commands and files, as every sandbox does
+    #[arg(long, hide = true)]
+    secure: bool,
     /// Set a variable for all its commands
     #[arg(short, long, value_parser = values::pair, value_name = "KEY=VALUE")]
     env: Vec<(String, String)>,
@@ -157,15 +172,18 @@ pub struct Start {
 
 impl Start {
     pub async fn run(self) -> Result<ExitCode> {
+        let defaults = Defaults::chosen()?;
         let client = self.server.client()?;
         let mut request = self.settings.request(&self.template, self.timeout)?;
+        let on_timeout = self.on_timeout.or((defaults == Defaults::AgentEnv).then_some(OnTimeout::Pause));
+        request.request.auto_pause = on_timeout.map(|action| action == OnTimeout::Pause);
         request.request.env_vars = Some(self.env.into_iter().collect());
         let started = if self.cold {
             boot(&client, request, self.disk).await?
         } else {
             during("Starting", client.create_with(&request)).await?
         };
-        self.presentation.present(&client, started).await
+        self.presentation.present(&client, started, defaults).await
     }
 }
 
@@ -186,13 +204,16 @@ impl Connect {
     }
 }
 
+fn shell() -> ProcessConfig {
+    ProcessConfig { cmd: "/bin/sh".into(), args: vec!["-c".into(), SHELL.into()], ..Default::default() }
+}
+
 async fn attach(client: &Client, sandbox: &Sandbox) -> Result<u8> {
     let id = &sandbox.sandbox_id;
     let terminal = io::stdin().is_terminal();
-    let shell = ProcessConfig { cmd: "/bin/sh".into(), args: vec!["-c".into(), SHELL.into()], ..Default::default() };
     let retry = Retry::new(client, id, retry::DEFAULT_WAIT_SECONDS);
     let code = tokio::select! {
-        code = Session::new(retry, client.agent(sandbox)?, terminal).run(shell) => code?,
+        code = Session::new(retry, client.agent(sandbox)?, terminal).run(shell()) => code?,
         never = keep_alive(client, id) => match never {},
     };
     if terminal {
@@ -225,11 +246,14 @@ struct Program {
     /// Give the program a terminal
     #[arg(short, long)]
     tty: bool,
+    /// Forward standard input, as without it
+    #[arg(short, long, hide = true)]
+    interactive: bool,
     /// How long to wait while the sandbox is paused or the server is away
     #[arg(long, value_parser = values::seconds, value_name = "DURATION", default_value_t = retry::DEFAULT_WAIT_SECONDS)]
     wait: u64,
-    /// The program and its arguments, passed on without a shell
-    #[arg(required = true, trailing_var_arg = true)]
+    /// The program and its arguments, passed on without a shell [default with --tty: a shell]
+    #[arg(required_unless_present = "tty", trailing_var_arg = true)]
     command: Vec<String>,
 }
 
@@ -240,18 +264,21 @@ impl Program {
             agent = agent.with_user(user)?;
         }
         let mut command = self.command.into_iter();
-        let process = ProcessConfig {
-            cmd: command.next().unwrap_or_default(),
-            args: command.collect(),
-            envs: self.env.into_iter().collect(),
-            cwd: self.workdir,
+        let mut process = match command.next() {
+            Some(cmd) => ProcessConfig { cmd, args: command.collect(), ..Default::default() },
+            None => shell(),
         };
+        process.envs = self.env.into_iter().collect();
+        process.cwd = self.workdir;
         Session::new(Retry::new(client, &sandbox.sandbox_id, self.wait), agent, self.tty).run(process).await
     }
 }
 
 #[derive(Args)]
 pub struct Exec {
+    /// Hold off the sandbox's timeout while the program runs
+    #[arg(long)]
+    keep_alive: bool,
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
@@ -260,15 +287,24 @@ pub struct Exec {
 
 impl Exec {
     pub async fn run(self) -> Result<u8> {
+        let keeps_alive = Defaults::chosen()? == Defaults::AgentEnv || self.keep_alive;
         let (client, id) = self.target.find().await?;
-        self.program.execute(&client, &awake(&client, &id).await?).await
+        let sandbox = awake(&client, &id).await?;
+        tokio::select! {
+            code = self.program.execute(&client, &sandbox) => code,
+            never = keep_alive(&client, &id), if keeps_alive => match never {},
+        }
     }
 }
 
 #[derive(Args)]
 pub struct Run {
     /// A template or a snapshot, or else an image
+    #[arg(add = completion::templates())]
     image: String,
+    /// Delete the sandbox afterwards, as without it
+    #[arg(long, hide = true)]
+    rm: bool,
     #[command(flatten)]
     settings: Settings,
     #[command(flatten)]
@@ -279,15 +315,18 @@ pub struct Run {
 
 impl Run {
     pub async fn run(self) -> Result<u8> {
-        // If this process is killed, the short timeout ends the sandbox.
+        // If this process is killed, the short timeout ends the sandbox, even on a server that would pause it.
         let mut request = self.settings.request(&self.image, Some(LEASE_SECONDS))?;
+        request.request.auto_pause = Some(false);
         // As under `docker run`, the variables reach the entrypoint too.
         request.request.env_vars = Some(self.program.env.iter().cloned().collect());
         let client = self.server.client()?;
         let started = match during("Starting", client.create_with(&request)).await {
-            Err(error) if error.status() == Some(404) => {
-                note(&format!("There is no template {}; booting the image of that name", self.image));
-                boot(&client, request, None).await?
+            Err(no_template) if no_template.status() == Some(404) => {
+                note(&format!("There is no template {}; trying a registry for an image of that name", self.image));
+                // The first error may name the template that was meant.
+                let both = |error| anyhow!("{error}\nIt was tried as an image because {no_template}");
+                boot(&client, request, None).await.map_err(both)?
             }
             created => created?,
         };

@@ -1,16 +1,22 @@
 //! The commands that talk to a server.
 
+mod agentenv;
 pub mod auth;
 mod build;
 mod checkpoint;
+pub mod completion;
 mod compose;
+mod conflicts;
+mod copy;
 mod defaults;
+pub mod docker;
 mod exec;
 mod forward;
 mod history;
 mod image_list;
 mod inspect;
 mod key;
+mod login;
 mod network_policy;
 pub mod node;
 mod pull;
@@ -33,6 +39,7 @@ mod volume;
 
 use std::process::ExitCode;
 
+use aenv_api::sandbox::State;
 use anyhow::Result;
 use clap::Subcommand;
 
@@ -48,11 +55,19 @@ pub enum Command {
     )]
     Pull(pull::Pull),
     /// Make a template from a Dockerfile
-    #[command(after_help = "Examples:\n  aenv build Dockerfile --name task")]
+    #[command(
+        after_help = "Examples:\n  aenv build Dockerfile --name task\n  aenv build . -f docker/Dockerfile --name task"
+    )]
     Build(build::Build),
     /// List, inspect, label, publish or delete templates, or watch a build
-    #[command(subcommand)]
+    #[command(subcommand, visible_alias = "templates", alias = "image")]
     Template(template::Command),
+    /// The same as `template list`
+    #[command(hide = true)]
+    Images(template::List),
+    /// The same as `template delete`
+    #[command(hide = true)]
+    Rmi(template::Delete),
     /// Start a sandbox and attach a shell
     #[command(after_help = "Examples:\n  aenv start ubuntu\n  aenv start ubuntu -d --timeout 1h --metadata run=7")]
     Start(exec::Start),
@@ -60,7 +75,7 @@ pub enum Command {
     #[command(subcommand)]
     Compose(compose::Command),
     /// Attach a shell to a sandbox, resuming it if it is paused
-    #[command(visible_alias = "cn")]
+    #[command(visible_alias = "cn", alias = "attach")]
     Connect(exec::Connect),
     /// Run a program in a sandbox and return its exit code
     #[command(
@@ -77,30 +92,37 @@ pub enum Command {
     Upload(transfer::Upload),
     /// Copy a file or directory out of a sandbox
     Download(transfer::Download),
+    /// Copy a file or directory into or out of a sandbox, as `docker cp` does
+    #[command(after_help = "Examples:\n  aenv cp ./repo ID:/work\n  aenv cp ID:/work/result.txt .")]
+    Cp(copy::Cp),
     /// Make ports of a sandbox reachable on this machine
     #[command(after_help = "Examples:\n  aenv port-forward ID 8080:80 5432")]
     PortForward(forward::PortForward),
     /// List sandboxes
-    #[command(visible_alias = "ls")]
+    #[command(visible_aliases = ["ls", "ps"])]
     List(sandbox::List),
     /// Show all that is known of a sandbox
     Inspect(inspect::Inspect),
     /// Show a sandbox's events, commands and refusals, its services' output and the end of its console
     Logs(inspect::Logs),
     /// Show, live, what the running sandboxes take of the host
+    #[command(alias = "stats")]
     Top(top::Top),
     /// Save a sandbox's state and stop it
+    #[command(mut_args = completion::only(State::Running))]
     Pause(sandbox::Pause),
     /// Continue a paused sandbox
+    #[command(alias = "unpause", mut_args = completion::only(State::Paused))]
     Resume(sandbox::Resume),
     /// Set how much longer a sandbox lives
+    #[command(mut_args = completion::only(State::Running))]
     Timeout(sandbox::Timeout),
     /// Delete sandboxes, running or paused
-    #[command(visible_alias = "rm")]
+    #[command(visible_aliases = ["rm", "kill"])]
     #[command(after_help = "Examples:\n  aenv delete ID\n  aenv delete --metadata run=7")]
     Delete(sandbox::Delete),
     /// Create, list or delete snapshots
-    #[command(subcommand)]
+    #[command(subcommand, visible_alias = "snap")]
     Snapshot(snapshot::Command),
     /// Copy a sandbox, memory included, into new ones
     #[command(after_help = "Examples:\n  aenv fork ID -n 8")]
@@ -141,7 +163,7 @@ pub enum Command {
     Cache(store::Cache),
 }
 
-pub fn block_on(command: impl Future<Output = Result<ExitCode>>) -> Result<ExitCode> {
+pub fn block_on<T>(command: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(command);
     // A write to a pipe that nobody reads must not hold up the exit.
@@ -156,6 +178,8 @@ impl Command {
             Self::Pull(command) => return command.run().await,
             Self::Build(command) => command.run().await?,
             Self::Template(command) => return command.run().await,
+            Self::Images(command) => command.run().await?,
+            Self::Rmi(command) => return command.run().await,
             Self::Start(command) => return command.run().await,
             Self::Compose(command) => return command.run().await,
             Self::Connect(command) => return command.run().await,
@@ -165,6 +189,7 @@ impl Command {
             Self::Logs(command) => command.run().await?,
             Self::Upload(command) => command.run().await?,
             Self::Download(command) => command.run().await?,
+            Self::Cp(command) => command.run().await?,
             Self::PortForward(command) => command.run().await?,
             Self::List(command) => command.run().await?,
             Self::Top(command) => command.run().await?,

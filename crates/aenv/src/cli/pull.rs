@@ -4,9 +4,11 @@ use std::{
     io::{self, Write},
     path::{Path, PathBuf},
     process::ExitCode,
+    time::Duration,
 };
 
 use aenv_api::{
+    dataset::Labels,
     image::WithEntrypoint,
     template::{self, NewTemplate, PullEvent, RegistryCredentials},
 };
@@ -20,9 +22,11 @@ use tokio::io::AsyncRead;
 use tokio_util::io::{ReaderStream, SyncIoBridge};
 
 use super::{
+    agentenv::Defaults,
     auth::Server,
     pull_list::{List, summarise},
     template::{Settings, label},
+    values,
 };
 use crate::{
     output::{Output, note},
@@ -44,9 +48,12 @@ pub struct Pull {
     /// A file with an image on each line, or - for standard input; each then starts by its name as written there
     #[arg(long, value_name = "LIST")]
     from_file: Option<PathBuf>,
-    /// Send the list and return; the same command without this shows how it goes
-    #[arg(short, long, conflicts_with = "image")]
+    /// Return at once; `aenv template watch NAME` shows how it goes, or for a list the same command without this
+    #[arg(short, long)]
     detach: bool,
+    /// Fail if it has not ended after this long, such as 90 or 10m; the server goes on with it
+    #[arg(long, conflicts_with = "detach", value_parser = values::seconds, value_name = "DURATION")]
+    timeout: Option<u64>,
     /// Pull the images of the list that are ready too, in case their tags have moved
     #[arg(long, conflicts_with = "image")]
     refresh: bool,
@@ -63,11 +70,30 @@ pub struct Pull {
 
 impl Pull {
     pub async fn run(self) -> Result<ExitCode> {
+        let Some(seconds) = self.timeout else { return self.pull().await };
+        tokio::time::timeout(Duration::from_secs(seconds), self.pull()).await.ok().with_context(|| {
+            format!(
+                "the pull has not ended within {seconds} s; the server goes on with what it has been sent, so run this \
+                 command again to wait for it"
+            )
+        })?
+    }
+
+    async fn pull(self) -> Result<ExitCode> {
+        let defaults = Defaults::chosen()?;
         let client = self.server.client()?;
         let labels = self.settings.labels()?;
-        let template = self.settings.named(self.name);
+        let mut template = self.settings.named(self.name);
         let Some(path) = self.from_file else {
-            let template = pull_one(&client, self.image.unwrap_or_default(), template).await?;
+            let image = self.image.unwrap_or_default();
+            // The server names a plain pull by itself.
+            if !is_local(&image) && (self.detach || defaults == Defaults::AgentEnv) {
+                template.request.name.get_or_insert_with(|| default_name(&image, defaults));
+            }
+            if self.detach {
+                return detach(&client, image, template, labels, self.output).await.map(|()| ExitCode::SUCCESS);
+            }
+            let template = pull_one(&client, image, template).await?;
             label(&client, &template.template_id, labels).await?;
             let name = template.names.first().unwrap_or(&template.template_id);
             self.output.print(&template, || format!("Template {name} is ready."))?;
@@ -83,6 +109,36 @@ impl Pull {
         note(&format!("Pulling {} images. That goes on if this command ends; add --cancel to stop it.", list.len()));
         if self.detach { Ok(ExitCode::SUCCESS) } else { summarise(&list.watch(&client).await?, self.output) }
     }
+}
+
+fn is_local(image: &str) -> bool {
+    matches!(image.split_once(':'), Some(("oci" | "oci-archive" | "docker-archive", _)))
+}
+
+/// The last part of the image's repository. AgentENV leaves out the tag, so that the name alone starts the template.
+fn default_name(image: &str, defaults: Defaults) -> String {
+    let tagged = image.split_once('@').map_or(image, |(name, _digest)| name);
+    let last = tagged.rsplit_once('/').map_or(tagged, |(_, last)| last);
+    match last.split_once(':') {
+        Some((name, tag)) if tag == "latest" || defaults == Defaults::AgentEnv => name.to_owned(),
+        _ => last.to_owned(),
+    }
+}
+
+async fn detach(
+    client: &Client,
+    image: String,
+    template: WithEntrypoint<NewTemplate>,
+    labels: Labels,
+    output: Output,
+) -> Result<()> {
+    ensure!(!is_local(&image), "this command itself sends an image that is on this machine, so leave out --detach");
+    let credentials = login(&image);
+    let pull = template::Pull { image, template: template.request, credentials };
+    let build = client.start_pull(WithEntrypoint::new(pull, template.run_entrypoint)).await?;
+    label(client, &build.template_id, labels).await?;
+    let name = build.names.first().unwrap_or(&build.template_id);
+    output.print(&build, || format!("Pulling {name}. `aenv template watch {name}` shows how it goes."))
 }
 
 async fn pull_one(client: &Client, image: String, template: WithEntrypoint<NewTemplate>) -> Result<template::Template> {
@@ -227,7 +283,21 @@ impl Progress {
 
 #[cfg(test)]
 mod tests {
-    use super::registry;
+    use super::{Defaults, default_name, registry};
+
+    #[test]
+    fn a_template_is_named_after_its_repository() {
+        for (image, ours, theirs) in [
+            ("ubuntu:22.04", "ubuntu:22.04", "ubuntu"),
+            ("registry:5000/team/app", "app", "app"),
+            ("team/app:latest@sha256:00", "app", "app"),
+        ] {
+            assert_eq!(
+                [Defaults::Aenv, Defaults::AgentEnv].map(|defaults| default_name(image, defaults)),
+                [ours, theirs]
+            );
+        }
+    }
 
     #[test]
     fn a_login_goes_to_its_own_registry() {

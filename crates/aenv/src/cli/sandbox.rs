@@ -5,21 +5,26 @@ use std::process::ExitCode;
 use aenv_api::sandbox::{self, Connect, ListQuery, State};
 use aenv_client::Client;
 use anyhow::{Result, bail, ensure};
-use clap::Args;
+use clap::{Args, ValueEnum};
 
-use super::{auth::Server, report, values};
-use crate::output::{Output, note};
+use super::{auth::Server, completion, report, values};
+use crate::output::{Output, note, print_lines};
 
 /// The sandbox that a command acts on.
 #[derive(Args)]
 pub struct Target {
     /// The sandbox's ID, or a unique prefix of it
+    #[arg(add = completion::sandboxes(None))]
     id: String,
     #[command(flatten)]
     server: Server,
 }
 
 impl Target {
+    pub fn new(id: String, server: Server) -> Self {
+        Self { id, server }
+    }
+
     /// A client, and the whole ID.
     pub async fn find(&self) -> Result<(Client, String)> {
         let client = self.server.client()?;
@@ -38,21 +43,60 @@ impl Target {
 }
 
 async fn resolve(client: &Client, prefix: &str) -> Result<String> {
+    match look_up(client, prefix).await? {
+        Some(id) => Ok(id),
+        // Given a whole ID, the server can say why that sandbox ended.
+        None if prefix.len() == aenv_api::id::short().len() => Ok(client.get(prefix).await?.sandbox.sandbox_id),
+        None => bail!("no sandbox has an ID that starts with {prefix:?}; `aenv list` shows the IDs"),
+    }
+}
+
+/// The whole ID of the running or paused sandbox that has this prefix, if one has.
+async fn look_up(client: &Client, prefix: &str) -> Result<Option<String>> {
     // An unset shell variable must not select whichever sandbox is alone on the server.
     ensure!(!prefix.is_empty(), "the sandbox ID is empty; `aenv list` shows the IDs");
     let matches = client.list(&ListQuery { prefix: Some(prefix.into()), ..ListQuery::default() }).await?;
     let ids: Vec<_> = matches.into_iter().map(|info| info.sandbox.sandbox_id).collect();
     match ids.as_slice() {
-        // Given a whole ID, the server can say why that sandbox ended.
-        [] if prefix.len() == aenv_api::id::short().len() => Ok(client.get(prefix).await?.sandbox.sandbox_id),
-        [] => bail!("no sandbox has an ID that starts with {prefix:?}; `aenv list` shows the IDs"),
-        [id] => Ok(id.clone()),
+        [] => Ok(None),
+        [id] => Ok(Some(id.clone())),
         _ => bail!("{prefix:?} matches {} sandboxes; give more of the ID:\n  {}", ids.len(), ids.join("\n  ")),
+    }
+}
+
+pub fn state_name(state: State) -> &'static str {
+    match state {
+        State::Running => "running",
+        State::Paused => "paused",
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum StateName {
+    Running,
+    Paused,
+}
+
+impl From<StateName> for State {
+    fn from(name: StateName) -> Self {
+        match name {
+            StateName::Running => Self::Running,
+            StateName::Paused => Self::Paused,
+        }
     }
 }
 
 #[derive(Args)]
 pub struct List {
+    /// Only those in this state
+    #[arg(long, value_delimiter = ',', conflicts_with = "ended")]
+    state: Vec<StateName>,
+    /// Both running and paused ones, as without it
+    #[arg(short, long, conflicts_with_all = ["state", "ended"])]
+    all: bool,
+    /// Print only their IDs
+    #[arg(short, long, conflicts_with = "output")]
+    quiet: bool,
     /// Only those with this label
     #[arg(long, value_parser = values::pair, value_name = "KEY=VALUE")]
     metadata: Vec<(String, String)>,
@@ -69,16 +113,26 @@ impl List {
     pub async fn run(self) -> Result<()> {
         if self.ended {
             let ended = self.server.client()?.ended_with(&self.metadata).await?;
+            if self.quiet {
+                return print_lines(ended.iter().map(|ended| &ended.sandbox_id));
+            }
             return self.output.list(&ended, ["ID", "TEMPLATE", "STARTED", "ENDED", "CAUSE"], |ended| {
                 let (started, end) = (values::relative(ended.started_at), values::relative(ended.end_at));
                 [ended.sandbox_id.clone(), ended.template.clone(), started, end, ended.cause.clone()]
             });
         }
-        let sandboxes = self.server.client()?.list_with(&self.metadata).await?;
+        let mut sandboxes = self.server.client()?.list_with(&self.metadata).await?;
+        if !self.state.is_empty() {
+            sandboxes.retain(|info| self.state.iter().any(|&name| info.state == name.into()));
+        }
+        if self.quiet {
+            return print_lines(sandboxes.iter().map(|info| &info.sandbox.sandbox_id));
+        }
         self.output.list(&sandboxes, ["ID", "TEMPLATE", "STATE", "CPUS", "MEMORY", "STARTED", "ENDS"], |info| {
-            let (state, ends) = match info.state {
-                State::Running => ("running", values::relative(info.end_at)),
-                State::Paused => ("paused", "-".into()),
+            let state = state_name(info.state);
+            let ends = match info.state {
+                State::Running => values::relative(info.end_at),
+                State::Paused => "-".into(),
             };
             [
                 info.sandbox.sandbox_id.clone(),
@@ -172,8 +226,11 @@ impl Timeout {
 #[derive(Args)]
 pub struct Delete {
     /// Sandbox IDs, or unique prefixes of them
-    #[arg(required_unless_present = "metadata", value_name = "ID")]
+    #[arg(required_unless_present = "metadata", value_name = "ID", add = completion::sandboxes(None))]
     ids: Vec<String>,
+    /// Succeed even if a sandbox does not exist
+    #[arg(short, long)]
+    force: bool,
     /// All those with this label, instead
     #[arg(long, conflicts_with = "ids", value_parser = values::pair, value_name = "KEY=VALUE")]
     metadata: Vec<(String, String)>,
@@ -191,9 +248,11 @@ impl Delete {
             ids.extend(client.list_with(&self.metadata).await?.into_iter().map(|info| info.sandbox.sandbox_id));
         }
         for prefix in &self.ids {
-            match resolve(&client, prefix).await {
-                Ok(id) if ids.contains(&id) => {}
-                Ok(id) => ids.push(id),
+            let found =
+                if self.force { look_up(&client, prefix).await } else { resolve(&client, prefix).await.map(Some) };
+            match found {
+                Ok(Some(id)) if !ids.contains(&id) => ids.push(id),
+                Ok(_) => {}
                 Err(error) => code = report(&error),
             }
         }
@@ -201,7 +260,7 @@ impl Delete {
             match client.kill(&id).await {
                 Ok(()) => note(&format!("Deleted {id}")),
                 // It has ended by itself since it was listed.
-                Err(error) if error.status() == Some(404) && self.ids.is_empty() => {}
+                Err(error) if error.status() == Some(404) && (self.force || self.ids.is_empty()) => {}
                 Err(error) => code = report(&error.into()),
             }
         }

@@ -10,7 +10,7 @@ use aenv_client::Client;
 use anyhow::{Result, anyhow};
 use clap::{Args, Subcommand, value_parser};
 
-use super::{auth::Server, report, sandbox::Target, store::Common, template::delete_each, values};
+use super::{auth::Server, completion, report, sandbox::Target, store::Common, template::delete_each, values};
 use crate::output::{Output, note};
 
 #[derive(Subcommand)]
@@ -31,6 +31,9 @@ pub enum Command {
     /// List snapshots
     #[command(visible_alias = "ls")]
     List {
+        /// Only those of this sandbox; once it has ended, give its whole ID
+        #[arg(long, value_name = "ID", add = completion::sandboxes(None))]
+        sandbox_id: Option<String>,
         #[command(flatten)]
         output: Output,
         #[command(flatten)]
@@ -59,8 +62,13 @@ impl Command {
                 }
                 output.print(&snapshot, || snapshot.snapshot_id.clone())?;
             }
-            Self::List { output, server } => {
-                let snapshots = server.client()?.snapshots(&TemplateQuery::default()).await?;
+            Self::List { sandbox_id, output, server } => {
+                let mut query = TemplateQuery::default();
+                let client = server.client()?;
+                if let Some(id) = sandbox_id {
+                    query.sandbox_id = Some(Target::new(id, server).find_even_ended().await?.1);
+                }
+                let snapshots = client.snapshots(&query).await?;
                 output.list(&snapshots, ["ID", "NAME", "SANDBOX", "HOLDS", "STORAGE", "CREATED"], |snapshot| {
                     [
                         snapshot.snapshot_id.clone(),

@@ -16,12 +16,12 @@ use indicatif::HumanBytes;
 use super::{
     auth::Server,
     build::Watch,
-    report,
+    completion, report,
     selection::{self, Selectors},
     store::Common,
     values,
 };
-use crate::output::{fields, note};
+use crate::output::{fields, note, print_lines};
 
 const DELETES_AT_ONCE: usize = 8;
 
@@ -29,15 +29,7 @@ const DELETES_AT_ONCE: usize = 8;
 pub enum Command {
     /// List templates, and the images that were started by name
     #[command(visible_alias = "ls")]
-    List {
-        /// List the templates that any team has published, in place of your own
-        #[arg(long)]
-        public: bool,
-        #[command(flatten)]
-        selectors: Selectors,
-        #[command(flatten)]
-        common: Common,
-    },
+    List(List),
     /// Show all that is known of a template or an image
     Inspect {
         /// Its name or whole ID, or the image that it was pulled from in a list
@@ -73,15 +65,7 @@ pub enum Command {
     #[command(
         after_help = "Examples:\n  aenv template delete task\n  aenv template delete --label dataset=swe --unused-for 30d"
     )]
-    Delete {
-        /// Names, or whole IDs
-        #[arg(required_unless_present = "selectors", conflicts_with = "selectors", value_name = "NAME")]
-        names: Vec<String>,
-        #[command(flatten)]
-        selectors: Selectors,
-        #[command(flatten)]
-        server: Server,
-    },
+    Delete(Delete),
     /// Show the log of a build, from its start until it ends
     Watch(Watch),
     /// Make a default template from this Debian or Ubuntu machine's own package sources
@@ -91,11 +75,7 @@ pub enum Command {
 impl Command {
     pub async fn run(self) -> Result<ExitCode> {
         match self {
-            Self::List { public, selectors, common: Common { output, server } } => {
-                let header =
-                    ["ID", "NAME", "TAGS", "CPUS", "MEMORY", "OWN", "SHARED", "STARTS", "USED", "UPDATED", "LABELS"];
-                output.list(&selectors.find(&server.client()?, public).await?, header, row)?;
-            }
+            Self::List(command) => command.run().await?,
             Self::Inspect { name, common } => {
                 let found = inspect(&common.server.client()?, &name).await?;
                 common.output.print(&found, || fields(&serde_json::json!(found)))?;
@@ -117,17 +97,59 @@ impl Command {
                 let withdrawn = common.server.client()?.publish_template(&name, false).await?;
                 common.output.print(&withdrawn, || format!("Unpublished {}", withdrawn.names.join(", ")))?;
             }
-            Self::Delete { names, selectors, server } if names.is_empty() => {
-                let client = server.client()?;
-                return Ok(delete_all(&client, &selectors.find(&client, false).await?).await);
-            }
-            Self::Delete { names, server, .. } => {
-                return Ok(delete_each(&server.client()?, &names, Client::delete_template).await);
-            }
+            Self::Delete(command) => return command.run().await,
             Self::Default(command) => return command.run(),
             Self::Watch(command) => command.run().await?,
         }
         Ok(ExitCode::SUCCESS)
+    }
+}
+
+#[derive(Args)]
+pub struct List {
+    /// List the templates that any team has published, in place of your own
+    #[arg(long)]
+    public: bool,
+    /// Print only their IDs
+    #[arg(short, long, conflicts_with = "output")]
+    quiet: bool,
+    #[command(flatten)]
+    selectors: Selectors,
+    #[command(flatten)]
+    common: Common,
+}
+
+impl List {
+    pub async fn run(self) -> Result<()> {
+        let found = self.selectors.find(&self.common.server.client()?, self.public).await?;
+        if self.quiet {
+            return print_lines(found.iter().map(|listed| &listed.template.template_id));
+        }
+        let header = ["ID", "NAME", "TAGS", "CPUS", "MEMORY", "OWN", "SHARED", "STARTS", "USED", "UPDATED", "LABELS"];
+        self.common.output.list(&found, header, row)
+    }
+}
+
+#[derive(Args)]
+pub struct Delete {
+    /// Names, or whole IDs
+    #[arg(required_unless_present = "selectors", conflicts_with = "selectors", value_name = "NAME")]
+    #[arg(add = completion::templates())]
+    names: Vec<String>,
+    #[command(flatten)]
+    selectors: Selectors,
+    #[command(flatten)]
+    server: Server,
+}
+
+impl Delete {
+    pub async fn run(self) -> Result<ExitCode> {
+        let client = self.server.client()?;
+        Ok(if self.names.is_empty() {
+            delete_all(&client, &self.selectors.find(&client, false).await?).await
+        } else {
+            delete_each(&client, &self.names, Client::delete_template).await
+        })
     }
 }
 
@@ -178,10 +200,10 @@ pub async fn label(client: &Client, template_id: &str, labels: Labels) -> Result
 #[derive(Args)]
 pub struct Settings {
     /// Virtual CPUs of its sandboxes
-    #[arg(long, value_name = "COUNT")]
+    #[arg(long, aliases = ["cpus", "cpu-count"], value_name = "COUNT")]
     cpu: Option<u32>,
-    /// Memory of its sandboxes
-    #[arg(long, value_name = "MIB")]
+    /// Memory of its sandboxes, in MiB or with a unit, such as 2G
+    #[arg(short, long, aliases = ["mem", "memory-mb"], value_parser = values::size::<u32>, value_name = "SIZE")]
     memory: Option<u32>,
     /// A shell command that is already running in every sandbox
     #[arg(long, value_name = "COMMAND")]

@@ -1,7 +1,7 @@
 //! `aenv upload` and `aenv download`.
 
 use std::{
-    io::{self, BufReader, BufWriter},
+    io::{self, BufReader, BufWriter, Read},
     path::{Path, PathBuf},
 };
 
@@ -16,6 +16,8 @@ use tokio::task::spawn_blocking;
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
 use super::{
+    agentenv::Defaults,
+    conflicts,
     exec::awake,
     retry::{self, Retry},
     sandbox::Target,
@@ -29,8 +31,9 @@ const CHUNK_SIZE: usize = 256 << 10;
 /// How a transfer went as far as the sandbox and the way there are concerned.
 type Attempt<T> = Result<T, Error>;
 
+/// How a transfer reaches the sandbox's files.
 #[derive(Args)]
-struct Remote {
+pub struct Access {
     /// Act as this user, who owns what is uploaded and whose home relative paths start at [default: the image's]
     #[arg(short, long)]
     user: Option<String>,
@@ -39,11 +42,9 @@ struct Remote {
     wait: u64,
     #[command(flatten)]
     service: Service,
-    #[command(flatten)]
-    target: Target,
 }
 
-impl Remote {
+impl Access {
     async fn agent(&self, client: &Client, id: &str) -> Result<Agent> {
         let agent = self.service.agent(client, &awake(client, id).await?).await?;
         Ok(match &self.user {
@@ -56,26 +57,31 @@ impl Remote {
 #[derive(Args)]
 pub struct Upload {
     #[command(flatten)]
-    sandbox: Remote,
+    pub access: Access,
+    #[command(flatten)]
+    pub target: Target,
     /// A file or directory here. DIR/. means what is in DIR
-    local: PathBuf,
+    pub local: PathBuf,
     /// A directory in the sandbox to copy it into, or else the copy's own path
     #[arg(value_parser = NonEmptyStringValueParser::new())]
-    remote: String,
+    pub remote: String,
 }
 
 impl Upload {
     pub async fn run(self) -> Result<()> {
+        // Under `cp`'s rules, a directory that is copied to a missing `name/` becomes that directory.
+        let goes_inside = Defaults::chosen()? == Defaults::AgentEnv && self.remote.ends_with('/');
         let source = fs_err::metadata(&self.local)?;
         ensure!(source.is_dir() || source.is_file(), "{:?} is neither a file nor a directory", self.local);
-        let (client, id) = self.sandbox.target.find().await?;
-        let agent = self.sandbox.agent(&client, &id).await?;
-        let retry = Retry::new(&client, &id, self.sandbox.wait);
+        let (client, id) = self.target.find().await?;
+        let agent = self.access.agent(&client, &id).await?;
+        let retry = Retry::new(&client, &id, self.access.wait);
         let found = retry.repeat(async || agent.stat(&self.remote).await).await?;
         // If it is a link, the file behind it is the one to replace.
         let behind =
             found.as_ref().filter(|entry| entry.kind == FileType::File).and_then(|entry| entry.symlink_target.as_ref());
-        let is_directory = found.as_ref().map(|entry| entry.kind == FileType::Directory);
+        let is_directory =
+            found.as_ref().map(|entry| entry.kind == FileType::Directory).or(goes_inside.then_some(true));
         let (directory, top) =
             placement(&self.local, source.is_dir(), behind.unwrap_or(&self.remote).as_ref(), is_directory)?;
 
@@ -128,16 +134,26 @@ impl Upload {
 #[derive(Args)]
 pub struct Download {
     #[command(flatten)]
-    sandbox: Remote,
+    pub access: Access,
+    #[command(flatten)]
+    pub target: Target,
     /// A file or directory in the sandbox. DIR/. means what is in DIR
     #[arg(value_parser = NonEmptyStringValueParser::new())]
-    remote: String,
+    pub remote: String,
     /// A directory here to copy it into, or else the copy's own path
-    local: PathBuf,
+    #[arg(default_value = ".")]
+    pub local: PathBuf,
+    /// Fail, and change nothing, if a file here would be replaced
+    #[arg(short, long)]
+    pub no_clobber: bool,
+    /// Replace files here, which is the default unless AENV_DEFAULTS=agentenv
+    #[arg(short, long, conflicts_with = "no_clobber")]
+    pub force: bool,
 }
 
 impl Download {
     pub async fn run(self) -> Result<()> {
+        let no_clobber = (Defaults::chosen()? == Defaults::AgentEnv && !self.force) || self.no_clobber;
         let (local, found) = match fs_err::metadata(&self.local) {
             Ok(found) if found.is_dir() => (self.local, Some(true)),
             // If it is a link, the file behind it is the one to replace.
@@ -148,15 +164,16 @@ impl Download {
             Err(error) if error.kind() == io::ErrorKind::NotFound => (self.local, None),
             Err(error) => return Err(error.into()),
         };
-        let (client, id) = self.sandbox.target.find().await?;
-        let agent = self.sandbox.agent(&client, &id).await?;
-        let retry = Retry::new(&client, &id, self.sandbox.wait);
+        let (client, id) = self.target.find().await?;
+        let agent = self.access.agent(&client, &id).await?;
+        let retry = Retry::new(&client, &id, self.access.wait);
         let source = retry.repeat(async || agent.stat(&self.remote).await).await?;
         let source = source.with_context(|| format!("the sandbox has no {:?}; check the path", self.remote))?;
         let is_directory = source.kind == FileType::Directory;
         // Only the user's own words choose the names here, never the guest's.
         let (directory, top) = placement(self.remote.as_ref(), is_directory, &local, found)?;
         let name = Path::new(".").join(&top).to_string_lossy().into_owned();
+        let must_check = no_clobber && conflicts::can_merge(&directory.join(&top), is_directory)?;
 
         let bar = progress::bytes(source.size.parse().ok().filter(|_| !is_directory));
         let left_out = until_whole(retry, &agent, async || {
@@ -164,7 +181,7 @@ impl Download {
                 Ok(archive) => archive,
                 Err(error) => return Ok(Err(error)),
             };
-            receive(archive, directory.clone(), top.clone(), &bar).await
+            receive(archive, directory.clone(), top.clone(), must_check, &bar).await
         });
         let left_out = left_out.await;
         bar.finish_and_clear();
@@ -184,7 +201,15 @@ impl Download {
 }
 
 /// Unpacks a download, and gives how many entries were left out. The outer error is one on this machine.
-async fn receive(archive: Archive, directory: PathBuf, top: PathBuf, bar: &ProgressBar) -> Result<Attempt<u64>> {
+///
+/// With `must_check`, nothing is unpacked until the whole archive is known to replace no file.
+async fn receive(
+    archive: Archive,
+    directory: PathBuf,
+    top: PathBuf,
+    must_check: bool,
+    bar: &ProgressBar,
+) -> Result<Attempt<u64>> {
     fs_err::create_dir_all(&directory)?;
     bar.set_position(0);
     // Unpacking turns an error into text, so the connection's own is kept aside.
@@ -199,7 +224,12 @@ async fn receive(archive: Archive, directory: PathBuf, top: PathBuf, bar: &Progr
         }
     });
     let mut reader = BufReader::new(bar.wrap_read(SyncIoBridge::new(StreamReader::new(Box::pin(pieces)))));
-    let unpacked = spawn_blocking(move || unpack(&mut reader, &directory, Rules::Confined { top: &top })).await?;
+    let unpacked = spawn_blocking(move || -> Result<u64> {
+        let mut stream: Box<dyn Read> =
+            if must_check { Box::new(conflicts::checked(&mut reader, &directory)?) } else { Box::new(reader) };
+        Ok(unpack(&mut stream, &directory, Rules::Confined { top: &top })?)
+    });
+    let unpacked = unpacked.await?;
     match reported.try_recv() {
         Ok(error) => Ok(Err(error)),
         Err(_) => Ok(Ok(unpacked?)),
@@ -253,7 +283,6 @@ fn estimate(path: &Path, metadata: &std::fs::Metadata) -> u64 {
     BLOCK + children.filter_map(|child| Some(estimate(&child.path(), &child.metadata().ok()?))).sum::<u64>()
 }
 
-/// Shown only on a terminal.
 #[cfg(test)]
 mod tests {
     use super::*;

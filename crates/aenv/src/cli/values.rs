@@ -36,6 +36,14 @@ pub fn seconds(text: &str) -> Result<u64, &'static str> {
     seconds.ok_or("write whole seconds, or a whole number with a unit, such as 90s, 10m, 2h or 1d")
 }
 
+/// Parses a number of MiB, or a size with a unit, which is rounded up to whole MiB.
+pub fn size<T: TryFrom<u64>>(text: &str) -> Result<T, &'static str> {
+    let with_unit = || aenv_api::units::bytes(text).filter(|_| text.ends_with(char::is_alphabetic));
+    let mebibytes = text.parse().ok().or_else(|| Some(with_unit()?.div_ceil(1 << 20)));
+    let mebibytes = mebibytes.ok_or("write a whole number of MiB, or a number with a unit, such as 512M or 2G")?;
+    T::try_from(mebibytes).map_err(|_| "that is too large; a number without a unit counts MiB")
+}
+
 /// Such as `5m ago` or `in 2h`.
 pub fn relative(time: Timestamp) -> String {
     let ahead = time.as_second() - Timestamp::now().as_second();
@@ -58,6 +66,15 @@ mod tests {
         assert_eq!(["0", "90", "90s", "10m", "2h", "1d"].map(seconds), [0, 90, 90, 600, 7_200, 86_400].map(Ok));
         for text in ["", "m", "-1", "1.5h", "5ms", "18446744073709551615d"] {
             assert!(seconds(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn sizes_take_units_and_are_otherwise_mebibytes() {
+        let texts = ["512", "512m", "2G", "2gb", "1.5GiB", "1025k"];
+        assert_eq!(texts.map(size::<u32>), [512, 512, 2048, 2048, 1536, 2].map(Ok));
+        for text in ["", "G", "-1", "1.5", "2,5G", "2X", "4294967296", "9P"] {
+            assert!(size::<u32>(text).is_err(), "{text}");
         }
     }
 

@@ -67,8 +67,8 @@ pub struct Named {
 pub struct Create {
     /// Letters, digits, _ and -
     name: String,
-    /// The most that it may hold; only what it does hold takes space [default: 65536, or that of --from-volume]
-    #[arg(long, visible_alias = "size", value_name = "MIB")]
+    /// The most that it may hold, in MiB or with a unit; only what it does hold takes space [default: 64G, or that of --from-volume]
+    #[arg(long, visible_alias = "size", value_parser = values::size::<u64>, value_name = "SIZE")]
     size_mb: Option<u64>,
     /// How sandboxes may mount it [default: exclusive]
     #[arg(long)]
@@ -94,13 +94,24 @@ enum ModeName {
     Ro,
 }
 
-/// Parses `PATH=NAME`. A name has no `=`, and a path may.
+/// Parses `PATH=NAME`, or Docker's `NAME:PATH`. A name has no `=`, and a path may.
 pub fn mount(text: &str) -> Result<VolumeMount, &'static str> {
-    let parts = text.rsplit_once('=').filter(|(path, name)| path.starts_with('/') && !name.is_empty());
-    let (path, name) = parts.ok_or("write it as PATH=NAME or PATH=NAME:ro, such as /data=cache")?;
+    const FORM: &str = "write it as PATH=NAME or PATH=NAME:ro, such as /data=cache";
+    const BIND: &str = "a sandbox cannot mount a directory of this machine; copy it in with `aenv upload`, or make a \
+                        volume of it with `aenv volume create NAME --from-dir DIR`";
+    let (path, name) = match (text.rsplit_once('='), Vec::from_iter(text.split(':')).as_slice()) {
+        (Some((path, name)), _) => (path, name.to_owned()),
+        (None, [source, _, ..]) if source.starts_with(['/', '.', '~']) => return Err(BIND),
+        (None, [name, path] | [name, path, "rw"]) => (*path, (*name).to_owned()),
+        (None, [name, path, "ro"]) => (*path, format!("{name}:ro")),
+        _ => return Err(FORM),
+    };
+    if !path.starts_with('/') || name.is_empty() {
+        return Err(FORM);
+    }
     // The shell's completion adds a slash to a directory.
     let path = path.strip_suffix('/').filter(|path| !path.is_empty()).unwrap_or(path);
-    Ok(VolumeMount::new(name.to_owned(), path.to_owned()))
+    Ok(VolumeMount::new(name, path.to_owned()))
 }
 
 impl Command {
@@ -218,7 +229,9 @@ mod tests {
     fn a_mount_is_a_path_and_a_name() {
         let parsed = mount("/a=b/=data:ro").unwrap();
         assert_eq!((parsed.path.as_str(), parsed.volume(), parsed.asks_to_read()), ("/a=b", "data", true));
-        for text in ["data:/a", "data=/a", "/a=", "/a", ""] {
+        let parsed = mount("data:/a:ro").unwrap();
+        assert_eq!((parsed.path.as_str(), parsed.volume(), parsed.asks_to_read()), ("/a", "data", true));
+        for text in ["data:a", "data:/a:z", "./data:/a", ":/a", "data=/a", "/a=", "/a", ""] {
             assert!(mount(text).is_err(), "{text}");
         }
     }

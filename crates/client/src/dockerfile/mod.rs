@@ -65,6 +65,8 @@ pub struct Inputs {
     pub inline: Option<String>,
     /// By ID. Only those that a step mounts are sent.
     pub secrets: BTreeMap<String, Vec<u8>>,
+    /// Replaces the image that the target stage is built on, directly or through earlier stages.
+    pub base: Option<String>,
 }
 
 /// Like a [`Recipe`], with all that a Dockerfile can say.
@@ -128,6 +130,7 @@ struct Dockerfile {
     context: Context,
     options: Options,
     secrets: BTreeMap<String, Vec<u8>>,
+    base: Option<String>,
 }
 
 impl Dockerfile {
@@ -137,7 +140,11 @@ impl Dockerfile {
             Some(text) => load(&path, text.as_bytes())?,
             None => load(&path, fs_err::File::open(&path)?)?,
         };
-        Ok(Self { secrets: inputs.secrets.clone(), ..Self::parse(&path, &bytes, &inputs.options)? })
+        Ok(Self {
+            secrets: inputs.secrets.clone(),
+            base: inputs.base.clone(),
+            ..Self::parse(&path, &bytes, &inputs.options)?
+        })
     }
 
     fn parse(path: &Path, bytes: &[u8], options: &Options) -> Result<Self> {
@@ -145,7 +152,7 @@ impl Dockerfile {
         let context = Context::open(options.context.as_deref().unwrap_or(directory), path)?;
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let source = syntax::parse(&decode(bytes)).map_err(|fault| fault.in_file(&name))?;
-        Ok(Self { name, source, context, options: options.clone(), secrets: BTreeMap::new() })
+        Ok(Self { name, source, context, options: options.clone(), secrets: BTreeMap::new(), base: None })
     }
 
     fn translate(&self, pass: Pass) -> Result<Prepared> {

@@ -103,7 +103,7 @@ impl Client {
         Ok(prepared)
     }
 
-    async fn image_config(&self, request: &ConfigRequest) -> Result<ImageConfig> {
+    pub(crate) async fn image_config(&self, request: &ConfigRequest) -> Result<ImageConfig> {
         decode(self.post(&["images", "config"], request).await?).await
     }
 }

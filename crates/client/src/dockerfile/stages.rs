@@ -55,6 +55,8 @@ pub struct Translator<'a> {
     pub binds: BTreeMap<String, usize>,
     /// The names of the `ARG`s in the file, and in the triggers that have run.
     declared: BTreeSet<String>,
+    /// What replaces the first image that a `FROM` leads to. That is the target's, since a stage begins with its base.
+    replacement: Option<String>,
 }
 
 pub fn translate(file: &Dockerfile, pass: Pass) -> Outcome<Prepared> {
@@ -69,6 +71,7 @@ pub fn translate(file: &Dockerfile, pass: Pass) -> Outcome<Prepared> {
         images: BTreeMap::new(),
         binds: BTreeMap::new(),
         declared: declared.flatten().map(|(name, _)| name.to_owned()).collect(),
+        replacement: file.base.clone(),
     };
     let (_, state) = translator.stage(outline.target)?;
     let Translator { mut prepared, declared, .. } = translator;
@@ -161,6 +164,7 @@ impl Translator<'_> {
             }
             return Ok((Stage { from_stage: Some(place), ..Stage::default() }.into(), state));
         }
+        let name = self.replacement.take().unwrap_or(name);
         let stage = external(&name)?;
         let config = match self.pass {
             Pass::Check | Pass::Online(_) if name == SCRATCH => ImageConfig::default(),
