@@ -46,7 +46,8 @@ def test_every_route_refuses_a_name_that_it_does_not_read(server, sandbox):
         path = re.sub("(?<=/sandboxes/){.*?}", sandbox.sandbox_id, route)
         path = re.sub("{.*?}", "1", path)
         assert "`surprise` is not a query parameter" in refusal(server, method, f"{path}?surprise=1"), route
-        if (method, route) != ("POST", "/templates/import"):
+        # The bodies of these two are not the server's to read.
+        if route != "/templates/import" and (method, route) != ("PATCH", "/sandboxes/{id}/custom-extension-params"):
             query = {"sandbox_ids": "1"} if route == "/sandboxes/metrics" else {}
             assert "`surprise` is not a field" in refusal(server, method, path, params=query, json={"surprise": 1})
 

@@ -42,6 +42,10 @@ pub const SANDBOX_ID_HEADER: &str = "e2b-sandbox-id";
 pub const SANDBOX_PORT_HEADER: &str = "e2b-sandbox-port";
 /// Response header with the cursor of a list's next page.
 pub const NEXT_TOKEN_HEADER: &str = "x-next-token";
+/// Response header with the ID of the sandbox that a request has made.
+pub const CREATED_SANDBOX_HEADER: &str = "x-agentenv-sandbox-id";
+/// Response header with the number of running sandboxes that match a list's filters, on all its pages.
+pub const TOTAL_RUNNING_HEADER: &str = "x-total-running";
 
 /// The body of every error reply outside Connect RPC.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]

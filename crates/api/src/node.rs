@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// An entry of `GET /nodes`.
+/// What a node reports to its cluster.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeInfo {
@@ -31,6 +31,88 @@ pub struct NodeInfo {
     pub available_bytes: u64,
     /// The sum of the running sandboxes' sizes.
     pub configured_bytes: u64,
+}
+
+/// An entry of `GET /nodes`: a node's report, and the fields that E2B's and AgentENV's clients expect. Those that only the
+/// node knows are zero or empty while it does not answer.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct NodeDetail {
+    #[serde(flatten)]
+    pub info: NodeInfo,
+    /// Stands for the catalog, so all nodes of a cluster have the same.
+    #[serde(rename = "clusterID")]
+    pub cluster_id: String,
+    /// Changes whenever its server starts.
+    #[serde(rename = "serviceInstanceID")]
+    pub service_instance_id: String,
+    /// Empty, since a build does not record it.
+    pub commit: String,
+    pub machine_info: MachineInfo,
+    /// The same as `runningSandboxes`.
+    pub sandbox_count: u64,
+    /// Creates that are under way.
+    pub sandbox_starting_count: u64,
+    /// The paused sandboxes that it still holds.
+    pub sandbox_paused_count: u64,
+    /// Since its server started.
+    pub create_successes: u64,
+    pub create_fails: u64,
+    pub metrics: NodeMetrics,
+    /// The builds that it has made or started lately. Only `GET /nodes/{id}` has them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cached_builds: Option<Vec<uuid::Uuid>>,
+}
+
+impl From<NodeInfo> for NodeDetail {
+    fn from(info: NodeInfo) -> Self {
+        Self { sandbox_count: info.running_sandboxes as u64, info, ..Self::default() }
+    }
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct MachineInfo {
+    pub cpu_family: String,
+    pub cpu_model: String,
+    pub cpu_model_name: String,
+    pub cpu_architecture: String,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct NodeMetrics {
+    /// The sum of the running sandboxes' CPUs.
+    #[serde(rename = "allocatedCPU")]
+    pub allocated_cpu: u64,
+    pub allocated_memory_bytes: u64,
+    #[serde(rename = "pausedAllocatedCPU")]
+    pub paused_allocated_cpu: u64,
+    pub paused_allocated_memory_bytes: u64,
+    /// The host's.
+    pub cpu_count: u32,
+    /// Of all the host's CPUs together, since the node was last asked.
+    pub cpu_percent: u32,
+    /// What cannot be evicted.
+    pub memory_used_bytes: u64,
+    /// The memory that the node may use.
+    pub memory_total_bytes: u64,
+    /// The one that holds the home.
+    pub disks: Vec<DiskMetrics>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct DiskMetrics {
+    pub mount_point: String,
+    pub device: String,
+    pub filesystem_type: String,
+    pub used_bytes: u64,
+    pub total_bytes: u64,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -152,7 +152,30 @@ pub struct TakenSnapshot {
     pub notice: Option<String>,
 }
 
-/// An entry of `GET /snapshots`. Its ID serves wherever a template's does, `DELETE /templates/{id}` included.
+/// An entry of `GET /snapshots`, and the reply to `GET /snapshots/{id or name}`.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct ListedSnapshot {
+    #[serde(flatten)]
+    pub snapshot: Snapshot,
+    /// When it was last pushed, or else taken. The first release does not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<crate::Time>")]
+    pub updated_at: Option<Timestamp>,
+    /// The image that it was last pushed as.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub image_ref: Option<String>,
+}
+
+impl ListedSnapshot {
+    pub fn new(snapshot: Snapshot, last_push: Option<(String, Timestamp)>) -> Self {
+        let (image_ref, pushed_at) = last_push.unzip();
+        Self { updated_at: pushed_at.or(Some(snapshot.created_at)), image_ref, snapshot }
+    }
+}
+
+/// A snapshot of a sandbox. Its ID serves wherever a template's does, `DELETE /templates/{id}` included.
 /// `DELETE /snapshots/{id or name}` deletes only snapshots.
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

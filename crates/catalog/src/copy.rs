@@ -44,6 +44,7 @@ const TABLES: &[&str] = &[
     "secrets",
     "volumes",
     "volume_mounts",
+    "pushed_images",
 ];
 /// Times the most columns, this is within what PostgreSQL takes as parameters.
 const BATCH: usize = 1000;

@@ -179,6 +179,13 @@ impl Catalog {
         self.change(|| sql!(update, id, message, step.as_ref(), Timestamp::now(), self.node())).await.map(drop)
     }
 
+    /// Fails a job that waits or runs, on whichever node, and says whether it did.
+    pub async fn cancel_job(&self, id: Uuid, message: &str) -> Result<bool> {
+        let update = "UPDATE jobs SET status = 'error', failure = $2, updated_at = $3, wanted_at = $3
+            WHERE id = $1 AND status IN ('waiting', 'building')";
+        self.change(|| sql!(update, id, message, Timestamp::now())).await
+    }
+
     /// Fails the jobs that were announced before `before` and never started.
     pub async fn fail_waiting_jobs(&self, before: Timestamp, message: &str) -> Result<()> {
         let update = "UPDATE jobs SET status = 'error', failure = $2, updated_at = $3, wanted_at = $3

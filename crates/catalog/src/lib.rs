@@ -27,6 +27,7 @@ mod pool;
 mod postgres;
 mod published;
 mod pulls;
+mod pushes;
 mod quotas;
 mod reserve;
 mod sandbox;

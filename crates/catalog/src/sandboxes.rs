@@ -247,7 +247,33 @@ impl Catalog {
     }
 
     pub async fn sandboxes(&self, filter: &SandboxFilter, after: Option<Cursor>, limit: u32) -> Result<Page<Sandbox>> {
-        let mut query = sql!("SELECT * FROM sandboxes WHERE state <> 'ended'");
+        let mut query = self.matching(sql!("SELECT * FROM sandboxes WHERE state <> 'ended'"), filter);
+        let (beyond, order) = match filter.oldest_first {
+            true => ("AND (started_at, id) > (?, ?)", "ORDER BY started_at, id LIMIT ?"),
+            false => ("AND (started_at, id) < (?, ?)", "ORDER BY started_at DESC, id DESC LIMIT ?"),
+        };
+        if let Some(Cursor(time, id)) = after {
+            query.push(beyond, [time.into(), id.as_str().into()]);
+        }
+        query.push(order, [(i64::from(limit) + 1).into()]);
+        let sandboxes = self.all(query, Sandbox::read).await?;
+        Ok(Page::new(sandboxes, limit, |sandbox| Cursor(sandbox.started_at.as_microsecond(), sandbox.id.clone())))
+    }
+
+    pub async fn count_sandboxes(&self, filter: &SandboxFilter) -> Result<usize> {
+        self.count(self.matching(sql!("SELECT COUNT(*) FROM sandboxes WHERE state <> 'ended'"), filter)).await
+    }
+
+    /// How many paused sandboxes this node holds, and the sums of their CPUs and their MiB of memory.
+    pub async fn paused_here(&self) -> Result<(u64, u64, u64)> {
+        let query =
+            "SELECT COUNT(*), CAST(COALESCE(SUM(cpus), 0) AS BIGINT), CAST(COALESCE(SUM(memory_mib), 0) AS BIGINT)
+            FROM sandboxes WHERE node = $1 AND state = 'paused'";
+        let read = |row: &AnyRow| Ok((convert(row.try_get(0)?)?, convert(row.try_get(1)?)?, convert(row.try_get(2)?)?));
+        Ok(self.one(sql!(query, self.node()), read).await?.unwrap_or_default())
+    }
+
+    fn matching(&self, mut query: Query, filter: &SandboxFilter) -> Query {
         self.confine_sandboxes(&mut query);
         if let Some(prefix) = filter.id_prefix.as_deref() {
             // No ID goes on with more than twenty of the last letter.
@@ -265,15 +291,6 @@ impl Catalog {
         if let Some(time) = filter.started_after {
             query.push("AND started_at >= ?", [time.into()]);
         }
-        let (beyond, order) = match filter.oldest_first {
-            true => ("AND (started_at, id) > (?, ?)", "ORDER BY started_at, id LIMIT ?"),
-            false => ("AND (started_at, id) < (?, ?)", "ORDER BY started_at DESC, id DESC LIMIT ?"),
-        };
-        if let Some(Cursor(time, id)) = after {
-            query.push(beyond, [time.into(), id.as_str().into()]);
-        }
-        query.push(order, [(i64::from(limit) + 1).into()]);
-        let sandboxes = self.all(query, Sandbox::read).await?;
-        Ok(Page::new(sandboxes, limit, |sandbox| Cursor(sandbox.started_at.as_microsecond(), sandbox.id.clone())))
+        query
     }
 }

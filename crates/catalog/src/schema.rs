@@ -23,6 +23,7 @@ const MIGRATIONS: &[Migration] = &[
     Migration { sql: include_str!("../migrations/2.sql"), oldest_to_run: 1 },
     Migration { sql: include_str!("../migrations/3.sql"), oldest_to_run: 1 },
     Migration { sql: include_str!("../migrations/4.sql"), oldest_to_run: 1 },
+    Migration { sql: include_str!("../migrations/5.sql"), oldest_to_run: 1 },
 ];
 
 /// The first version that counts starts.

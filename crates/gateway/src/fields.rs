@@ -36,6 +36,8 @@ fn rule(type_name: &str, field: &str) -> Option<Rule> {
         | ("LogQuery", "start") => Rule::Accept,
         // The handlers refuse these, and say what to do instead.
         ("NewSandbox" | "ColdSandbox" | "ComposeSandbox", "mcp" | "iam" | "volumeMounts" | "secrets") => Rule::Accept,
+        // The handlers read this from the fields that the released type keeps aside.
+        ("NewSandbox" | "ColdSandbox" | "ComposeSandbox", "customExtensionParams") => Rule::Accept,
         // Old SDKs ask for an access token with this. Every sandbox has one, and they use it whatever they asked for.
         ("NewSandbox" | "ColdSandbox" | "ComposeSandbox", "secure") => Rule::Accept,
         // E2B's CLI sends the ID of a project there. Here the key decides the team.

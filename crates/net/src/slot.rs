@@ -57,6 +57,11 @@ impl Slot {
         self.lease.index
     }
 
+    /// The namespace's address on its link to the host, from which the guest's traffic comes.
+    pub fn address(&self) -> Ipv4Addr {
+        self.home.slot_address(self.index())
+    }
+
     /// Where the hypervisor must run.
     pub fn namespace(&self) -> &Namespace {
         &self.namespace

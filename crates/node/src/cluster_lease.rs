@@ -223,7 +223,12 @@ impl ClusterLease {
         if warm.0.elapsed() > WARM_FOR {
             *warm = (Instant::now(), HashSet::new());
         }
-        self.0.secret.is_some() && warm.1.insert(source.to_owned())
+        warm.1.insert(source.to_owned()) && self.0.secret.is_some()
+    }
+
+    /// The sources that [`Self::is_news`] has been asked about lately.
+    pub fn warm(&self) -> Vec<String> {
+        self.0.warm.lock().1.iter().cloned().collect()
     }
 }
 

@@ -12,6 +12,7 @@ use crate::{
     cluster_lease::Membership,
     cluster_tuning::ClusterTuning,
     home::Home,
+    hooks::CustomExtension,
     host_tuning::HostTuning,
     template::{BuildLimits, RegistryTuning},
     vault::SecretsKey,
@@ -77,6 +78,10 @@ pub struct Tuning {
     pub warm_after: u32,
     /// Whether a sandbox runs its image's entrypoint when its request does not say.
     pub run_entrypoint: bool,
+    /// Whether a sandbox is paused at its deadline, and not deleted, when its request does not say.
+    pub pauses_on_timeout: bool,
+    /// The service that lifecycle hooks are sent to.
+    pub custom_extension: Option<CustomExtension>,
     /// How long a sandbox's cause of end and its record are kept, and one that failed can be restored.
     pub ended_retention: Duration,
     /// How long a snapshot without a name is kept after it was taken or last started, if not for good.
@@ -97,6 +102,8 @@ impl Default for Tuning {
             pool_limit: 64,
             warm_after: 64,
             run_entrypoint: false,
+            pauses_on_timeout: false,
+            custom_extension: None,
             ended_retention: Duration::from_secs(24 * 3600),
             snapshot_retention: None,
             history_retention: Duration::from_secs(90 * 24 * 3600),

@@ -9,6 +9,7 @@
 //! - `template`: making templates from images and build plans.
 //! - `run`: a running guest, and snapshots of it.
 //! - `machine`: a hypervisor process, and what it needs of the host.
+//! - `hooks`: the calls to an operator's service as sandboxes start and stop.
 //! - `blobs`: the layers that snapshots are made of, on this host and in the store.
 //! - `preparation`: what sandboxes need of the host's kernel and network.
 //! - `capacity` and `quota`: how much room is left, on the host and for a team, and who may have it.
@@ -27,6 +28,7 @@ mod error;
 mod expiry;
 mod governor;
 mod home;
+mod hooks;
 mod host_tuning;
 mod interrupt;
 mod keyed_locks;
@@ -54,6 +56,7 @@ pub use crate::{
     config::{Config, Tuning},
     error::{Error, ErrorKind, Result},
     home::Home,
+    hooks::{CustomExtension, ExtensionParams, extension_params},
     host_tuning::HostTuning,
     keyed_locks::{KeyedLocks, KeyedLocks as Turns},
     machine::{Link, UntilCut},

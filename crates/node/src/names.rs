@@ -12,6 +12,15 @@ use crate::error::{Error, Result};
 /// The size of a guest for which nobody has chosen one.
 pub const DEFAULT_SHAPE: Shape = Shape { cpus: 1, memory_mib: 1024 };
 const LARGEST_METADATA: usize = 64 << 10;
+const LONGEST_BOOT_ARGUMENTS: usize = 1024;
+
+pub fn check_boot_arguments(arguments: &str) -> Result<()> {
+    if arguments.len() > LONGEST_BOOT_ARGUMENTS || !arguments.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
+        let message = format!("extraBootArgs must be at most {LONGEST_BOOT_ARGUMENTS} printable ASCII characters");
+        return Err(Error::invalid(message));
+    }
+    Ok(())
+}
 
 /// Splits `name[:tag]` into both.
 pub fn template(text: &str) -> Result<(String, String)> {

@@ -66,6 +66,9 @@ pub struct Extension {
     /// In the order of their windows. A later one may cover an earlier one's path.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub mounted_volumes: Vec<MountedVolume>,
+    /// The `customExtensionParams` of the sandbox that it was taken of, which a sandbox started from it inherits.
+    #[serde(skip_serializing_if = "serde_json::Map::is_empty")]
+    pub custom_extension_params: serde_json::Map<String, serde_json::Value>,
 }
 
 /// A volume as one guest has it. The guest's memory holds a part of its filesystem, so the two are saved together.

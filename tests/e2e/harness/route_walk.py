@@ -35,6 +35,8 @@ ROUTES = {
     "POST /sandboxes/{sandbox}/timeout": (WRITE, HIDDEN, {"timeout": 1}),
     "POST /sandboxes/{sandbox}/refreshes": (WRITE, HIDDEN),
     "PUT /sandboxes/{sandbox}/network": (WRITE, HIDDEN),
+    "GET /sandboxes/{sandbox}/custom-extension-params": (WRITE, HIDDEN),
+    "PATCH /sandboxes/{sandbox}/custom-extension-params": (WRITE, HIDDEN),
     "PUT /sandboxes/{paused}/paused-retention": (WRITE, HIDDEN, {"pausedRetentionSeconds": 1}),
     "GET /sandboxes/{sandbox}/ports/{port}": (WRITE, HIDDEN),
     "GET /sandboxes/{sandbox}/metrics": (READ, HIDDEN),
@@ -57,10 +59,12 @@ ROUTES = {
     "POST /volumes/{volume}/revert": (WRITE, HIDDEN),
     "GET /volumes/{volume}/storage": (READ, HIDDEN),
     "GET /snapshots": (READ, FILTERED),
+    "GET /snapshots/{snapshot}": (READ, HIDDEN),
     "DELETE /snapshots/{snapshot}": (WRITE, HIDDEN),
     "GET /templates": (READ, FILTERED),
     "GET /v2/templates": (READ, FILTERED),
     "GET /v2/templates/{template}": (READ, HIDDEN),
+    "GET /templates/{template}": (READ, HIDDEN),
     "GET /templates/aliases/{name}": (READ, HIDDEN),
     "POST /templates/pull": (WRITE, UNNAMED),
     "POST /templates/import?name=-": (WRITE, UNNAMED),
@@ -87,12 +91,15 @@ ROUTES = {
     "GET /builds": (READ, FILTERED),
     "GET /templates/{template}/builds": (READ, HIDDEN),
     "GET /templates/{template}/builds/{build}/status": (READ, HIDDEN),
+    "GET /templates/{template}/builds/{build}/logs": (READ, HIDDEN),
+    "DELETE /templates/{template}/builds/{build}/builder": (WRITE, HIDDEN),
     "POST /store/import": (ADMIN, UNNAMED, {"refused": 1}),
     "POST /store/gc": (ADMIN, UNNAMED, {"refused": 1}),
     "GET /store/usage": (ADMIN, UNNAMED),
     "GET /cache": (READ, FILTERED),
     "GET /usage": (READ, FILTERED),
     "GET /nodes": (READ, FILTERED),
+    "GET /nodes/{live_node}": (READ, FILTERED),
     "POST /nodes/{node}/drain": (ADMIN, UNNAMED),
     "DELETE /nodes/{node}/drain": (ADMIN, UNNAMED),
     "POST /secrets": (WRITE, UNNAMED),
@@ -145,6 +152,8 @@ def make_things(owner, image):
 
 def ask(key, route, things):
     names = things | {"port": "80", "hash": "abc", "node": "absent"}
+    if "{live_node}" in route:
+        names["live_node"] = key.api("GET", "/nodes", 200).json()[0]["id"]
 
     def fill(text):
         return re.sub(r"{(\w+)}", lambda match: names[match[1]], text)

@@ -1,6 +1,7 @@
 //! A server's settings. Each is a flag, an `AENV_*` variable and a key of `config.toml`, in that precedence.
 
 mod cluster;
+mod extension;
 mod host;
 mod registries;
 
@@ -15,6 +16,7 @@ use serde::Deserialize;
 
 use self::{
     cluster::{ClusterArgs, ClusterSettings},
+    extension::ExtensionArgs,
     host::HostArgs,
     registries::{RegistryArgs, RegistrySettings},
 };
@@ -66,6 +68,12 @@ pub struct SettingsArgs {
     /// Whether a sandbox runs its image's ENTRYPOINT and CMD when its request does not say [default: false]
     #[arg(long, env = "AENV_RUN_ENTRYPOINT", value_name = "true|false", hide_possible_values = true)]
     run_entrypoint: Option<bool>,
+    /// What becomes of a sandbox at its deadline when its request has no `autoPause` [default: delete]
+    #[arg(long, env = "AENV_ON_TIMEOUT")]
+    on_timeout: Option<OnTimeout>,
+    #[command(flatten)]
+    #[serde(skip)]
+    extension: ExtensionArgs,
     /// Where snapshots are kept: a directory, or s3://BUCKET/PREFIX [default: store/ in the home]
     #[arg(long, env = "AENV_STORE", value_name = "LOCATION")]
     store: Option<String>,
@@ -154,6 +162,13 @@ pub enum HypervisorChoice {
     Emulated,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum OnTimeout {
+    Delete,
+    Pause,
+}
+
 #[derive(Clone)]
 pub struct Settings {
     /// An absolute path.
@@ -198,6 +213,7 @@ impl SettingsArgs {
             registries: toml::from_str(text)?,
             cluster: toml::from_str(text)?,
             host: toml::from_str(text)?,
+            extension: toml::from_str(text)?,
             ..toml::from_str(text)?
         })
     }
@@ -266,6 +282,8 @@ impl SettingsArgs {
         tuning.pool_limit = self.pool_limit.or(file.pool_limit).unwrap_or(tuning.pool_limit);
         tuning.warm_after = self.warm_after.or(file.warm_after).unwrap_or(tuning.warm_after);
         tuning.run_entrypoint = self.run_entrypoint.or(file.run_entrypoint).unwrap_or(tuning.run_entrypoint);
+        tuning.pauses_on_timeout = self.on_timeout.or(file.on_timeout) == Some(OnTimeout::Pause);
+        tuning.custom_extension = self.extension.resolve(file.extension)?;
         let days = |days: std::num::NonZeroU16| Duration::from_secs(u64::from(days.get()) * 24 * 3600);
         tuning.ended_retention = self.ended_retention.or(file.ended_retention).map_or(tuning.ended_retention, days);
         tuning.snapshot_retention = self.snapshot_retention.or(file.snapshot_retention).map(days);

@@ -32,10 +32,10 @@ use crate::{
     shared::Shared,
 };
 
-const LOG_PAGE: u32 = 100;
-const LONGEST_LOG_PAGE: u32 = 1000;
+pub(super) const LOG_PAGE: u32 = 100;
+pub(super) const LONGEST_LOG_PAGE: u32 = 1000;
 
-fn no_template(name: &str) -> Error {
+pub(super) fn no_template(name: &str) -> Error {
     Error::new(StatusCode::NOT_FOUND, format!("template '{name}' was not found; see `aenv template list`"))
 }
 
@@ -43,7 +43,7 @@ async fn find_template(catalog: &Catalog, name: &str) -> Result<TemplateName> {
     catalog.template_name(name).await?.ok_or_else(|| no_template(name))
 }
 
-async fn find_job(catalog: &Catalog, template: &str, id: &str) -> Result<Job> {
+pub(super) async fn find_job(catalog: &Catalog, template: &str, id: &str) -> Result<Job> {
     let template = find_template(catalog, template).await?;
     let job = match id.parse() {
         Ok(id) => catalog.job(id).await?,
@@ -165,6 +165,17 @@ pub async fn start(
 ) -> Result<Accepted<()>> {
     node.start_build_with(find_job(node.catalog(), &name, &build).await?, plan).await?;
     Ok(Accepted(()))
+}
+
+/// Cancelling a build that has failed or has been cancelled changes nothing, so the request can be repeated.
+pub async fn cancel(Own(catalog): Own<Catalog>, Path((name, build)): Path<(String, String)>) -> Result<NoContent> {
+    let job = find_job(&catalog, &name, &build).await?;
+    let is_cancelled = catalog.cancel_job(job.id, "the build was cancelled").await?;
+    if !is_cancelled && find_job(&catalog, &name, &build).await?.status == Status::Ready {
+        let message = format!("build '{build}' has finished; `aenv template delete {build}` removes it");
+        return Err(Error::new(StatusCode::CONFLICT, message));
+    }
+    Ok(NoContent)
 }
 
 pub async fn image_config(Own(node): Own<Node>, Body(request): Body<ConfigRequest>) -> Result<Json<ImageConfig>> {

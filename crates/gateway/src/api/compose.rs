@@ -2,7 +2,6 @@
 
 use aenv_api::{
     compose::{ComposeBuild, ComposeEvent, ComposeSandbox},
-    image::StartedSandbox,
     service::ServiceInfo,
 };
 use aenv_node::{CreateOptions, Node, Origin};
@@ -13,8 +12,8 @@ use tokio::sync::mpsc;
 use super::{
     call::{Call, Own},
     idempotency,
-    reply::{Created, Events},
-    sandboxes,
+    reply::Events,
+    sandboxes::{self, Started},
     state::OnNode,
     templates::describe_build,
 };
@@ -31,7 +30,7 @@ pub async fn create(
     call: Call,
     headers: HeaderMap,
     Body(request): Body<ComposeSandbox>,
-) -> Result<Created<StartedSandbox>> {
+) -> Result<Started> {
     if request.sandbox.template_id.is_some() {
         return Err(Error::invalid("this route starts `compose`; leave out `templateID`, or use POST /v2/sandboxes"));
     }

@@ -1,12 +1,14 @@
 //! The API. `routes` is the one table of routes, `router` makes each role's router of it, and `gate` is what a request
 //! goes through before its handler. The other files are handlers, and what they share.
 
+mod build_history;
 mod builds;
 mod call;
 mod checkpoints;
 mod compose;
 mod console;
 mod datasets;
+mod extension;
 mod gate;
 mod health;
 mod idempotency;

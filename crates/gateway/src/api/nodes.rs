@@ -1,8 +1,12 @@
 //! The routes about nodes. A node answers for itself, and a cluster's gateway for all of them.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
-use aenv_api::node::{NodeInfo, NodeStatus, NodeUsage};
+use aenv_api::node::{NodeDetail, NodeInfo, NodeStatus, NodeUsage};
 use aenv_catalog::{Catalog, Member, SandboxFilter, Standing};
 use aenv_node::Node;
 use aenv_store::CacheStatus;
@@ -19,8 +23,24 @@ use super::{
 use crate::{
     cluster::{Cluster, Peer, View, status},
     error::{Error, Result},
-    extract::{Path, Query},
+    extract::{Path, Query, encode},
 };
+
+/// The list of nodes is wanted most when one is stuck, so it waits only this long for their own figures.
+const DETAIL_WITHIN: Duration = Duration::from_secs(1);
+
+#[derive(Deserialize, JsonSchema)]
+pub struct InCluster {
+    /// Leaves out all nodes, unless it is this cluster's.
+    #[serde(rename = "clusterID")]
+    cluster_id: Option<String>,
+}
+
+impl InCluster {
+    fn admits(&self, node: &NodeDetail) -> bool {
+        self.cluster_id.as_ref().is_none_or(|id| id.is_empty() || *id == node.cluster_id)
+    }
+}
 
 #[derive(Deserialize, JsonSchema)]
 pub struct Which {
@@ -38,8 +58,29 @@ async fn require_own(node: &Node, which: Which) -> Result<()> {
     if name == own.id || name == own.name { Ok(()) } else { Err(no_node(&name)) }
 }
 
-pub async fn own_entry(State(node): State<Node>) -> Result<Json<Vec<NodeInfo>>> {
-    Ok(Json(vec![node.info().await?]))
+pub async fn own_entry(State(node): State<Node>, Query(wanted): Query<InCluster>) -> Result<Json<Vec<NodeDetail>>> {
+    Ok(Json(Vec::from_iter(Some(node.detail().await?).filter(|own| wanted.admits(own)))))
+}
+
+pub async fn own_detail(
+    State(node): State<Node>,
+    call: Call,
+    Path(name): Path<String>,
+    Query(wanted): Query<InCluster>,
+) -> Result<Json<NodeDetail>> {
+    let mut own = node.detail().await?;
+    if !wanted.admits(&own) || name != own.info.id && name != own.info.name {
+        return Err(no_node(&name));
+    }
+    own.cached_builds = Some(node.cached_builds());
+    Ok(Json(without_others_builds(own, &call)))
+}
+
+/// The cached builds are of all teams, so only an administrator sees them.
+fn without_others_builds(mut node: NodeDetail, call: &Call) -> NodeDetail {
+    let visible = node.cached_builds.take().filter(|_| call.overview_team().is_none());
+    node.cached_builds = Some(visible.unwrap_or_default());
+    node
 }
 
 pub async fn own_usage(State(node): State<Node>, call: Call, Query(which): Query<Which>) -> Result<Json<NodeUsage>> {
@@ -63,10 +104,44 @@ pub async fn own_cache(State(node): State<Node>, Query(which): Query<Which>) -> 
     Ok(Json(node.cache_status().await?))
 }
 
-pub async fn list(State(cluster): State<Arc<Cluster>>) -> Json<Vec<NodeInfo>> {
-    let mut nodes: Vec<_> = cluster.view().members.iter().map(describe).collect();
-    nodes.sort_by(|one, other| one.name.cmp(&other.name));
+pub async fn list(State(cluster): State<Arc<Cluster>>, Query(wanted): Query<InCluster>) -> Json<Vec<NodeDetail>> {
+    let live = cluster.view().live.values().cloned().collect();
+    let answers = cluster.ask_all_within::<[NodeDetail; 1]>(live, "/nodes", DETAIL_WITHIN).await;
+    let mut answers = HashMap::<_, _>::from_iter(answers.into_iter().map(|(peer, [own])| (peer.id().to_owned(), own)));
+    let cluster_id = answers.values().map(|own| own.cluster_id.clone()).max().unwrap_or_default();
+    let complete = |member: &Member| {
+        let mut node = with_report(answers.remove(&member.id), member);
+        node.cluster_id = cluster_id.clone();
+        node
+    };
+    let mut nodes: Vec<_> = cluster.view().members.iter().map(complete).filter(|node| wanted.admits(node)).collect();
+    nodes.sort_by(|one, other| one.info.name.cmp(&other.info.name));
     Json(nodes)
+}
+
+pub async fn detail(
+    State(cluster): State<Arc<Cluster>>,
+    call: Call,
+    Path(name): Path<String>,
+    Query(wanted): Query<InCluster>,
+) -> Result<Json<NodeDetail>> {
+    let view = cluster.view();
+    let member = find(&view, &name)?;
+    let peer = Vec::from_iter(view.live.get(&member.id).cloned());
+    let mut answers = cluster.ask_all(peer, &format!("/nodes/{}", encode(&member.id))).await;
+    let node = with_report(answers.pop().map(|(_, own)| own), member);
+    if !node.cluster_id.is_empty() && !wanted.admits(&node) {
+        return Err(no_node(&name));
+    }
+    Ok(Json(without_others_builds(node, &call)))
+}
+
+/// What gateways go by is the node's report, so that is shown in place of the same figures in its own answer.
+fn with_report(own: Option<NodeDetail>, member: &Member) -> NodeDetail {
+    let mut node = own.unwrap_or_default();
+    node.info = describe(member);
+    node.sandbox_count = node.info.running_sandboxes as u64;
+    node
 }
 
 fn describe(member: &Member) -> NodeInfo {

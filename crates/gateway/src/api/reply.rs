@@ -27,11 +27,36 @@ pub struct Ensured<T> {
 }
 /// The part of a list that comes before the cursor.
 pub struct Page<T>(pub Vec<T>, pub Option<Cursor>);
+/// A reply with one more header, if that has a value.
+pub struct WithHeader<T>(Option<[(&'static str, String); 1]>, T);
 /// One JSON object a line, as they happen.
 pub struct Events<T>(pub mpsc::Receiver<T>);
 pub struct OpenMetrics(pub String);
 /// A file's bytes.
 pub struct Download(pub Response);
+
+impl<T> WithHeader<T> {
+    pub fn new(name: &'static str, value: Option<impl ToString>, reply: T) -> Self {
+        Self(value.map(|value| [(name, value.to_string())]), reply)
+    }
+}
+
+impl<T: IntoResponse> IntoResponse for WithHeader<T> {
+    fn into_response(self) -> Response {
+        (self.0, self.1).into_response()
+    }
+}
+
+impl<T: OperationOutput> OperationOutput for WithHeader<T> {
+    type Inner = ();
+
+    fn inferred_responses(
+        context: &mut GenContext,
+        operation: &mut openapi::Operation,
+    ) -> Vec<(Option<u16>, openapi::Response)> {
+        T::inferred_responses(context, operation)
+    }
+}
 
 impl<T: Serialize> IntoResponse for Created<T> {
     fn into_response(self) -> Response {

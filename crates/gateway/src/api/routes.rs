@@ -4,9 +4,9 @@ use aenv_node::Node;
 use axum::Json;
 
 use super::{
-    builds,
+    build_history, builds,
     checkpoints::{self, fleet},
-    compose, console, datasets, health, keys, metrics, nodes, observation, openapi, peers,
+    compose, console, datasets, extension, health, keys, metrics, nodes, observation, openapi, peers,
     route::{Answer, Handler, Route, Verb::*},
     sandboxes, secrets,
     state::OnGateway,
@@ -60,6 +60,8 @@ pub fn all() -> Vec<Route> {
         Post "/sandboxes/{id}/timeout", Write, node(Owner, sandboxes::set_timeout), "Move the deadline";
         Post "/sandboxes/{id}/refreshes", Write, node(Owner, sandboxes::refresh), "Extend the deadline";
         Put "/sandboxes/{id}/network", Write, node(Owner, sandboxes::set_network), "Replace the egress policy";
+        Get "/sandboxes/{id}/custom-extension-params", Write, anywhere(extension::get), "The parameters that lifecycle hooks are given";
+        Patch "/sandboxes/{id}/custom-extension-params", Write, node(Owner, extension::patch), "Have the custom extension change those parameters";
         Put "/sandboxes/{id}/paused-retention", Write, node(Owner, sandboxes::set_retention), "Say how long it is kept while paused";
         Get "/sandboxes/{id}/ports/{port}", Write, node(Owner, traffic::tunnel), "Upgrade to a TCP connection to a port";
         Get "/sandboxes/{id}/metrics", Read, node(Owner, observation::metrics), "A sandbox's use of CPU, memory and disk";
@@ -97,17 +99,22 @@ pub fn all() -> Vec<Route> {
         Put "/volumecontent/{volume}/archive", Public, node(Volume, content::unpack);
 
         Get "/snapshots", Read, anywhere(templates::list_snapshots), "List snapshots";
+        Get "/snapshots/{name}", Read, anywhere(templates::get_snapshot), "Describe a snapshot";
         Delete "/snapshots/{name}", Write, node(AnyNode, templates::delete_snapshot), "Delete snapshots, and no template's own build";
         Get "/templates", Read, anywhere(datasets::templates), "List templates, as old SDKs do";
         Get "/v2/templates", Read, anywhere(datasets::templates), "List templates";
         Get "/v2/templates/{name}", Read, anywhere(builds::detail), "Describe a template";
+        Get "/templates/{name}", Read, anywhere(build_history::template), "Describe a template, with its builds";
         Get "/templates/aliases/{name}", Read, anywhere(builds::alias), "Find a template by name";
         Post "/templates/pull", Write, node(Pull, templates::pull), "Make a template of an image in a registry";
         Post "/templates/import", Write, node(Import, templates::import), "Make a template of the OCI layout or `docker save` archive in the body";
         Delete "/templates/{name}", Write, node(AnyNode, templates::delete), "Delete a template, a tag, a snapshot or an image";
         Patch "/v2/templates/{name}", Write, node(AnyNewerNode, templates::publish), "Publish a template to all teams, or end that";
         Patch "/templates/{name}", Write, node(AnyNewerNode, templates::publish), "Publish a template, as old clients do";
-        // A template can have any name, these two included.
+        // A template can have any name, these included.
+        Get "/templates/pull", Read, anywhere(|catalog, query| build_history::template_named(catalog, query, "pull"));
+        Get "/templates/import", Read, anywhere(|catalog, query| build_history::template_named(catalog, query, "import"));
+        Get "/templates/tags", Read, anywhere(|catalog, query| build_history::template_named(catalog, query, "tags"));
         Delete "/templates/pull", Write, node(AnyNode, |node, call| templates::delete_named(node, call, "pull"));
         Delete "/templates/import", Write, node(AnyNode, |node, call| templates::delete_named(node, call, "import"));
         Put "/templates/{name}/labels", Write, node(AnyNewerNode, datasets::change_labels), "Set or remove a template's labels";
@@ -132,6 +139,9 @@ pub fn all() -> Vec<Route> {
         Get "/builds", Read, anywhere(builds::under_way), "List the builds that run or wait";
         Get "/templates/{name}/builds", Read, anywhere(builds::list), "List a template's builds";
         Get "/templates/{name}/builds/{build}/status", Read, anywhere(builds::progress), "A build's status and log";
+        Get "/templates/{name}/builds/{build}/logs", Read, anywhere(build_history::log), "A build's log, by time";
+        Delete "/templates/{name}/builds/{build}/builder", Write, anywhere(builds::cancel), "Cancel a build";
+        Put "/templates/{name}/builds/{build}/builder", Write, anywhere(unsupported::buildkit);
 
         Post "/store/import", Admin, node(AnyNewerNode, storage::import), "Add what the store holds to the catalog";
         Post "/store/gc", Admin, node(AnyNode, storage::collect), "Remove what nothing refers to from the store";
@@ -139,6 +149,7 @@ pub fn all() -> Vec<Route> {
         Get "/cache", Read, each(nodes::own_cache, nodes::cache), "The cache's use and counts";
         Get "/usage", Read, each(nodes::own_usage, nodes::usage), "What the running sandboxes take of their hosts";
         Get "/nodes", Read, each(nodes::own_entry, nodes::list), "List the nodes";
+        Get "/nodes/{id}", Read, each(nodes::own_detail, nodes::detail), "Describe a node";
         Post "/nodes/{id}/drain", Admin, gateway(nodes::drain, unsupported::DRAINING), "Move a cluster's node's sandboxes away";
         Delete "/nodes/{id}/drain", Admin, gateway(nodes::drain, unsupported::DRAINING), "Let a drained node take work again";
         Get RUNNING_PATH, Peer, node(AnyNode, peers::running);
@@ -192,7 +203,9 @@ mod tests {
     fn every_route_that_takes_a_key_is_in_the_document() {
         let is_missing = |route: &&Route| route.permission.role().is_some() && route.summary.is_none();
         let missing = Vec::from_iter(all().iter().filter(is_missing).map(|route| route.path));
-        assert_eq!(missing, ["/templates/pull", "/templates/import"]);
+        let named_like_routes = ["pull", "import", "tags", "pull", "import"].map(|name| format!("/templates/{name}"));
+        assert_eq!(missing[..5], named_like_routes);
+        assert_eq!(missing[5..], ["/templates/{name}/builds/{build}/builder"], "it only refuses");
     }
 
     #[test]

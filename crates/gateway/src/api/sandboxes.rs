@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use aenv_api::{
+    CREATED_SANDBOX_HEADER, TOTAL_RUNNING_HEADER,
     image::{StartedSandbox, WithEntrypoint},
     network::NetworkUpdate,
     sandbox::{self as wire, DEFAULT_TIMEOUT, ENVD_VERSION, ListQuery, MAX_FORK_COUNT},
@@ -18,8 +19,8 @@ use serde::Deserialize;
 
 use super::{
     call::{Call, Own},
-    idempotency,
-    reply::{Created, Ensured, Page},
+    extension, idempotency,
+    reply::{Created, Ensured, Page, WithHeader},
     state::OnNode,
     storage, unsupported, volumes,
 };
@@ -34,6 +35,9 @@ const LONGEST_TIMEOUT: u64 = 10 * 365 * 24 * 3600;
 
 /// Seconds that a refresh gives when it names no duration.
 const DEFAULT_REFRESH: u64 = 15;
+
+pub(super) type Started = WithHeader<Created<StartedSandbox>>;
+type Listed = WithHeader<Page<WithMounts<wire::SandboxInfo>>>;
 
 pub(super) fn timeout(seconds: Option<u64>) -> Result<Duration> {
     match seconds.unwrap_or(DEFAULT_TIMEOUT) {
@@ -94,7 +98,7 @@ pub async fn create(
     call: Call,
     headers: HeaderMap,
     Body(body): Body<WithEntrypoint<wire::NewSandbox>>,
-) -> Result<Created<StartedSandbox>> {
+) -> Result<Started> {
     let idempotency = idempotency::read(&headers, &body)?;
     let (request, further) = split(body);
     let image = state.shared.image_metadata_key.as_ref().and_then(|key| request.metadata.as_ref()?.get(key));
@@ -116,7 +120,7 @@ pub async fn create_cold(
     call: Call,
     headers: HeaderMap,
     Body(body): Body<WithEntrypoint<ColdSandbox>>,
-) -> Result<Created<StartedSandbox>> {
+) -> Result<Started> {
     let idempotency = idempotency::read(&headers, &body)?;
     let (request, further) = split(body);
     // `aenv start --cold` names the image in both.
@@ -144,12 +148,13 @@ pub(super) async fn start(
     idempotency: Option<Idempotency>,
     request: wire::NewSandbox,
     call: &Call,
-) -> Result<Created<StartedSandbox>> {
+) -> Result<Started> {
     unsupported::check_sandbox(&request)?;
     further.volume_mounts = volumes::mounts(&request)?;
-    let on_timeout = match request.auto_pause {
-        Some(true) => OnTimeout::Pause { memory: request.auto_pause_memory.unwrap_or(true) },
-        _ => OnTimeout::Kill,
+    further.extension_params = extension::requested(&request)?;
+    let on_timeout = match request.auto_pause.unwrap_or(state.node.pauses_on_timeout()) {
+        true => OnTimeout::Pause { memory: request.auto_pause_memory.unwrap_or(true) },
+        false => OnTimeout::Kill,
     };
     let auto_resume = request.auto_resume.is_some_and(|resume| resume.enabled);
     if auto_resume && on_timeout == (OnTimeout::Pause { memory: false }) {
@@ -176,7 +181,8 @@ pub(super) async fn start(
     let record = state.idempotency.create(state.node, create, further, call.phases.clone()).await?;
     call.note_subject(&record.id);
     let notice = aenv_node::notice(&record).map(str::to_owned);
-    Ok(Created(StartedSandbox::new(describe(&state.shared, &record), notice)))
+    let started = StartedSandbox::new(describe(&state.shared, &record), notice);
+    Ok(WithHeader::new(CREATED_SANDBOX_HEADER, Some(record.id), Created(started)))
 }
 
 pub async fn connect(
@@ -334,7 +340,7 @@ pub async fn list(
     State(shared): State<Arc<Shared>>,
     Own(catalog): Own<Catalog>,
     Query(query): Query<ListQuery>,
-) -> Result<Page<WithMounts<wire::SandboxInfo>>> {
+) -> Result<Listed> {
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
     respond(&shared, &catalog, filter(query)?, after, limit).await
 }
@@ -344,7 +350,7 @@ pub async fn list_running(
     State(shared): State<Arc<Shared>>,
     Own(catalog): Own<Catalog>,
     Query(query): Query<ListQuery>,
-) -> Result<Page<WithMounts<wire::SandboxInfo>>> {
+) -> Result<Listed> {
     let (after, page_size) = paging(query.next_token.as_deref(), query.limit)?;
     let limit = if query.limit.is_some() { page_size } else { u32::MAX };
     let state = query.state.filter(|states| !states.is_empty()).or(Some("running".to_owned()));
@@ -357,14 +363,22 @@ async fn respond(
     filter: SandboxFilter,
     after: Option<aenv_catalog::Cursor>,
     limit: u32,
-) -> Result<Page<WithMounts<wire::SandboxInfo>>> {
+) -> Result<Listed> {
+    let is_first_page = after.is_none();
     let found = catalog.sandboxes(&filter, after, limit).await?;
+    let running = match filter.state {
+        Some(wire::State::Paused) => None,
+        _ if is_first_page && found.next.is_none() => {
+            Some(found.items.iter().filter(|record| record.is_active()).count())
+        }
+        _ => Some(catalog.count_sandboxes(&SandboxFilter { state: Some(wire::State::Running), ..filter }).await?),
+    };
     let mut items =
         futures::future::try_join_all(found.items.into_iter().map(|record| describe_fully(shared, record))).await?;
     for WithMounts { info: item, .. } in &mut items {
         (item.sandbox.envd_access_token, item.sandbox.traffic_access_token, item.network) = (None, None, None);
     }
-    Ok(Page(items, found.next))
+    Ok(WithHeader::new(TOTAL_RUNNING_HEADER, running, Page(items, found.next)))
 }
 
 fn filter(query: ListQuery) -> Result<SandboxFilter> {

@@ -12,7 +12,7 @@ use axum::{Json, response::NoContent};
 use futures::TryStreamExt;
 use http::StatusCode;
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tokio::{io::AsyncWriteExt, sync::mpsc};
 
 use super::{
@@ -57,13 +57,13 @@ pub(super) fn with_starts(template: wire::Template, starts: Option<&Starts>) -> 
     wire::Template { spawn_count: spawn_count.unwrap_or(0), last_spawned_at, ..template }
 }
 
-async fn describe_snapshot(catalog: &Catalog, build: Build) -> Result<wire::Snapshot> {
+async fn describe_snapshot(catalog: &Catalog, build: Build) -> Result<wire::ListedSnapshot> {
     let mut names = Vec::new();
     if let Some((_, name)) = &build.template {
         names.extend(catalog.tags(build.snapshot.id).await?.iter().map(|tag| format!("{name}:{tag}")));
     }
     let manifest = build.snapshot.manifest;
-    Ok(wire::Snapshot {
+    let snapshot = wire::Snapshot {
         snapshot_id: build.snapshot.id.to_string(),
         names,
         storage: storage::of(catalog, build.snapshot.id).await?,
@@ -73,7 +73,8 @@ async fn describe_snapshot(catalog: &Catalog, build: Build) -> Result<wire::Snap
         memory_mb: manifest.memory_mib,
         disk_size_mb: manifest.disk.size >> 20,
         created_at: build.created_at,
-    })
+    };
+    Ok(wire::ListedSnapshot::new(snapshot, catalog.last_push(build.snapshot.id).await?))
 }
 
 pub async fn delete(node: Own<Node>, call: Call, Path(name): Path<String>) -> Result<NoContent> {
@@ -103,15 +104,25 @@ pub async fn delete_snapshot(Own(node): Own<Node>, call: Call, Path(name): Path<
     Ok(NoContent)
 }
 
+/// A [`wire::TakenSnapshot`], with the fields that a listed one has gained.
+#[derive(Serialize, JsonSchema)]
+pub struct TakenSnapshot {
+    #[serde(flatten)]
+    snapshot: wire::ListedSnapshot,
+    /// What the user may not have expected, such as that the name is a template's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    notice: Option<String>,
+}
+
 pub async fn create_snapshot(
     Own(node): Own<Node>,
     SandboxId(id): SandboxId,
     call: Call,
     Body(request): Body<wire::NewSnapshot>,
-) -> Result<Created<wire::TakenSnapshot>> {
+) -> Result<Created<TakenSnapshot>> {
     let build = node.snapshot(&id, request.name.as_deref(), request.memory.unwrap_or(true), call.phases).await?;
     let notice = joining_notice(node.catalog(), &build).await?;
-    Ok(Created(wire::TakenSnapshot { snapshot: describe_snapshot(node.catalog(), build).await?, notice }))
+    Ok(Created(TakenSnapshot { snapshot: describe_snapshot(node.catalog(), build).await?, notice }))
 }
 
 /// What to tell a user whose new snapshot has a template's name.
@@ -131,10 +142,22 @@ async fn joining_notice(catalog: &Catalog, snapshot: &Build) -> Result<Option<St
     Ok(Some(notice))
 }
 
+/// A name alone means what it starts, or else the newest snapshot that has it.
+pub async fn get_snapshot(Own(catalog): Own<Catalog>, Path(name): Path<String>) -> Result<Json<wire::ListedSnapshot>> {
+    let reference = Reference::parse(&name);
+    let build = match catalog.build(reference).await?.filter(|build| build.sandbox_id.is_some()) {
+        Some(build) => Some(build),
+        None => catalog.sandbox_builds(None, Some(reference), None, 1).await?.items.into_iter().next(),
+    };
+    let absent =
+        || Error::new(StatusCode::NOT_FOUND, format!("snapshot '{name}' was not found; see `aenv snapshot list`"));
+    Ok(Json(describe_snapshot(&catalog, build.ok_or_else(absent)?).await?))
+}
+
 pub async fn list_snapshots(
     Own(catalog): Own<Catalog>,
     Query(query): Query<TemplateQuery>,
-) -> Result<Page<wire::Snapshot>> {
+) -> Result<Page<wire::ListedSnapshot>> {
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
     let name = query.name.as_deref().map(Reference::parse);
     let found = catalog.sandbox_builds(query.sandbox_id.as_deref(), name, after, limit).await?;

@@ -5,6 +5,7 @@ use aenv_api::sandbox::NewSandbox;
 
 use crate::{
     error::{Error, Result},
+    extract::RawBody,
     fields::is_empty,
 };
 
@@ -13,6 +14,10 @@ const SECRETS: &str = "`secrets` on a sandbox; name them in the headers of `netw
 
 pub fn refusal(feature: &str) -> Error {
     Error::invalid(format!("this server does not support {feature}")).with_code("not_supported")
+}
+
+pub async fn buildkit(_: RawBody) -> Error {
+    refusal("BuildKit's protocol; use this release's own `aenv build`, which reads the Dockerfile itself")
 }
 
 pub fn check_sandbox(request: &NewSandbox) -> Result<()> {

@@ -82,6 +82,7 @@ impl Class {
         let mut allowed = body["network"]["allowOut"].as_array().into_iter().flatten().filter_map(Value::as_str);
         allowed.any(|entry| entry.starts_with("endpoint:"))
             || body["runEntrypoint"] == true
+            || body["customExtensionParams"].as_object().is_some_and(|params| !params.is_empty())
             || body["compose"].is_string()
             || body["imageConfig"].is_object()
     }

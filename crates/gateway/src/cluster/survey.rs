@@ -24,6 +24,15 @@ const ROLL_CALL_APART: Duration = Duration::from_secs(5);
 impl Cluster {
     /// The answers of those of the nodes that give one in time.
     pub async fn ask_all<T: DeserializeOwned>(&self, peers: Vec<Arc<Peer>>, path: &str) -> Vec<(Arc<Peer>, T)> {
+        self.ask_all_within(peers, path, ANSWER_WITHIN).await
+    }
+
+    pub async fn ask_all_within<T: DeserializeOwned>(
+        &self,
+        peers: Vec<Arc<Peer>>,
+        path: &str,
+        patience: Duration,
+    ) -> Vec<(Arc<Peer>, T)> {
         let ask = |peer: Arc<Peer>| async move {
             let answer = async {
                 match peer.connection.send(Request::get(path).body(Body::empty()).ok()?, PeerHeader::default()).await {
@@ -33,7 +42,7 @@ impl Cluster {
                     _ => None,
                 }
             };
-            let answer = tokio::time::timeout(ANSWER_WITHIN, answer).await.ok()??;
+            let answer = tokio::time::timeout(patience, answer).await.ok()??;
             Some((peer, answer))
         };
         let answers: Vec<_> = futures::stream::iter(peers).map(ask).buffer_unordered(NODES_AT_ONCE).collect().await;

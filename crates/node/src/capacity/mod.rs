@@ -7,6 +7,7 @@ mod admission;
 pub mod balloon;
 mod fair_queue;
 mod gauge;
+mod host_meter;
 mod limits;
 pub mod policy;
 mod withheld;
@@ -15,6 +16,7 @@ pub use self::{
     admission::{Admission, Ticket},
     fair_queue::FairQueue,
     gauge::{Gauge, Level, Reading},
+    host_meter::HostMeter,
     limits::{DiskReserve, Limits, MIB},
     withheld::Withheld,
 };

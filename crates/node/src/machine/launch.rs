@@ -127,13 +127,35 @@ impl Machines {
 
     /// A machine that any snapshot of its size, with the usual disk and no drives, can be [attached](Self::attach) to.
     pub async fn blank(self: &Arc<Self>, shape: Shape) -> Result<Machine> {
-        self.launch(shape, None, Paging::Shared).await
+        self.launch(self.allocator.allocate(), shape, None, Paging::Shared).await
     }
 
     /// A machine that has loaded `snapshot` or, for a disk alone, is booting.
     pub async fn of(self: &Arc<Self>, snapshot: &Arc<Pinned>, paging: Paging, phases: &Phases) -> Result<Machine> {
+        self.within(self.allocator.allocate(), snapshot, paging, phases).await
+    }
+
+    /// Resources that have only a network slot, for a machine that cannot be launched until that is known.
+    pub async fn reserve_slot(self: &Arc<Self>) -> Result<Resources> {
+        let machines = self.clone();
+        let job = async move {
+            let mut resources = machines.allocator.allocate();
+            resources.hold_slot(machines.platform.network.create_slot().await?);
+            Ok(resources)
+        };
+        self.background.spawn(job).await?
+    }
+
+    /// Like [`Self::of`], with resources that may have their [slot](Self::reserve_slot) already.
+    pub async fn within(
+        self: &Arc<Self>,
+        resources: Resources,
+        snapshot: &Arc<Pinned>,
+        paging: Paging,
+        phases: &Phases,
+    ) -> Result<Machine> {
         self.fetch(snapshot).await?;
-        let mut machine = self.launch(snapshot.shape(), Some(snapshot.clone()), paging).await?;
+        let mut machine = self.launch(resources, snapshot.shape(), Some(snapshot.clone()), paging).await?;
         phases.mark("launch");
         self.load(&mut machine, snapshot).await?;
         Ok(machine)
@@ -148,7 +170,8 @@ impl Machines {
             return self.of(snapshot, Paging::Shared, &Phases::start()).await;
         }
         self.fetch(snapshot).await?;
-        let machine = self.launch(snapshot.shape(), Some(snapshot.clone()), Paging::Shared).await?;
+        let resources = self.allocator.allocate();
+        let machine = self.launch(resources, snapshot.shape(), Some(snapshot.clone()), Paging::Shared).await?;
         Ok(Machine { awaits_load: true, ..machine })
     }
 
@@ -320,21 +343,31 @@ impl Machines {
 
     /// This runs as a job, so that its caller may give up. Dropped halfway, it could open an export or start a process
     /// after its resources had been released.
-    async fn launch(self: &Arc<Self>, shape: Shape, snapshot: Option<Arc<Pinned>>, paging: Paging) -> Result<Machine> {
-        let machines = self.clone();
-        self.background.spawn(async move { machines.assemble(shape, snapshot, paging).await }).await?
-    }
-
-    async fn assemble(
+    async fn launch(
         self: &Arc<Self>,
+        resources: Resources,
         shape: Shape,
         snapshot: Option<Arc<Pinned>>,
         paging: Paging,
     ) -> Result<Machine> {
-        let mut resources = self.allocator.allocate();
+        let machines = self.clone();
+        self.background.spawn(async move { machines.assemble(resources, shape, snapshot, paging).await }).await?
+    }
+
+    async fn assemble(
+        self: &Arc<Self>,
+        mut resources: Resources,
+        shape: Shape,
+        snapshot: Option<Arc<Pinned>>,
+        paging: Paging,
+    ) -> Result<Machine> {
         let exports = self.open_exports(resources.name(), shape, snapshot.as_deref(), paging);
-        let (exports, slot) = tokio::join!(exports, self.platform.network.create_slot());
-        let slot = resources.hold_slot(slot?);
+        let new_slot = (!resources.has_slot()).then(|| self.platform.network.create_slot());
+        let (exports, new_slot) = tokio::join!(exports, OptionFuture::from(new_slot));
+        let slot = match new_slot {
+            Some(slot) => resources.hold_slot(slot?),
+            None => resources.slot()?,
+        };
         let network = slot.namespace().clone();
         let slot_index = slot.index();
         let exports = exports?;

@@ -14,6 +14,7 @@ use super::resources::Resources;
 use crate::{
     blobs::Pinned,
     error::{Error, Result},
+    hooks::Announcement,
     interrupt::{Interrupt, Wait},
 };
 
@@ -146,6 +147,10 @@ impl Machine {
 
     pub fn resources(&self) -> &Resources {
         &self.resources
+    }
+
+    pub async fn announce(&mut self, announcement: &Announcement) -> Result<()> {
+        self.resources.announce(announcement).await.map(drop)
     }
 
     pub fn interrupt(&self) -> &Interrupt {

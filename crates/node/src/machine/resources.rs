@@ -13,6 +13,7 @@ use crate::{
     capacity::Gauge,
     error::{Error, Result},
     home::Home,
+    hooks::{Announcement, Hooks},
 };
 
 const CHECK_DISKS_EVERY: Duration = Duration::from_secs(1);
@@ -24,6 +25,7 @@ pub struct Allocator {
     block: Arc<aenv_block::Client>,
     gauge: Arc<Gauge>,
     bounds: Bounds,
+    hooks: Arc<Hooks>,
     background: Background,
 }
 
@@ -33,9 +35,10 @@ impl Allocator {
         block: Arc<aenv_block::Client>,
         gauge: Arc<Gauge>,
         bounds: Bounds,
+        hooks: Arc<Hooks>,
         background: Background,
     ) -> Self {
-        Self { directories: home.machines(), records: home.run_records(), block, gauge, bounds, background }
+        Self { directories: home.machines(), records: home.run_records(), block, gauge, bounds, hooks, background }
     }
 
     pub fn allocate(self: &Arc<Self>) -> Resources {
@@ -114,6 +117,7 @@ impl Allocator {
         if let Err(error) = self.block.release(&name).await {
             tracing::warn!("cannot close the files of machine {name}: {error:#}");
         }
+        self.hooks.stop(&name).await;
         if let Some(slot) = slot {
             slot.release().await;
         }
@@ -167,6 +171,12 @@ impl Resources {
 
     pub fn hold_slot(&mut self, slot: Slot) -> &mut Slot {
         self.slot.insert(slot)
+    }
+
+    /// Tells the custom extension whose network the slot is about to be. See [`Hooks::start`].
+    pub async fn announce(&mut self, announcement: &Announcement) -> Result<String> {
+        let hooks = self.allocator.hooks.clone();
+        hooks.start(announcement, &self.name.clone(), self.slot()?).await
     }
 
     /// Why the machine's disks or memory failed, if they did.

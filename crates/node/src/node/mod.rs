@@ -3,6 +3,7 @@
 mod catalog;
 mod checkpoints;
 mod cluster;
+mod detail;
 mod host;
 mod making;
 mod open;

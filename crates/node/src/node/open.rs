@@ -12,6 +12,7 @@ use anyhow::Result;
 
 use super::{
     catalog::{database, open_catalog},
+    detail::Statistics,
     host::Host,
     making::wire_making,
     parts::{Base, Guests, Making, Node, Parts, Storage},
@@ -27,6 +28,7 @@ use crate::{
     expiry::expire_paused,
     governor::Governor,
     home::Home,
+    hooks::Hooks,
     machine::{Allocator, Machines, Platform, Pool, PoolSize},
     preparation::Upkeep,
     quota::Quotas,
@@ -91,6 +93,8 @@ impl Node {
             base.background.clone(),
         ));
         let parts = Parts {
+            statistics: Statistics::new(&base.host.home),
+            pauses_on_timeout: tuning.pauses_on_timeout,
             base,
             storage,
             making,
@@ -198,7 +202,8 @@ async fn open_base(home: Home, config: &Config, tuning: &Tuning) -> Result<(Base
     let storage = Storage { store, blobs, publisher: Arc::new(publisher), collector: Arc::new(collector) };
     let platform =
         Platform { hypervisor, network, guest: Arc::new(guest), modules, disk_rate: config.limits.disk_rate };
-    Ok((Base { host, catalog, lease, background, quotas, keyring, egress }, storage, platform))
+    let hooks = Arc::new(Hooks::new(&host.home, tuning.custom_extension.clone()));
+    Ok((Base { host, catalog, lease, background, quotas, keyring, egress, hooks }, storage, platform))
 }
 
 /// The first release kept no note of its store, so the catalog has to tell that an empty directory is a share that is
@@ -216,12 +221,14 @@ async fn remember_used_store(catalog: &Catalog, store: &Store) -> Result<()> {
 }
 
 fn wire_guests(base: &Base, storage: &Storage, platform: Platform, config: &Config, tuning: &Tuning) -> Guests {
-    let Base { host: Host { home, bounds, block }, background, .. } = base;
+    let Base { host: Host { home, bounds, block }, hooks, background, .. } = base;
     let blobs = &storage.blobs;
     let gauge = Gauge::new(config.limits.memory, config.engine, home.local());
     let gauge = Arc::new(gauge.with_disk_reserve(tuning.host.disk_reserve));
     let admission = Arc::new(Admission::new(gauge.read().0, gauge.start_cost(), config.limits.queue_timeout));
-    let allocator = Arc::new(Allocator::new(home, block.clone(), gauge.clone(), bounds.clone(), background.clone()));
+    let allocator =
+        Allocator::new(home, block.clone(), gauge.clone(), bounds.clone(), hooks.clone(), background.clone());
+    let allocator = Arc::new(allocator);
     let boot_inputs = platform.boot_inputs();
     let machines =
         Arc::new(Machines::new(platform, allocator.clone(), block.clone(), blobs.clone(), background.clone()));
@@ -262,6 +269,7 @@ fn wire_roles(
         base.quotas.clone(),
         mounter.clone(),
         base.egress.clone(),
+        base.hooks.clone(),
         base.background.clone(),
     ));
     let saver = Saver::new(

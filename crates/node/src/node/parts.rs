@@ -5,7 +5,7 @@ use std::sync::Arc;
 use aenv_catalog::Catalog;
 use aenv_store::Store;
 
-use super::host::Host;
+use super::{detail::Statistics, host::Host};
 use crate::{
     background::Background,
     blobs::{Blobs, Collector, Publisher},
@@ -14,6 +14,7 @@ use crate::{
     cluster_lease::ClusterLease,
     egress::EgressProxy,
     governor::Governor,
+    hooks::Hooks,
     machine::{Allocator, Machines, Pool},
     quota::Quotas,
     run::{Orphanage, Runner},
@@ -40,6 +41,8 @@ pub(super) struct Parts {
     pub sandboxes: Sandboxes,
     pub governor: Arc<Governor>,
     pub member: Arc<Member>,
+    pub statistics: Statistics,
+    pub pauses_on_timeout: bool,
 }
 
 /// What every other part stands on.
@@ -51,6 +54,7 @@ pub(super) struct Base {
     pub quotas: Arc<Quotas>,
     pub keyring: Arc<Keyring>,
     pub egress: Arc<EgressProxy>,
+    pub hooks: Arc<Hooks>,
 }
 
 pub(super) struct Storage {

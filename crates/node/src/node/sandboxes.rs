@@ -15,6 +15,7 @@ use crate::{
     capacity::Ticket,
     egress::Admitted,
     error::{Error, Result},
+    hooks::{ExtensionParams, extension_params, set_extension_params},
     machine::Link,
     names,
     phases::Phases,
@@ -47,6 +48,8 @@ pub struct CreateOptions {
     /// Takes the place of the request's source.
     pub project: Option<ComposeProject>,
     pub volume_mounts: Vec<VolumeMount>,
+    /// If there are none, the sandbox inherits those of its snapshot.
+    pub extension_params: ExtensionParams,
 }
 
 impl Node {
@@ -70,10 +73,20 @@ impl Node {
 
     /// [`crate::notice`] finds in the record what its client should be told.
     pub async fn create_with(&self, request: Create, further: CreateOptions, phases: Phases) -> Result<Record> {
+        self.0.statistics.count_create(Box::pin(self.create_uncounted(request, further, phases))).await
+    }
+
+    /// Whether a sandbox whose request does not say is paused at its deadline.
+    pub fn pauses_on_timeout(&self) -> bool {
+        self.0.pauses_on_timeout
+    }
+
+    async fn create_uncounted(&self, request: Create, further: CreateOptions, phases: Phases) -> Result<Record> {
         let _working = self.0.member.note_work();
         names::check_environment(&request.env)?;
         names::check_metadata(&request.metadata)?;
         options::check(&request.options)?;
+        self.admit_extension_params(&further.extension_params).await?;
         let egress = request.options.network.egress.clone();
         let network =
             self.admit_network(NetworkUpdate { egress, allow_internet_access: request.options.internet }).await?;
@@ -90,14 +103,17 @@ impl Node {
         record.set_team(&team);
         record.set_mounts(&mounts);
         network.apply_to(&mut record);
+        let given = Some(further.extension_params).filter(|params| !params.is_empty());
+        let params = given.unwrap_or_else(|| origin.snapshot.manifest.extension().custom_extension_params);
+        set_extension_params(&mut record, &params);
         phases.mark("catalog");
         let ticket = self.admit(&record, &origin.snapshot).await?;
         phases.mark("queue");
         if let Some(notice) = &origin.notice {
             log::warn(&mut record, notice);
         }
-        let guest =
-            NewGuest { snapshot: origin.snapshot, kin: Kin::Template, timeout: request.timeout, phases, ticket };
+        let kin = if matches!(request.source, Origin::Cold(_)) { Kin::Cold } else { Kin::Template };
+        let guest = NewGuest { snapshot: origin.snapshot, kin, timeout: request.timeout, phases, ticket };
         let record = self.0.sandboxes.start(record, guest).await?;
         if let Some(started) = origin.started {
             self.0.making.starts.add(started, 1);
@@ -111,6 +127,17 @@ impl Node {
             require_rollout(self.catalog()).await?;
         }
         Ok(admitted)
+    }
+
+    async fn admit_extension_params(&self, params: &ExtensionParams) -> Result<()> {
+        self.0.base.hooks.check(params)?;
+        if params.is_empty() { Ok(()) } else { require_rollout(self.catalog()).await }
+    }
+
+    /// Passes a patch to the custom extension, and returns the parameters that a running sandbox then has.
+    pub async fn patch_extension_params(&self, id: &str, patch: ExtensionParams) -> Result<ExtensionParams> {
+        self.admit_extension_params(&patch).await?;
+        extension_params(&self.ask(id, Request::PatchExtensionParams(patch)).await?.record)
     }
 
     /// Resumes a sandbox if it is paused, and says whether it was.

@@ -78,7 +78,12 @@ impl Node {
 
     /// Publishes a snapshot's root filesystem as an image. Returns the image's name, pinned by digest.
     pub async fn push(&self, name: &str, request: Push) -> Result<String> {
-        self.0.making.pusher.push(&self.team(), name, request).await
+        let (build, image) = self.0.making.pusher.push(&self.team(), name, request).await?;
+        // Another team's published template is not this team's to describe.
+        if self.catalog().build(aenv_catalog::Reference::Build(build)).await?.is_some() {
+            self.catalog().note_push(build, &image).await?;
+        }
+        Ok(image)
     }
 
     /// Deletes a template, a snapshot, or an image that was started by name. Sandboxes that came from it are unaffected.

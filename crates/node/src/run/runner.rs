@@ -21,6 +21,7 @@ use crate::{
     blobs::Pinned,
     capacity::{Admission, Ticket},
     error::{Error, ErrorKind, Result},
+    hooks::Announcement,
     interrupt::{Interrupt, Wait},
     machine::{Machine, Paging, Pool, Stock, has_usual_disks},
     phases::Phases,
@@ -50,6 +51,7 @@ pub struct Launch<'a> {
     pub volumes: Vec<MountedVolume>,
     pub supply: Supply,
     pub policy: Policy,
+    pub announcement: Option<Announcement>,
     pub interrupt: &'a Interrupt,
     pub phases: &'a Phases,
 }
@@ -60,11 +62,21 @@ struct Source {
     supply: Supply,
     /// All that it is to have, those of the snapshot included.
     volumes: Vec<MountedVolume>,
+    /// What the custom extension is told before any of its programs run.
+    announcement: Option<Announcement>,
 }
 
 impl Source {
     fn new(snapshot: Arc<Pinned>, supply: Supply) -> Self {
-        Self { volumes: snapshot.manifest.volumes(), snapshot, supply }
+        Self { volumes: snapshot.manifest.volumes(), snapshot, supply, announcement: None }
+    }
+
+    async fn announce(&self, machine: &mut Machine, phases: &Phases) -> Result<()> {
+        if let Some(announcement) = &self.announcement {
+            machine.announce(announcement).await?;
+            phases.mark("hook");
+        }
+        Ok(())
     }
 }
 
@@ -79,7 +91,7 @@ struct Restore<'a> {
     saved: &'a Arc<Pinned>,
     /// If `saved` is a base, the snapshot that has its memory and the disk to give it.
     root: Option<&'a Arc<Pinned>>,
-    volumes: &'a [MountedVolume],
+    source: &'a Source,
     network: &'a Network,
     phases: &'a Phases,
 }
@@ -147,8 +159,8 @@ impl Runner {
 
     /// Returns once the guest's CPUs run or, if it boots, once its agent listens. [`Run::greet`] must follow.
     pub async fn start(&self, launch: Launch<'_>, ticket: Ticket) -> Result<Run> {
-        let Launch { origin, volumes, supply, policy, interrupt, phases } = launch;
-        let source = Source { snapshot: origin, supply, volumes };
+        let Launch { origin, volumes, supply, policy, announcement, interrupt, phases } = launch;
+        let source = Source { snapshot: origin, supply, volumes, announcement };
         let run = self.launch(source, Network::Under(policy), interrupt, phases, &ticket).await?;
         ticket.spend();
         Ok(run)
@@ -157,7 +169,7 @@ impl Runner {
     /// Starts and greets a guest that has no network, and only holds a volume for the calls on its files.
     pub async fn start_for_volume(&self, team: &Team, root: Arc<Pinned>, volume: MountedVolume) -> Result<Run> {
         let ticket = self.admission.admit_for(team, Duration::ZERO).await?;
-        let source = Source { snapshot: root, supply: Supply::Shared, volumes: vec![volume] };
+        let source = Source { snapshot: root, supply: Supply::Shared, volumes: vec![volume], announcement: None };
         let mut run = self.launch(source, Network::None, &Interrupt::default(), &Phases::start(), &ticket).await?;
         ticket.spend();
         run.greet(None).await.inspect_err(|error| self.note_failed_greeting(&run, error))?;
@@ -170,11 +182,9 @@ impl Runner {
         let ticket = self.admission.admit(BUILD_PATIENCE).await?;
         let phases = &Phases::start();
         let volumes = origin.manifest.volumes();
-        self.start(
-            Launch { origin, volumes, supply, policy: Policy::for_build(), interrupt: &Interrupt::default(), phases },
-            ticket,
-        )
-        .await
+        let policy = Policy::for_build();
+        let interrupt = &Interrupt::default();
+        self.start(Launch { origin, volumes, supply, policy, announcement: None, interrupt, phases }, ticket).await
     }
 
     /// Whether a snapshot has memory that can be restored here. Only then can [`Self::flush`] add anything to its disks.
@@ -233,11 +243,17 @@ impl Runner {
     async fn machine(&self, source: &Source, network: &Network, phases: &Phases) -> Result<(Machine, Arc<Pinned>)> {
         let origin = source.snapshot.clone();
         let supply = source.supply;
+        if let Some(announcement) = source.announcement.as_ref().filter(|announcement| announcement.is_fresh) {
+            return self.boot_fresh(source, announcement, network, phases).await;
+        }
         if fits_base(&origin.manifest) {
             return self.start_on_base(source, network, phases).await;
         }
         let Some(memory) = &origin.manifest.memory else {
-            return Ok((self.boot(source, network, phases).await?, origin));
+            let mut machine = self.factory.machines.of(&origin, Paging::Shared, phases).await?;
+            self.finish_boot(&mut machine, source, network, phases).await?;
+            source.announce(&mut machine, phases).await?;
+            return Ok((machine, origin));
         };
         if let Some(obstacle) = self.factory.machines.obstacle(&origin.manifest) {
             return Err(Error::invalid(format!(
@@ -248,7 +264,7 @@ impl Runner {
         if memory.guest.protocol > control::VERSION {
             return Err(Error::internal("the snapshot has a newer agent; upgrade aenv"));
         }
-        let restore = Restore { saved: &origin, root: None, volumes: &source.volumes, network, phases };
+        let restore = Restore { saved: &origin, root: None, source, network, phases };
         let paging = if supply == Supply::Traced { Paging::Exact } else { Paging::Shared };
         let machine = self.restore(&restore, self.take_pooled(&origin, supply), paging).await?;
         if supply == Supply::Repeated {
@@ -290,7 +306,7 @@ impl Runner {
             let base = self.bases.get(disk.shape(), phases).await?;
             let origin = Arc::new(on_base(&self.factory, disk, &base)?);
             let pooled = self.pool.take(Stock::Loaded(base.clone())).or_else(|| self.borrow_blank(&base));
-            let restore = Restore { saved: &base, root: Some(&origin), volumes: &source.volumes, network, phases };
+            let restore = Restore { saved: &base, root: Some(&origin), source, network, phases };
             let error = match self.restore(&restore, pooled, Paging::Shared).await {
                 Ok(machine) => {
                     self.pool.keep_memory(&base, machine.exports().memory);
@@ -309,16 +325,42 @@ impl Runner {
         }
     }
 
-    async fn boot(&self, source: &Source, network: &Network, phases: &Phases) -> Result<Machine> {
-        let mut machine = self.factory.machines.of(&source.snapshot, Paging::Shared, phases).await?;
+    /// A cold start that the custom extension is told of. It really boots, since the extension may add to the kernel's
+    /// arguments, and must have the guest's network before it answers.
+    async fn boot_fresh(
+        &self,
+        source: &Source,
+        announcement: &Announcement,
+        network: &Network,
+        phases: &Phases,
+    ) -> Result<(Machine, Arc<Pinned>)> {
+        let machines = &self.factory.machines;
+        let mut resources = machines.reserve_slot().await?;
+        let added = resources.announce(announcement).await?;
+        phases.mark("hook");
+        let mut manifest = source.snapshot.manifest.clone();
+        manifest.boot_arguments = format!("{} {added}", manifest.boot_arguments).trim().to_owned();
+        let origin = Arc::new(Pinned::new(&self.factory.pins, Snapshot { id: source.snapshot.id, manifest })?);
+        let mut machine = machines.within(resources, &origin, Paging::Shared, phases).await?;
+        self.finish_boot(&mut machine, source, network, phases).await?;
+        Ok((machine, origin))
+    }
+
+    async fn finish_boot(
+        &self,
+        machine: &mut Machine,
+        source: &Source,
+        network: &Network,
+        phases: &Phases,
+    ) -> Result<()> {
         if !source.volumes.is_empty() {
-            self.factory.machines.attach_volumes(&mut machine, &source.volumes).await?;
+            self.factory.machines.attach_volumes(machine, &source.volumes).await?;
         }
         // A booting guest runs nothing from its disk until it is greeted.
-        network.impose_on(&mut machine).await?;
+        network.impose_on(machine).await?;
         machine.booted().await?;
         phases.mark("boot");
-        Ok(machine)
+        Ok(())
     }
 
     async fn restore(&self, restore: &Restore<'_>, pooled: Option<Machine>, paging: Paging) -> Result<Machine> {
@@ -335,7 +377,7 @@ impl Runner {
     }
 
     async fn wake(&self, mut machine: Machine, restore: &Restore<'_>) -> Result<Machine> {
-        let Restore { saved, root, volumes, network, phases } = *restore;
+        let Restore { saved, root, source, network, phases } = *restore;
         let machines = &self.factory.machines;
         let was_blank = machine.is_blank();
         if was_blank {
@@ -347,11 +389,12 @@ impl Runner {
             machines.attach_root(&mut machine, root).await?;
             phases.mark("disk");
         }
-        if !volumes.is_empty() {
-            machines.attach_volumes(&mut machine, volumes).await?;
+        if !source.volumes.is_empty() {
+            machines.attach_volumes(&mut machine, &source.volumes).await?;
             phases.mark("volumes");
         }
         network.impose_on(&mut machine).await?;
+        source.announce(&mut machine, phases).await?;
         match machine.resume().await {
             Ok(()) => {}
             Err(error) if error.kind == ErrorKind::Internal && machine.has_exited() => {

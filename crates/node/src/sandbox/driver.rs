@@ -339,6 +339,7 @@ impl Driver {
             Request::SetTimeout(timeout) => records.set_timeout(sandbox, timeout).await?,
             Request::Extend(timeout) => records.extend(sandbox, timeout).await?,
             Request::SetNetwork(admitted) => starter.set_network(sandbox, *admitted).await?,
+            Request::PatchExtensionParams(patch) => starter.patch_extension_params(sandbox, patch).await?,
             Request::SetRetention(seconds) => records.set_retention(sandbox, seconds).await?,
 
             Request::Depart => {

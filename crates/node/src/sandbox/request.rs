@@ -14,6 +14,7 @@ use crate::{
     capacity::Ticket,
     egress::Admitted,
     error::{Error, Result},
+    hooks::ExtensionParams,
     phases::Phases,
     run::{Adopted, Contents, Death},
 };
@@ -52,6 +53,8 @@ pub struct Recall {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kin {
     Template,
+    /// An image, by the route for cold starts.
+    Cold,
     Fork,
 }
 
@@ -91,6 +94,7 @@ pub enum Request {
     /// Like `SetTimeout`, but never brings the deadline forward.
     Extend(Duration),
     SetNetwork(Box<Admitted>),
+    PatchExtensionParams(ExtensionParams),
     SetRetention(Option<u64>),
     /// Ends the sandbox if it is paused and past its retention.
     Expire,
@@ -128,7 +132,8 @@ impl Request {
             Self::Restore(..) => Event::Client(Call::Restore),
             Self::Delete => Event::Client(Call::Delete),
             Self::SetTimeout(_) | Self::Extend(_) => Event::Client(Call::SetTimeout),
-            Self::SetNetwork(_) => Event::Client(Call::SetNetwork),
+            // The extension acts on the network, so this too needs a guest that has been adopted.
+            Self::SetNetwork(_) | Self::PatchExtensionParams(_) => Event::Client(Call::SetNetwork),
             Self::SetRetention(_) => Event::Client(Call::SetRetention),
             Self::Expire => {
                 let is_due = record.expires_at().is_some_and(|time| time <= Timestamp::now());

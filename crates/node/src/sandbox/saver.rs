@@ -4,7 +4,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use aenv_catalog::{Build, Sandbox as Record, State};
+use aenv_catalog::{Build, Sandbox as Record, Snapshot, State};
 use jiff::Timestamp;
 
 use super::{
@@ -13,6 +13,7 @@ use super::{
 use crate::{
     blobs::{Blobs, Pinned},
     error::{Error, ErrorKind, Result},
+    hooks::extension_params,
     machine::Pool,
     phases::Phases,
     run::{Contents, Flushed, Runner, Then},
@@ -181,6 +182,14 @@ impl Saver {
             State::Running { origin, .. } => *origin = snapshot.id,
             // Each snapshot of a paused sandbox is named and deleted by itself.
             _ => snapshot = Arc::new(Pinned::create(self.blobs.pins(), snapshot.manifest.clone())?),
+        }
+        let mut extension = snapshot.manifest.extension();
+        let params = extension_params(&record)?;
+        if extension.custom_extension_params != params {
+            extension.custom_extension_params = params;
+            let mut manifest = snapshot.manifest.clone();
+            manifest.set_extension(&extension);
+            snapshot = Arc::new(Pinned::new(self.blobs.pins(), Snapshot { id: snapshot.id, manifest })?);
         }
         let name = name.as_ref().map(|(name, tag)| (name.as_str(), tag.as_str()));
         let build = self.templates.put(&record.team(), &snapshot, name, Some(&record)).await?;

@@ -23,6 +23,7 @@ use crate::{
     capacity::{Admission, Ticket},
     egress::{Admitted, EgressProxy, Trust},
     error::{Error, ErrorKind, Result},
+    hooks::{ExtensionParams, Hooks, set_extension_params},
     interrupt::Wait,
     machine::services::is_failure_of_a_service,
     names,
@@ -50,7 +51,7 @@ enum Reason {
 impl Reason {
     fn supply(self) -> Supply {
         match self {
-            Self::New(Kin::Template) | Self::Rollback => Supply::Repeated,
+            Self::New(Kin::Template | Kin::Cold) | Self::Rollback => Supply::Repeated,
             Self::Resume => Supply::Sole,
             Self::New(Kin::Fork) | Self::Restore | Self::Recall | Self::Arrival => Supply::Shared,
         }
@@ -77,6 +78,7 @@ pub struct Starter {
     quotas: Arc<Quotas>,
     mounter: Arc<Mounter>,
     egress: Arc<EgressProxy>,
+    hooks: Arc<Hooks>,
     background: Background,
 }
 
@@ -91,9 +93,10 @@ impl Starter {
         quotas: Arc<Quotas>,
         mounter: Arc<Mounter>,
         egress: Arc<EgressProxy>,
+        hooks: Arc<Hooks>,
         background: Background,
     ) -> Self {
-        Self { records, ender, blobs, runner, admission, quotas, mounter, egress, background }
+        Self { records, ender, blobs, runner, admission, quotas, mounter, egress, hooks, background }
     }
 
     /// Waits for room, for what is left of the patience of a request that came at `asked_at`.
@@ -348,6 +351,18 @@ impl Starter {
         self.egress.attach(run, &record).await
     }
 
+    /// Keeps the parameters that the custom extension makes of a client's patch.
+    pub(super) async fn patch_extension_params(&self, sandbox: &mut Sandbox, patch: ExtensionParams) -> Result<()> {
+        let id = sandbox.id();
+        if sandbox.phase() != Phase::Running {
+            return Err(Error::conflict(format!("sandbox {id} is paused; resume it, and then send the patch again")));
+        }
+        let params = sandbox.interrupt().wait(Wait::Harmless, self.hooks.patch(id, patch)).await??;
+        let mut record = sandbox.draft();
+        set_extension_params(&mut record, &params);
+        self.records.commit(sandbox, record, None).await
+    }
+
     /// Takes room in the team's quota first, unless the sandbox has enough already.
     async fn start(&self, sandbox: &mut Sandbox, start: Start<'_>) -> Result<()> {
         let (cpus, memory_mib) = (start.snapshot.manifest.cpus, start.snapshot.manifest.memory_mib);
@@ -370,11 +385,13 @@ impl Starter {
         for warning in warnings {
             log::warn(&mut record, &warning);
         }
+        let is_fresh = reason == Reason::New(Kin::Cold) && snapshot.manifest.memory.is_none();
         let launch = Launch {
             origin: snapshot.clone(),
             volumes,
             supply: reason.supply(),
             policy: options::policy(&record.options)?,
+            announcement: self.hooks.announcement(&record, is_fresh)?,
             interrupt: sandbox.interrupt(),
             phases,
         };

@@ -40,7 +40,6 @@ use crate::{
 const MOST_DRIVES: usize = 8;
 const LARGEST_DISK_MIB: u64 = 1 << 20;
 /// The kernel's command line holds 2048 bytes, ours included.
-const LONGEST_BOOT_ARGUMENTS: usize = 1024;
 /// A little less than the minute that the SDKs give a request.
 const SDK_PATIENCE: Duration = Duration::from_secs(55);
 /// How long a start that could do without saved memory waits for it, as it may when another node has yet to store it.
@@ -467,7 +466,6 @@ fn check(cold: &Cold) -> Result<()> {
             || path.parent().is_none()
             || ["/dev", "/proc", "/sys"].iter().any(|own| path.starts_with(own))
     };
-    let arguments = &cold.boot_arguments;
     Err(Error::invalid(if let Some(size) = { sizes }.find(|size| !(1..=LARGEST_DISK_MIB).contains(size)) {
         format!("a disk cannot have {size} MiB; choose from 1 to {LARGEST_DISK_MIB}")
     } else if cold.drives.len() > MOST_DRIVES {
@@ -476,9 +474,7 @@ fn check(cold: &Cold) -> Result<()> {
         "two drives have the same mountPath; give each its own".to_owned()
     } else if let Some(path) = paths.iter().find(is_taken) {
         format!("a drive cannot be mounted at {path:?}; give an absolute path such as /mnt/data")
-    } else if arguments.len() > LONGEST_BOOT_ARGUMENTS || !arguments.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
-        format!("extraBootArgs must be at most {LONGEST_BOOT_ARGUMENTS} printable ASCII characters")
     } else {
-        return Ok(());
+        return names::check_boot_arguments(&cold.boot_arguments);
     }))
 }

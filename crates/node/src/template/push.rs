@@ -39,8 +39,8 @@ impl Pusher {
         Self { registries, client, blobs, block, runner, admission, scratch }
     }
 
-    /// Returns the image's name, pinned by digest.
-    pub async fn push(&self, team: &Team, name: &str, request: Push) -> Result<String> {
+    /// Returns the build's ID, and the image's name, pinned by digest.
+    pub async fn push(&self, team: &Team, name: &str, request: Push) -> Result<(Uuid, String)> {
         self.registries.check(&request.image)?;
         let (build, mut snapshot) = self.blobs.find_build(team, name).await?;
         let extension = snapshot.manifest.extension();
@@ -65,7 +65,8 @@ impl Pusher {
         let Push { image, credentials, .. } = request;
         let mut config = extension.image_config.unwrap_or_default();
         config.set_defaults(&manifest.process_defaults());
-        Ok(aenv_image::push_configured(&self.client, &image, credentials, layers, &config, &self.scratch).await?)
+        let pushed = aenv_image::push_configured(&self.client, &image, credentials, layers, &config, &self.scratch);
+        Ok((build.snapshot.id, pushed.await?))
     }
 
     /// A layer that is not on this host is copied here, in place of the previous `copy`.

@@ -133,7 +133,7 @@ impl Builds {
             .background
             .unless_closing(AssertUnwindSafe(self.make(team, &job, &plan, startup, &log)).catch_unwind());
         let result = match log.store_during(&self.catalog, making).await {
-            // It was deleted.
+            // It was deleted or cancelled.
             None => return,
             Some(Err(_closing)) => Err(Error::unavailable(INTERRUPTED)),
             Some(Ok(Err(_panic))) => Err(Error::internal("the server has a fault; see its log")),

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, time::Duration};
 
 use aenv_api::{
-    build::{Level, LogEntry, Reason},
+    build::{Level, LogEntry, Reason, Status},
     compose::ComposeEvent,
 };
 use aenv_catalog::Catalog;
@@ -127,7 +127,7 @@ impl Log {
         Ok(())
     }
 
-    /// Keeps the catalog up to date until `work` is done. Gives it up if the job is deleted.
+    /// Keeps the catalog up to date until `work` is done. Gives it up if the job is deleted or cancelled.
     pub async fn store_during<T>(&self, catalog: &Catalog, work: impl Future<Output = T>) -> Option<T> {
         let done = tokio_util::sync::CancellationToken::new();
         let work = async {
@@ -141,7 +141,8 @@ impl Log {
                 if let Err(error) = self.store(catalog).await {
                     tracing::warn!(build = %self.job, "cannot store its log: {error}");
                 }
-                if matches!(catalog.job(self.job).await, Ok(None)) {
+                let job = catalog.job(self.job).await;
+                if job.is_ok_and(|job| job.is_none_or(|job| job.status == Status::Error)) {
                     done.cancel();
                 }
             }
