@@ -19,7 +19,7 @@ aenv templates watch later
 mkdir -p app/deploy
 echo 'from the context' >app/page
 cat >app/deploy/Dockerfile.app <<'EOF'
-FROM replaced.invalid/base
+FROM scratch
 ARG GREETING
 COPY page /page
 RUN --mount=type=cache,target=/cache --mount=type=secret,id=word echo "$GREETING $(cat /run/secrets/word)" >/built
@@ -62,7 +62,7 @@ diff -r app backup/app
 
 # Snapshots
 aenv snapshot create "$id" --name my-checkpoint
-[[ $(aenv snap ls --sandbox-id "$id" --output table) == *my-checkpoint* ]]
+[[ $(aenv snap ls --sandbox-id "$id" --output table) == *'IMAGE REF'*my-checkpoint* ]]
 aenv delete "$id"
 
 cold=$(aenv start --cold "$IMAGE" --cpu-count 1 --mem 512 --disk-size-mb 2048 --detach)

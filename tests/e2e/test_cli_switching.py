@@ -9,6 +9,7 @@ import pytest
 
 from harness import PATIENCE, SLOWNESS, host, wait_for
 from harness.server import assert_refused, binary
+from harness.terminal import Terminal
 
 pytestmark = pytest.mark.host_only
 
@@ -99,6 +100,14 @@ def test_dockers_verbs(server, static, tmp_path):
     assert server.cli("ps", "-q").stdout == ""
 
 
+def test_run_with_a_terminal_and_no_program_gives_a_shell(server):
+    with Terminal(server.environment(), "run", "--rm", "-it", "-e", "A=b", "-w", "/tmp", "base") as terminal:
+        terminal.type("echo $A$PWD; exit 3\r")
+        terminal.expect("b/tmp")
+        assert terminal.wait() == 3
+    assert server.json("ps") == []
+
+
 def test_no_table_shows_an_access_token(server, static):
     request = {"templateID": static, "timeout": PATIENCE, "network": {"allowPublicTraffic": False}}
     sandbox = server.api("POST", "/v2/sandboxes", 201, json=request).json()
@@ -167,6 +176,7 @@ def test_a_pull_or_a_build_can_be_given_a_deadline(server, registry, tmp_path):
 
     build = ("build", tmp_path, "-f", "-", "-t", "patient:late", *SHAPE, "--timeout", "2")
     assert_refused(server.cli(*build, stdin="FROM template://base\nRUN sleep 3600\n", check=False), "--timeout of 2 s")
+    assert server.api("GET", "/templates/patient/builds", 200).json()[0]["status"] == "error"
     server.cli("rmi", "patient")
 
 
@@ -183,3 +193,49 @@ def test_a_detached_pull_makes_the_same_template(server, registry):
     shown = server.cli("run", "detached:2", "sh", "-c", "greet; whoami; pwd").stdout
     assert shown.splitlines() == ["hello from the image", "daemon", "/srv/work"]
     server.cli("rmi", "detached")
+
+
+@pytest.mark.long
+def test_the_list_of_snapshots_shows_where_one_was_pushed(server, static, registry):
+    sandbox_id = server.start_sandbox(static)
+    server.cli("snap", "create", sandbox_id, "--name", "listed")
+    image = server.json("push", "listed", registry.image("listed"))["imageRef"]
+    listing = ("snap", "ls", "--sandbox-id", sandbox_id[:8])
+    assert [snapshot["imageRef"] for snapshot in server.json(*listing)] == [image]
+    assert image in server.cli(*listing, "-o", "table").stdout
+    server.cli("snap", "rm", "listed")
+
+
+@pytest.mark.long
+def test_a_server_that_pauses_on_timeout_is_overruled_only_on_purpose(new_server, registry):
+    server = new_server.start("--on-timeout", "pause")
+    server.cli("pull", registry.image("static"), "--memory", "256")
+
+    def action(sandbox_id):
+        return server.info(sandbox_id)["lifecycle"]["onTimeout"]
+
+    with server.spawn("run", "static", "/cat"):
+        [temporary] = wait_for(lambda: server.cli("ps", "-q").stdout.split(), "the sandbox of `run`")
+        assert action(temporary) == "kill"
+    assert action(server.start_sandbox("static")) == "pause"
+    assert action(server.start_sandbox("static", "--on-timeout", "delete")) == "kill"
+
+
+@pytest.mark.long
+def test_a_build_replaces_only_the_targets_base_and_only_the_start_command(server, tmp_path):
+    dockerfile = """
+FROM scratch AS files
+COPY note /
+FROM scratch AS bottom
+FROM bottom
+COPY --from=files / /copied/
+HEALTHCHECK CMD test -e "/tmp/own start" && touch /tmp/checked
+CMD touch /tmp/cmd
+"""
+    (tmp_path / "Dockerfile").write_text(dockerfile)
+    (tmp_path / "note").touch()
+    options = ("--user-image", "template://base", "--start-cmd", "touch '/tmp/own start'", *SHAPE)
+    server.cli("build", tmp_path / "Dockerfile", "--name", "rebased", *options, env=THEIR_DEFAULTS)
+    assert server.cli("run", "rebased", "ls", "/copied").stdout == "note\n"
+    assert server.cli("run", "rebased", "ls", "/tmp").stdout == "checked\nown start\n"
+    server.cli("rmi", "rebased")

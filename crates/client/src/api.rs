@@ -12,7 +12,7 @@ use aenv_api::{
     sandbox::{
         Connect, Fork, ForkResult, ListQuery, NewSandbox, Pause, Refresh, Rollback, Sandbox, SandboxInfo, SetTimeout,
     },
-    template::{NewSnapshot, NewTemplate, Pull, Snapshot, TakenSnapshot, Template, TemplateQuery},
+    template::{ListedSnapshot, NewSnapshot, NewTemplate, Pull, Snapshot, TakenSnapshot, Template, TemplateQuery},
 };
 use reqwest::{Body, Method, RequestBuilder, Response, header::CONTENT_TYPE};
 use serde::{Serialize, de::DeserializeOwned};
@@ -195,6 +195,11 @@ impl Client {
 
     /// Every snapshot that matches.
     pub async fn snapshots(&self, query: &TemplateQuery) -> Result<Vec<Snapshot>> {
+        self.pages(&["snapshots"], query.clone(), |query| &mut query.next_token).await
+    }
+
+    /// Like [`Self::snapshots`], with the image that each was last pushed as.
+    pub async fn list_snapshots(&self, query: &TemplateQuery) -> Result<Vec<ListedSnapshot>> {
         self.pages(&["snapshots"], query.clone(), |query| &mut query.next_token).await
     }
 

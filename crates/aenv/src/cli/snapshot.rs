@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use aenv_api::{
     sandbox::{self, MAX_FORK_COUNT},
-    template::{NewSnapshot, TakenSnapshot, TemplateQuery},
+    template::{ListedSnapshot, NewSnapshot, TakenSnapshot, TemplateQuery},
 };
 use aenv_client::Client;
 use anyhow::{Result, anyhow};
@@ -68,8 +68,9 @@ impl Command {
                 if let Some(id) = sandbox_id {
                     query.sandbox_id = Some(Target::new(id, server).find_even_ended().await?.1);
                 }
-                let snapshots = client.snapshots(&query).await?;
-                output.list(&snapshots, ["ID", "NAME", "SANDBOX", "HOLDS", "STORAGE", "CREATED"], |snapshot| {
+                let snapshots = client.list_snapshots(&query).await?;
+                let header = ["ID", "NAME", "SANDBOX", "HOLDS", "STORAGE", "CREATED", "IMAGE REF"];
+                output.list(&snapshots, header, |ListedSnapshot { snapshot, image_ref, .. }| {
                     [
                         snapshot.snapshot_id.clone(),
                         snapshot.names.join(", "),
@@ -77,6 +78,7 @@ impl Command {
                         if snapshot.memory { "disk and memory" } else { "disk" }.into(),
                         snapshot.storage.to_string(),
                         values::relative(snapshot.created_at),
+                        image_ref.clone().unwrap_or_else(|| "-".into()),
                     ]
                 })?;
             }
