@@ -2,7 +2,7 @@
 
 use twox_hash::XxHash3_128;
 
-const LONGEST_NAME: usize = 128;
+pub const LONGEST_NAME: usize = 128;
 /// Takes the place of the `:` and `@` that a template's name cannot have.
 const SEPARATOR: &str = "--";
 

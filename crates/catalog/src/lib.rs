@@ -16,6 +16,7 @@ mod checkpoints;
 mod copy;
 mod error;
 mod group;
+mod hints;
 mod image_names;
 mod jobs;
 mod keys;
@@ -59,6 +60,7 @@ pub use crate::{
     change::Released,
     checkpoints::{Checkpoint, CheckpointMember, Sealing},
     error::{Error, Result},
+    hints::{Among, Hint},
     image_names::template_name_of,
     jobs::Job,
     keys::KnownKey,

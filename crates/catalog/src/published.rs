@@ -33,7 +33,7 @@ impl Catalog {
     }
 
     /// A published template, by its ID or as `TEAM/NAME`. The default team's are also found by their names alone.
-    async fn published_template(&self, text: &str) -> Result<Option<(Team, TemplateName)>> {
+    pub(crate) async fn published_template(&self, text: &str) -> Result<Option<(Team, TemplateName)>> {
         // Otherwise whoever can publish could take the place of every team's images.
         let is_image = text.split_once('/').is_some_and(|(host, _)| host.contains('.') || host == "localhost");
         let name = if is_image { "" } else { text };

@@ -26,6 +26,7 @@ mod either;
 mod failover;
 mod full_disk;
 mod groups;
+mod hints;
 mod images;
 mod managed;
 mod rollout;
