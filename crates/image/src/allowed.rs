@@ -1,6 +1,7 @@
 //! The registries that an operator lets clients name.
 
-use crate::{Error, name};
+use crate::Error;
+use crate::name::{self, Reference};
 
 /// Registries, or paths within them. With none, all are allowed.
 #[derive(Debug, Clone, Default)]
@@ -8,15 +9,20 @@ pub struct AllowedRegistries(pub Vec<String>);
 
 impl AllowedRegistries {
     pub fn check(&self, image: &str) -> Result<(), Error> {
-        let reference = name::parse(image)?;
-        let name = format!("{}/{}/", reference.registry(), reference.repository());
-        if self.0.is_empty()
-            || self.0.iter().any(|prefix| name.starts_with(&format!("{}/", prefix.trim_end_matches('/'))))
-        {
-            return Ok(());
+        self.select(vec![name::parse(image)?]).map(drop)
+    }
+
+    /// Those of the images that are allowed. It is an error if none is.
+    pub(crate) fn select(&self, images: Vec<Reference>) -> Result<Vec<Reference>, Error> {
+        let is_allowed = |image: &Reference| self.0.is_empty() || self.0.iter().any(|it| name::is_under(image, it));
+        let (selected, refused): (Vec<_>, Vec<_>) = images.into_iter().partition(is_allowed);
+        if !selected.is_empty() {
+            return Ok(selected);
         }
-        let (name, allowed) = (name.trim_end_matches('/'), self.0.join(", "));
-        Err(Error::invalid(format!("this server does not use {name}; its allow_registries setting has {allowed}")))
+        let names = refused.iter().map(|image| format!("{}/{}", image.registry(), image.repository()));
+        let names = Vec::from_iter(names).join(" or ");
+        let allowed = self.0.join(", ");
+        Err(Error::invalid(format!("this server does not use {names}; its allow_registries setting has {allowed}")))
     }
 }
 

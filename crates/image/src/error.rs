@@ -26,6 +26,7 @@ pub struct Error {
     message: String,
     retry_after: Option<Duration>,
     is_rate_limited: bool,
+    may_be_absent: bool,
 }
 
 impl Error {
@@ -44,8 +45,18 @@ impl Error {
         self.retry_after
     }
 
+    /// Whether this is how a registry answers for an image that it lacks.
+    pub(crate) fn may_be_absent(&self) -> bool {
+        self.may_be_absent
+    }
+
+    /// For a failure after the registry has shown that it has the image.
+    pub(crate) fn of_present_image(self) -> Self {
+        Self { may_be_absent: false, ..self }
+    }
+
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), retry_after: None, is_rate_limited: false }
+        Self { kind, message: message.into(), retry_after: None, is_rate_limited: false, may_be_absent: false }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -69,6 +80,17 @@ impl Error {
         Self { message: format!("{subject}: {}", self.message), ..self }
     }
 
+    pub(crate) fn advise(self, advice: impl Display) -> Self {
+        Self { message: format!("{}; {advice}", self.message), ..self }
+    }
+
+    /// One error for the failures of a search, each of which names its image. It is of the kind of the last.
+    pub(crate) fn of_search(mut failures: Vec<Self>) -> Self {
+        let message = Vec::from_iter(failures.iter().map(|error| error.message.as_str())).join(". ");
+        let last = failures.pop().unwrap_or_else(|| Self::internal(""));
+        Self { message, ..last }
+    }
+
     /// One error for the failures of several repositories. It has the kind of the last, unless trying again may help with
     /// any of them.
     pub(crate) fn of_all(mut failures: Vec<(String, Self)>) -> Self {
@@ -83,6 +105,7 @@ impl Error {
             message: messages.join(". "),
             retry_after: decisive.and_then(Self::retry_after),
             is_rate_limited: decisive.is_some_and(Self::is_rate_limited),
+            may_be_absent: failures.iter().all(|(_, error)| error.may_be_absent),
         }
     }
 }
@@ -96,6 +119,12 @@ impl From<aenv_registry::Error> for Error {
             _ => ErrorKind::Unreachable,
         };
         let is_rate_limited = error.kind() == aenv_registry::ErrorKind::RateLimited;
-        Self { kind, message: error.to_string(), retry_after: error.retry_after(), is_rate_limited }
+        Self {
+            kind,
+            message: error.to_string(),
+            retry_after: error.retry_after(),
+            is_rate_limited,
+            may_be_absent: error.may_be_absent(),
+        }
     }
 }

@@ -14,6 +14,7 @@ use crate::archive::{Archive, Contents};
 use crate::manifest::{self, Configuration, Descriptor, Manifest};
 use crate::name::{self, Reference};
 use crate::overlaybd::{self, OverlaybdLayer};
+use crate::referrers::Referrer;
 use crate::registry::{self, Registry};
 use crate::source::Source;
 use crate::{Error, digest};
@@ -36,6 +37,7 @@ pub struct LayerDescriptor {
 pub struct Image {
     pub(crate) source: Source,
     pub(crate) description: Arc<Description>,
+    pub(crate) referrer: Option<Arc<Referrer>>,
     reference: Option<String>,
     identity: Option<String>,
     name: Option<String>,
@@ -45,11 +47,11 @@ pub struct Image {
 #[derive(Serialize, Deserialize)]
 pub struct Description {
     /// That of this platform's manifest. The classic form of `docker save` has none.
-    manifest_digest: Option<String>,
+    pub manifest_digest: Option<String>,
     pub is_overlaybd: bool,
     defaults: ProcessDefaults,
     config: ImageConfig,
-    layers: Vec<LayerDescriptor>,
+    pub layers: Vec<LayerDescriptor>,
 }
 
 impl Image {
@@ -79,6 +81,7 @@ impl Image {
             name: Some(name::short(name)),
             source: Source::Registries(registries),
             description,
+            referrer: None,
         }
     }
 
@@ -96,7 +99,7 @@ impl Image {
             ));
         }
         let name = name.and_then(|name| name.parse().ok()).map(|reference| name::short(&reference));
-        Ok(Self { source, description: Arc::new(description), reference: None, identity: None, name })
+        Ok(Self { source, description: Arc::new(description), referrer: None, reference: None, identity: None, name })
     }
 
     /// The full name in the registry or mirror that served it, pinned by the digest that the tag had. An archive has none.
@@ -130,15 +133,27 @@ impl Image {
         &self.description.layers
     }
 
+    /// The digest of the overlaybd image that its registry lists as made from this one, if a resolver looked for one.
+    pub fn referrer(&self) -> Option<&str> {
+        self.referrer.as_ref().map(|referrer| referrer.digest.as_str())
+    }
+
     /// The layers of an overlaybd image, bottom first. They are its whole disk, and are not to be applied.
+    ///
+    /// For an image with a [referrer](Self::referrer) they are the referrer's, and its own layers can still be applied.
     pub fn overlaybd_layers(&self) -> Option<Vec<OverlaybdLayer>> {
-        let repository = self.source.registry().filter(|_| self.description.is_overlaybd)?.repository();
+        let layers = match &self.referrer {
+            Some(referrer) => &referrer.layers,
+            None if self.description.is_overlaybd => self.layers(),
+            None => return None,
+        };
+        let repository = self.source.registry()?.repository();
         let locate = |layer: &LayerDescriptor| OverlaybdLayer {
             repository: repository.clone(),
             digest: layer.digest.clone(),
             size: layer.size,
         };
-        Some(self.layers().iter().map(locate).collect())
+        Some(layers.iter().map(locate).collect())
     }
 
     /// The login with which the image was read: the one given, or else this host's.
@@ -167,11 +182,11 @@ impl Description {
     pub async fn download(registry: &Registry) -> Result<(String, Self), Error> {
         let top = registry.manifest(registry.reference.digest()).await?;
         let source = Source::Registries(vec![registry.clone()]);
-        Ok((digest::of(&top), Self::resolve(&source, top).await?))
+        Ok((digest::of(&top), Self::resolve(&source, top).await.map_err(Error::of_present_image)?))
     }
 
     /// Follows indexes down to this platform's manifest.
-    async fn resolve(source: &Source, mut document: Vec<u8>) -> Result<Self, Error> {
+    pub async fn resolve(source: &Source, mut document: Vec<u8>) -> Result<Self, Error> {
         for _ in 0..=MAX_NESTED_INDEXES {
             let current: Manifest = manifest::parse("manifest", &document)?;
             if let Some(config) = current.config {

@@ -40,6 +40,7 @@ pub struct Manifest {
 pub struct Descriptor {
     #[serde(default)]
     pub media_type: String,
+    pub artifact_type: Option<String>,
     pub digest: String,
     pub size: u64,
     pub platform: Option<Platform>,

@@ -3,9 +3,7 @@
 use std::str::FromStr;
 
 use crate::Error;
-use crate::name::{self, Reference};
-
-const DOCKER_HUB: &str = "docker.io";
+use crate::name::{self, DOCKER_HUB, Reference, starts_with_registry};
 
 /// Parsed from `REGISTRY=HOST[:PORT][/PATH]`.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -52,11 +50,6 @@ impl FromStr for Mirror {
 /// Whether an image's name could have `text` as its registry.
 pub fn is_registry(text: &str) -> bool {
     !text.contains('/') && starts_with_registry(text)
-}
-
-/// A first part that does not look like a host would be taken for a user of Docker Hub.
-fn starts_with_registry(prefix: &str) -> bool {
-    name::parse(&format!("{prefix}/a/b")).is_ok_and(|name| Some(name.registry()) == prefix.split('/').next())
 }
 
 /// An image of Docker Hub's under its name in `mirror`, which is a host with or without a port and a path.

@@ -4,6 +4,8 @@ pub use oci_spec::distribution::Reference;
 
 use crate::Error;
 
+pub const DOCKER_HUB: &str = "docker.io";
+
 pub fn parse(text: &str) -> Result<Reference, Error> {
     text.parse().map_err(|error| {
         Error::invalid(format!(
@@ -15,6 +17,21 @@ pub fn parse(text: &str) -> Result<Reference, Error> {
 /// The host in an image's name, or `docker.io` if it has none.
 pub fn registry_of(image: &str) -> Result<String, Error> {
     Ok(parse(image)?.registry().to_owned())
+}
+
+/// Whether the name begins with a host, by Docker's rule. Any other is a short name.
+pub fn has_registry(name: &str) -> bool {
+    name.split_once('/').is_some_and(|(host, _)| host.contains(['.', ':']) || host == "localhost")
+}
+
+/// A first part that does not look like a host would be taken for a user of Docker Hub.
+pub fn starts_with_registry(prefix: &str) -> bool {
+    parse(&format!("{prefix}/a/b")).is_ok_and(|name| Some(name.registry()) == prefix.split('/').next())
+}
+
+/// Whether `prefix` is the image's registry, alone or with whole parts of its path.
+pub fn is_under(image: &Reference, prefix: &str) -> bool {
+    format!("{}/{}/", image.registry(), image.repository()).starts_with(&format!("{}/", prefix.trim_end_matches('/')))
 }
 
 /// Whether a login for one of these images is also for the other.

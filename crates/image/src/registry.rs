@@ -5,8 +5,8 @@ use std::time::Duration;
 use aenv_api::template::RegistryCredentials;
 use aenv_registry::{Access, Backoff, Client, Repository, Request};
 use bytes::Bytes;
-use reqwest::header::{ACCEPT, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, HeaderName, LOCATION, RANGE};
-use reqwest::{Body, Method, Response, StatusCode};
+use reqwest::header::{ACCEPT, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, HeaderName, LINK, LOCATION, RANGE};
+use reqwest::{Body, Method, Response, StatusCode, Url};
 use tokio::sync::watch;
 
 use crate::name::Reference;
@@ -17,6 +17,7 @@ const READ_TIMEOUT: Duration = Duration::from_secs(60);
 /// Bounds silence within an upload, and after it, when a registry may read the whole blob again.
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(300);
 const CONTENT_DIGEST: HeaderName = HeaderName::from_static("docker-content-digest");
+const INDEX_TYPE: &str = "application/vnd.oci.image.index.v1+json";
 const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
 
@@ -66,16 +67,36 @@ impl Registry {
     pub async fn manifest(&self, wanted: Option<&str>) -> Result<Vec<u8>, Error> {
         wanted.map(digest::validate).transpose()?;
         let mut reply = self.send(&self.manifest_request(Method::GET, wanted)).await?;
-        let mut body = Vec::new();
-        while let Some(piece) = next_piece(&mut reply).await? {
-            body.extend_from_slice(&piece);
-            manifest::check_size(body.len() as u64)?;
-        }
+        let body = document(&mut reply).await?;
         let stated = header(&reply, CONTENT_DIGEST).filter(|stated| stated.starts_with("sha256:"));
         if let Some(expected) = wanted.or(stated) {
             digest::verify("the manifest's digest", expected, &digest::of(&body))?;
         }
         Ok(body)
+    }
+
+    /// Another tag of the same repository.
+    pub fn with_tag(&self, tag: &str) -> Self {
+        let (registry, repository) = (self.reference.registry(), self.reference.repository());
+        Self { reference: Reference::with_tag(registry.into(), repository.into(), tag.into()), ..self.clone() }
+    }
+
+    /// The first page of the list of a manifest's referrers.
+    pub fn referrers_url(&self, subject: &str) -> Result<Url, Error> {
+        digest::validate(subject)?;
+        Ok(self.repository.url(&format!("referrers/{subject}")))
+    }
+
+    /// A page of referrers, and the address of any next one in this registry. Nothing if it has no such API.
+    pub async fn referrers(&self, page: Url) -> Result<Option<(Vec<u8>, Option<Url>)>, Error> {
+        let origin = page.origin();
+        let request = Request::new(Method::GET, page).header(ACCEPT, INDEX_TYPE);
+        let mut reply = match in_time(self.repository.send(&request)).await? {
+            Err(error) if matches!(error.status(), Some(400 | 404 | 405 | 501)) => return Ok(None),
+            reply => reply?,
+        };
+        let next = header(&reply, LINK).and_then(next_link).and_then(|target| reply.url().join(target).ok());
+        Ok(Some((document(&mut reply).await?, next.filter(|next| next.origin() == origin))))
     }
 
     fn manifest_request(&self, method: Method, digest: Option<&str>) -> Request {
@@ -155,6 +176,22 @@ impl Registry {
 
 pub async fn next_piece(reply: &mut Response) -> Result<Option<Bytes>, Error> {
     Ok(in_time(reply.chunk()).await?.map_err(|error| aenv_registry::Error::of_connection("the registry", &error))?)
+}
+
+async fn document(reply: &mut Response) -> Result<Vec<u8>, Error> {
+    let mut body = Vec::new();
+    while let Some(piece) = next_piece(reply).await? {
+        body.extend_from_slice(&piece);
+        manifest::check_size(body.len() as u64)?;
+    }
+    Ok(body)
+}
+
+/// The target in a header such as `</v2/a?last=b>; rel="next"`.
+fn next_link(header: &str) -> Option<&str> {
+    let mut links = header.split('<').filter_map(|link| link.split_once('>'));
+    let (target, _) = links.find(|(_, parameters)| parameters.replace('"', "").contains("rel=next"))?;
+    Some(target)
 }
 
 /// Repeats work that failed because a registry could not serve it, briefly, since a client is waiting.

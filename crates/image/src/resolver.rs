@@ -3,7 +3,8 @@
 //! Registries count a manifest's GET as a pull, and its HEAD as nothing. So two kinds of record are kept:
 //!
 //! - A *description* has what the manifest and configuration with one digest say. It never changes.
-//! - A *sighting* says that a name, asked for with one login, last stood for a digest in one repository.
+//! - A *sighting* says that a name, asked for with one login, last stood for a digest in one repository. It also
+//!   has the overlaybd referrer that the image then had, where those are used.
 //!
 //! A description is only ever reached through a repository that has just accepted the client's login, or through a
 //! sighting made with that login or with the server's own, which every client may use. A refusal removes the sighting.
@@ -25,8 +26,9 @@ use sha2::Sha256;
 
 use crate::image::Description;
 use crate::name::{self, Reference};
+use crate::referrers::{self, Referrer};
 use crate::registry::{self, Registry};
-use crate::{Error, ErrorKind, Image, Mirror};
+use crate::{Error, ErrorKind, Image, Mirror, Prefix};
 
 /// How long a registry may take to say what a name stands for, when the last answer could be used instead.
 const CHECK_WITHIN: Duration = Duration::from_secs(5);
@@ -34,6 +36,8 @@ const CHECK_WITHIN: Duration = Duration::from_secs(5);
 const DESCRIBE_WITHIN: Duration = Duration::from_secs(20);
 /// How long a mirror may take to say what a new name stands for, before the next registry is asked.
 const MIRROR_WITHIN: Duration = Duration::from_secs(15);
+/// How long a registry may take to show an image's referrer, before the image is used as it was.
+const REFERRER_WITHIN: Duration = Duration::from_secs(10);
 /// Part of every record's key. It changes when a record gets another meaning.
 const RECORD_VERSION: u32 = 1;
 
@@ -57,9 +61,21 @@ pub enum Freshness {
     Within(Duration),
 }
 
+impl Freshness {
+    /// Whether what the server's own login was told of `name` at that time can be used without asking.
+    pub(crate) fn accepts(self, name: &Reference, asked_at: SystemTime) -> bool {
+        let Self::Within(longest) = self else { return false };
+        name.digest().is_some() || asked_at.elapsed().is_ok_and(|age| age < longest)
+    }
+}
+
 /// Finds images in registries and their mirrors. Cheap to clone.
 #[derive(Clone)]
-pub struct Resolver(Arc<Shared>);
+pub struct Resolver {
+    shared: Arc<Shared>,
+    /// Where overlaybd referrers are looked for.
+    referrers: Arc<[Prefix]>,
+}
 
 struct Shared {
     client: Client,
@@ -78,6 +94,8 @@ struct Sighting {
     digest: String,
     /// When the registry was last asked, whether or not it answered.
     asked_at: SystemTime,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    referrer: Option<Referrer>,
 }
 
 #[derive(Clone)]
@@ -87,6 +105,7 @@ struct Found {
     /// That of the index or the manifest which the name stands for.
     digest: String,
     description: Arc<Description>,
+    referrer: Option<Arc<Referrer>>,
 }
 
 /// One name with one login.
@@ -97,13 +116,20 @@ struct Lookup {
     registries: Vec<Registry>,
     /// Absent for the server's own login.
     fingerprint: Option<String>,
+    uses_referrers: bool,
 }
 
 impl Resolver {
     /// `mirrors` are tried in their order. `secret` should stay the same for as long as `records` do.
     pub fn new(client: Client, mirrors: Vec<Mirror>, records: impl Records + 'static, secret: &[u8; 64]) -> Self {
         let fingerprint = Hmac::new(secret.into());
-        Self(Arc::new(Shared { client, mirrors, records: Box::new(records), fingerprint, in_flight: Mutex::default() }))
+        let shared = Shared { client, mirrors, records: Box::new(records), fingerprint, in_flight: Mutex::default() };
+        Self { shared: Arc::new(shared), referrers: Arc::default() }
+    }
+
+    /// Gives the images under these prefixes the [referrers](Image::referrer) that their registries list.
+    pub fn with_referrers(self, prefixes: &[Prefix]) -> Self {
+        Self { referrers: prefixes.into(), ..self }
     }
 
     /// `credentials` go only to the registry that is named. Otherwise each registry gets this host's login for it.
@@ -115,56 +141,79 @@ impl Resolver {
     ) -> Result<Image, Error> {
         let name = name::parse(name)?;
         let find = async {
-            let lookup = Arc::new(Lookup::new(self.0.clone(), name.clone(), credentials)?);
-            let found = self.join_flight(&lookup, freshness).await?;
+            let lookup = Lookup::new(self, name.clone(), credentials)?;
             let mut registries = lookup.registries.clone();
+            let key = (sighting_key(&name, lookup.fingerprint.as_deref()), freshness);
+            let found = self.join_flight(key, async move { lookup.run(freshness).await }.boxed()).await?;
             registries.rotate_left(found.registry);
-            Ok::<_, Error>(Image::in_registries(&name, registries, found.digest, found.description))
+            let mut image = Image::in_registries(&name, registries, found.digest, found.description);
+            image.referrer = found.referrer;
+            Ok::<_, Error>(image)
         };
         find.await.map_err(|error| error.context(format_args!("image {name}")))
     }
 
+    /// Asks whether the image is there, once and briefly, for a caller that has an earlier answer to fall back on.
+    pub(crate) async fn probe(&self, name: &Reference, credentials: Option<RegistryCredentials>) -> Result<(), Error> {
+        let key = (format!("probe of {}", self.key_of(name, credentials.as_ref())), Freshness::Checked);
+        let lookup = Lookup::new(self, name.clone(), credentials)?;
+        let probe = async move { lookup.ask_each(true).await.map_err(Error::of_all) };
+        let found = self.join_flight(key, probe.boxed()).await;
+        found.map(drop).map_err(|error| error.context(format_args!("image {name}")))
+    }
+
+    pub(crate) fn records(&self) -> &dyn Records {
+        &*self.shared.records
+    }
+
+    /// What begins the key of a record about one name with one login.
+    pub(crate) fn key_of(&self, name: &Reference, credentials: Option<&RegistryCredentials>) -> String {
+        sighting_key(name, credentials.map(|login| self.fingerprint(login)).as_deref())
+    }
+
+    fn fingerprint(&self, login: &RegistryCredentials) -> String {
+        let login = serde_json::json!([login.username, login.password]).to_string();
+        hex::encode(self.shared.fingerprint.clone().chain_update(login).finalize().into_bytes())
+    }
+
     /// Shares one lookup among all who ask the same at the same time.
-    fn join_flight(&self, lookup: &Arc<Lookup>, freshness: Freshness) -> futures::future::Shared<Flight> {
-        let key = (lookup.sighting_key(lookup.fingerprint.as_deref()), freshness);
-        let mut in_flight = self.0.in_flight.lock();
+    fn join_flight(&self, key: (String, Freshness), lookup: Flight) -> futures::future::Shared<Flight> {
+        let mut in_flight = self.shared.in_flight.lock();
         in_flight.retain(|_, flight| flight.upgrade().is_some_and(|flight| flight.peek().is_none()));
         if let Some(flight) = in_flight.get(&key).and_then(WeakShared::upgrade) {
             return flight;
         }
-        let lookup = lookup.clone();
-        let flight = async move { lookup.run(freshness).await }.boxed().shared();
+        let flight = lookup.shared();
         in_flight.extend(flight.downgrade().map(|weak| (key, weak)));
         flight
     }
 }
 
 impl Lookup {
-    fn new(shared: Arc<Shared>, name: Reference, credentials: Option<RegistryCredentials>) -> Result<Self, Error> {
-        let fingerprint = credentials.as_ref().map(|login| {
-            let login = serde_json::json!([login.username, login.password]).to_string();
-            hex::encode(shared.fingerprint.clone().chain_update(login).finalize().into_bytes())
-        });
+    fn new(resolver: &Resolver, name: Reference, credentials: Option<RegistryCredentials>) -> Result<Self, Error> {
+        let shared = resolver.shared.clone();
+        let fingerprint = credentials.as_ref().map(|login| resolver.fingerprint(login));
+        let uses_referrers = resolver.referrers.iter().any(|prefix| prefix.covers(&name));
         let mut registries = Vec::new();
         for mirrored in shared.mirrors.iter().filter_map(|mirror| mirror.rename(&name)) {
             registries.push(Registry::new(&shared.client, mirrored, None, Access::Pull)?);
         }
         registries.push(Registry::new(&shared.client, name.clone(), credentials, Access::Pull)?);
-        Ok(Self { shared, name, registries, fingerprint })
+        Ok(Self { shared, name, registries, fingerprint, uses_referrers })
     }
 
     async fn run(&self, freshness: Freshness) -> Result<Found, Error> {
-        let key = self.sighting_key(self.fingerprint.as_deref());
+        let key = sighting_key(&self.name, self.fingerprint.as_deref());
         let own = self.recall(&key).await;
-        if let (Freshness::Within(longest), Some((known, asked_at)), None) = (freshness, &own, &self.fingerprint)
-            && (self.name.digest().is_some() || asked_at.elapsed().is_ok_and(|age| age < longest))
+        if let (Some((known, asked_at)), None) = (&own, &self.fingerprint)
+            && freshness.accepts(&self.name, *asked_at)
         {
             return Ok(known.clone());
         }
-        let has_sighting = own.is_some();
+        let last = own.as_ref().map(|(known, _)| known.clone());
         let fallback = match own {
             _ if freshness == Freshness::Current => None,
-            None if self.fingerprint.is_some() => self.recall(&self.sighting_key(None)).await,
+            None if self.fingerprint.is_some() => self.recall(&sighting_key(&self.name, None)).await,
             own => own,
         };
         let outcome = match fallback {
@@ -173,6 +222,10 @@ impl Lookup {
                 .await
                 .map(Answer::New),
         };
+        let outcome = match outcome {
+            Ok(Answer::New(found)) => Ok(Answer::New(self.with_referrer(found, last.as_ref()).await)),
+            other => other,
+        };
         match outcome {
             // The sighting may be the server's, or another lookup may have had an answer while this one waited.
             Ok(Answer::Last(found)) if self.read::<Sighting>(&key).await.is_none_or(|it| it.digest != found.digest) => {
@@ -180,18 +233,41 @@ impl Lookup {
             }
             Ok(Answer::New(found) | Answer::Last(found)) => {
                 let repository = self.registries[found.registry].repository();
-                let sighting = Sighting { repository, digest: found.digest.clone(), asked_at: SystemTime::now() };
+                let referrer = found.referrer.as_deref().cloned();
+                let sighting =
+                    Sighting { repository, digest: found.digest.clone(), asked_at: SystemTime::now(), referrer };
                 self.shared.records.set(&key, serde_json::to_string(&sighting).ok()).await;
                 Ok(found)
             }
             Err(error) => {
                 let is_an_outage = freshness == Freshness::Current && error.kind() == ErrorKind::Unreachable;
-                if has_sighting && !is_an_outage {
+                if last.is_some() && !is_an_outage {
                     self.shared.records.set(&key, None).await;
                 }
                 Err(error)
             }
         }
+    }
+
+    /// A referrer only saves a conversion, so a failure to find one leaves the image as it `last` was.
+    async fn with_referrer(&self, found: Found, last: Option<&Found>) -> Found {
+        if !self.uses_referrers || found.description.is_overlaybd {
+            return found;
+        }
+        let last = last.filter(|last| last.registry == found.registry && last.digest == found.digest);
+        let known = last.and_then(|last| last.referrer.clone());
+        let mut subjects = Vec::from_iter(found.description.manifest_digest.as_deref());
+        subjects.push(&found.digest);
+        subjects.dedup();
+        let find = referrers::find(&self.registries[found.registry], &subjects, known.as_deref());
+        let referrer = match within(Some(REFERRER_WITHIN), find).await {
+            Ok(referrer) => referrer.map(Arc::new),
+            Err(error) => {
+                tracing::warn!("cannot list the referrers of {}: {error}", self.name);
+                known
+            }
+        };
+        Found { referrer, ..found }
     }
 
     /// Asks once, and settles for `known` if the registry that it came from cannot answer. A mirror may evict any
@@ -222,7 +298,7 @@ impl Lookup {
                     for (mirror, error) in failures {
                         tracing::info!("passed over the mirror {mirror}: {error}");
                     }
-                    return Ok(Found { registry: index, digest, description: Arc::new(description) });
+                    return Ok(Found { registry: index, digest, description: Arc::new(description), referrer: None });
                 }
                 Err(error) => failures.push((registry.repository(), error)),
             }
@@ -251,10 +327,11 @@ impl Lookup {
 
     /// A sighting in a mirror that is no longer used counts for nothing.
     async fn recall(&self, key: &str) -> Option<(Found, SystemTime)> {
-        let Sighting { repository, digest, asked_at } = self.read(key).await?;
+        let Sighting { repository, digest, asked_at, referrer } = self.read(key).await?;
         let registry = self.registries.iter().position(|registry| registry.repository() == repository)?;
         let description = self.read(&self.description_key(&digest)).await?;
-        Some((Found { registry, digest, description }, asked_at))
+        let referrer = referrer.filter(|_| self.uses_referrers).map(Arc::new);
+        Some((Found { registry, digest, description, referrer }, asked_at))
     }
 
     async fn read<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
@@ -265,10 +342,10 @@ impl Lookup {
     fn description_key(&self, digest: &str) -> String {
         format!("{RECORD_VERSION} {}", self.name.clone_with_digest(digest.to_owned()).whole())
     }
+}
 
-    fn sighting_key(&self, fingerprint: Option<&str>) -> String {
-        format!("{RECORD_VERSION} {} for {}", self.name.whole(), fingerprint.unwrap_or("the server"))
-    }
+fn sighting_key(name: &Reference, fingerprint: Option<&str>) -> String {
+    format!("{RECORD_VERSION} {} for {}", name.whole(), fingerprint.unwrap_or("the server"))
 }
 
 enum Answer {

@@ -26,6 +26,7 @@ pub struct Error {
     message: String,
     status: Option<u16>,
     retry_after: Option<Duration>,
+    may_be_absent: bool,
 }
 
 impl Error {
@@ -43,8 +44,24 @@ impl Error {
         self.retry_after
     }
 
+    /// Whether this is how the registry answers for something that it lacks. That is a 404, or a denial that the login is
+    /// not to blame for: registries that use tokens do not tell an unknown repository from a private one.
+    pub fn may_be_absent(&self) -> bool {
+        self.may_be_absent
+    }
+
+    pub(crate) fn with_absence(self, may_be_absent: bool) -> Self {
+        Self { may_be_absent, ..self }
+    }
+
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), status: None, retry_after: None }
+        Self {
+            kind,
+            message: message.into(),
+            status: None,
+            retry_after: None,
+            may_be_absent: kind == ErrorKind::NotFound,
+        }
     }
 
     pub(crate) fn denied() -> Self {

@@ -109,6 +109,8 @@ struct Attempts {
     has_borrowed: bool,
     /// A better explanation than that the registry denied access.
     failure: Option<Error>,
+    /// Whether the latest login could not be found, or was refused by the token service.
+    is_login_at_fault: bool,
 }
 
 impl Session {
@@ -134,7 +136,13 @@ impl Session {
             candidates.push(Candidate::Host(now.checked_sub(KEPT_FOR).unwrap_or(now)));
             candidates.push(Candidate::Host(now));
         }
-        Attempts { candidates: candidates.into_iter(), tried: Vec::new(), has_borrowed: false, failure: None }
+        Attempts {
+            candidates: candidates.into_iter(),
+            tried: Vec::new(),
+            has_borrowed: false,
+            failure: None,
+            is_login_at_fault: false,
+        }
     }
 }
 
@@ -208,8 +216,13 @@ impl Repository {
             };
             drop(reply);
             let Some(challenge) = challenge else { return Err(refusal) };
+            // Without tokens, a denial is of the login and says nothing of the repository.
+            let may_be_absent = refusal.may_be_absent() || matches!(challenge, Challenge::Bearer { .. });
             if !self.log_in(&grant, challenge, &mut attempts).await? {
-                return Err(attempts.failure.unwrap_or(refusal));
+                return Err(attempts
+                    .failure
+                    .unwrap_or(refusal)
+                    .with_absence(may_be_absent && !attempts.is_login_at_fault));
             }
         }
         Err(Error::new(ErrorKind::Unavailable, "the registry redirects too often; repair it"))
@@ -234,7 +247,9 @@ impl Repository {
             return Ok(true);
         }
         for candidate in attempts.candidates.by_ref() {
-            let login = match self.find_login(candidate).await {
+            let found = self.find_login(candidate).await;
+            attempts.is_login_at_fault |= found.is_err();
+            let login = match found {
                 Ok(login) => {
                     // What kept an earlier login from being found no longer explains anything.
                     attempts.failure.take_if(|_| login.is_some());
@@ -259,11 +274,13 @@ impl Repository {
             match challenge.answer(&self.registry, &self.base, &self.session.scope, login.as_ref()).await {
                 Ok(None) => {}
                 Ok(authorization) => {
+                    attempts.is_login_at_fault &= login.is_none();
                     let grant = Grant { made_at: Instant::now(), challenge: Some(challenge), login, authorization };
                     *self.session.grant.lock() = Arc::new(grant);
                     return Ok(true);
                 }
                 Err(error) if error.kind() == ErrorKind::Denied => {
+                    attempts.is_login_at_fault |= login.is_some();
                     attempts.failure.get_or_insert(error);
                 }
                 Err(error) => return Err(error),

@@ -13,8 +13,10 @@ mod overlaybd;
 #[allow(dead_code, reason = "the store's tests use the other faults")]
 #[path = "../../../store/tests/store/proxy.rs"]
 mod proxy;
+mod referrers;
 mod registries;
 mod resolver;
+mod search;
 mod transport;
 
 use std::process::{Command, ExitCode};

@@ -18,11 +18,11 @@ use crate::fixture::{INDEX, Layout, layer};
 use crate::proxy::{Fault, Proxy};
 use crate::registries::{FRONT, HOST, LOGIN, Registry, credentials, files, isolate, password_auth};
 
-const RECENT: Freshness = Within(Duration::from_secs(3600));
+pub const RECENT: Freshness = Within(Duration::from_secs(3600));
 const MIRROR: &str = "127.0.0.1:5003";
 
 #[derive(Clone, Default)]
-struct Memory(Arc<Mutex<HashMap<String, String>>>);
+pub struct Memory(Arc<Mutex<HashMap<String, String>>>);
 
 impl Records for Memory {
     fn get<'a>(&'a self, key: &'a str) -> BoxFuture<'a, Option<String>> {
@@ -39,7 +39,7 @@ impl Records for Memory {
 }
 
 impl Memory {
-    fn resolver(&self, settings: Settings, mirrors: &[&str]) -> Resolver {
+    pub fn resolver(&self, settings: Settings, mirrors: &[&str]) -> Resolver {
         let mirrors = mirrors.iter().map(|mirror| mirror.parse().unwrap()).collect();
         Resolver::new(Client::new(settings), mirrors, self.clone(), &[1; 64])
     }
