@@ -5,7 +5,7 @@
 
 use std::{fmt::Display, io};
 
-use aenv_catalog::{Sandbox as Record, State};
+use aenv_catalog::{Among, Catalog, Hint, Sandbox as Record, State};
 use aenv_vm::{Exit, ExitReason, Shape};
 
 /// A guest, or its hypervisor, ended by itself during a request.
@@ -75,14 +75,29 @@ impl Error {
     }
 
     pub fn no_template(name: &str) -> Self {
-        let advice = match name {
-            "base" => "make it with `aenv template default base`, or `aenv pull IMAGE --name base`",
-            "code-interpreter-v1" => "make it with `aenv template default code-interpreter-v1`",
-            // Harbor waits for the build when it reads "does not exist".
-            _ => {
-                "it does not exist, or its build has not finished; see `aenv template list` and `aenv snapshot list`, \
-                 or make it with `aenv pull IMAGE --name NAME`"
+        Self::no_template_but(name, None)
+    }
+
+    /// Like [`Self::no_template`], with what the user may have meant. That takes queries, so it is for a request that fails.
+    pub async fn unknown_template(catalog: &Catalog, name: &str, among: Among) -> Self {
+        Self::no_template_but(name, catalog.hint(name, among).await)
+    }
+
+    fn no_template_but(name: &str, hint: Option<Hint>) -> Self {
+        // Harbor waits for the build when it reads "does not exist".
+        let cause = "it does not exist, or its build has not finished";
+        let hint = hint.filter(|hint| *hint != Hint::Near(name.to_owned()));
+        let advice = match (name, hint) {
+            ("base", None | Some(Hint::Near(_))) => {
+                "make it with `aenv template default base`, or `aenv pull IMAGE --name base`".to_owned()
             }
+            ("code-interpreter-v1", None | Some(Hint::Near(_))) => {
+                "make it with `aenv template default code-interpreter-v1`".to_owned()
+            }
+            (_, Some(hint)) => format!("{cause}; {hint}"),
+            (_, None) => format!(
+                "{cause}; see `aenv template list` and `aenv snapshot list`, or make it with `aenv pull IMAGE --name NAME`"
+            ),
         };
         Self::new(ErrorKind::NotFound, format!("template or snapshot '{name}' was not found; {advice}"))
     }

@@ -16,6 +16,12 @@ pub struct RegistryArgs {
     /// The only registries, or paths in them, that clients may name, such as docker.io/library [default: all]
     #[arg(long, env = "AENV_ALLOW_REGISTRIES", value_delimiter = ',', value_name = "HOST[/PATH],...")]
     pub(super) allow_registries: Option<Vec<String>>,
+    /// Where an image's name without a registry is sought, in this order [default: docker.io]
+    #[arg(long, env = "AENV_SEARCH_REGISTRIES", value_delimiter = ',', value_name = "HOST[/PATH],...")]
+    search_registries: Option<Vec<String>>,
+    /// Registries, or paths in them, whose images are read in place through their overlaybd referrers [default: none]
+    #[arg(long, env = "AENV_OVERLAYBD_REFERRERS", value_delimiter = ',', value_name = "HOST[/PATH],...")]
+    overlaybd_referrers: Option<Vec<String>>,
     /// A registry that is asked before Docker Hub
     #[arg(long, env = "AENV_REGISTRY_MIRROR", value_name = "HOST[:PORT][/PATH]")]
     registry_mirror: Option<String>,
@@ -60,6 +66,12 @@ impl RegistryArgs {
         );
         for mirror in entries(self.registry_mirrors.or(file.registry_mirrors)) {
             tuning.mirrors.push(mirror.parse().context("registry_mirrors needs correcting")?);
+        }
+        for prefix in entries(self.search_registries.or(file.search_registries)) {
+            tuning.search.push(prefix.parse().context("search_registries needs correcting")?);
+        }
+        for prefix in entries(self.overlaybd_referrers.or(file.overlaybd_referrers)) {
+            tuning.overlaybd_referrers.push(prefix.parse().context("overlaybd_referrers needs correcting")?);
         }
         for host in entries(self.insecure_registries.or(file.insecure_registries)) {
             ensure!(
@@ -122,6 +134,8 @@ mod tests {
             ("insecure_registries", "['http://a.test']"),
             ("insecure_registries", "['10.0.0.0/8']"),
             ("registry_mirrors", "['a.test']"),
+            ("search_registries", "['docker.io', 'team']"),
+            ("overlaybd_referrers", "['https://a.test/']"),
             ("registry_mirror", "'http://a.test'"),
             ("registry_certs", "'no/such/directory'"),
             ("image_retention", "0"),

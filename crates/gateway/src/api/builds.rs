@@ -11,7 +11,7 @@ use aenv_api::{
     sandbox::ENVD_VERSION,
     template::{DEFAULT_TAG, Template},
 };
-use aenv_catalog::{Catalog, Job, Reference, TemplateName};
+use aenv_catalog::{Among, Catalog, Job, Reference, TemplateName};
 use aenv_node::{LARGEST_UPLOAD, Node, Uploads};
 use axum::{Json, extract::State, response::NoContent};
 use http::{
@@ -37,6 +37,14 @@ pub(super) const LONGEST_LOG_PAGE: u32 = 1000;
 
 pub(super) fn no_template(name: &str) -> Error {
     Error::new(StatusCode::NOT_FOUND, format!("template '{name}' was not found; see `aenv template list`"))
+}
+
+/// Like [`no_template`], with what the user may have meant. Routes by which SDKs ask whether a template exists do without.
+async fn unknown_template(catalog: &Catalog, name: &str) -> Error {
+    match catalog.hint(name, Among::Own).await {
+        Some(hint) => Error::new(StatusCode::NOT_FOUND, format!("template '{name}' was not found; {hint}")),
+        None => no_template(name),
+    }
 }
 
 async fn find_template(catalog: &Catalog, name: &str) -> Result<TemplateName> {
@@ -217,7 +225,9 @@ pub async fn under_way(Own(catalog): Own<Catalog>) -> Result<Json<Vec<BuildCreat
 }
 
 pub async fn detail(Own(catalog): Own<Catalog>, Path(name): Path<String>) -> Result<Json<TemplateDetail>> {
-    let template = catalog.template_named(&name).await?.ok_or_else(|| no_template(&name))?;
+    let Some(template) = catalog.template_named(&name).await? else {
+        return Err(unknown_template(&catalog, &name).await);
+    };
     let starts = catalog.starts(&[&template.id]).await?.remove(&template.id);
     let history = catalog.history(&template.id).await?;
     let mut defaults = history.iter().filter(|job| job.tags.iter().any(|tag| tag == DEFAULT_TAG));

@@ -14,7 +14,7 @@ use std::{
 };
 
 use aenv_api::{team::Team, template::RegistryCredentials};
-use aenv_catalog::{Build, Catalog, Released, Snapshot};
+use aenv_catalog::{Among, Build, Catalog, Released, Snapshot};
 use aenv_store::{Doomed, LocalBlobs, Location, Pin, Pins};
 use futures::{FutureExt, future::join_all};
 use parking_lot::Mutex;
@@ -32,7 +32,7 @@ use super::{
 };
 use crate::{
     background::Background,
-    error::{Error, Result},
+    error::{Error, ErrorKind, Result},
 };
 
 /// How long a start waits for blobs that another node is uploading.
@@ -121,6 +121,16 @@ impl Blobs {
                 // Its blobs are also missing if it was replaced or deleted just now, so the name is looked up again.
                 Err(_) => damaged = Some(build.snapshot.id),
             }
+        }
+    }
+
+    /// Like [`Self::find_build`], for a caller that fails without it. The error says what the user may have meant.
+    pub async fn require_build(&self, team: &Team, name: &str) -> Result<(Build, Arc<Pinned>)> {
+        match self.find_build(team, name).await {
+            Err(error) if error.kind == ErrorKind::NotFound => {
+                Err(Error::unknown_template(&self.catalog.of(team), name, Among::OwnAndPublished).await)
+            }
+            found => found,
         }
     }
 

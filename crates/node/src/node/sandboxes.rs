@@ -225,7 +225,7 @@ impl Node {
 
     /// Puts a sandbox back to a snapshot, under the same ID and token. If that fails, it stays as it was.
     pub async fn rollback(&self, id: &str, snapshot: &str, phases: Phases) -> Result<Record> {
-        let (build, mut snapshot) = self.0.making.templates.find(&self.team(), snapshot).await?;
+        let (build, mut snapshot) = self.0.making.templates.require(&self.team(), snapshot).await?;
         if build.sandbox_id.is_none() && self.runs_entrypoint(id).await? {
             snapshot = self.0.making.origins.with_any_entrypoint(snapshot)?;
         }

@@ -10,7 +10,7 @@ use aenv_api::{
     storage::Push,
     template::{NewTemplate, PullEvent},
 };
-use aenv_catalog::{Build, Job};
+use aenv_catalog::{Among, Build, Job};
 use tokio::sync::mpsc;
 use uuid::Uuid;
 
@@ -102,7 +102,9 @@ impl Node {
 
     /// Lets every team start a template and build on it, or ends that. Returns the name that they know it by.
     pub async fn publish_template(&self, name: &str, is_public: Option<bool>) -> Result<String> {
-        let template = self.catalog().template_named(name).await?.ok_or_else(|| Error::no_template(name))?;
+        let Some(template) = self.catalog().template_named(name).await? else {
+            return Err(Error::unknown_template(self.catalog(), name, Among::Own).await);
+        };
         if let Some(is_public) = is_public {
             if !self.catalog().publish(&template.id, is_public).await? {
                 return Err(Error::no_template(name));

@@ -2,13 +2,13 @@
 
 use std::{path::Path, time::Duration};
 
-use aenv_api::template::RegistryCredentials;
-use aenv_catalog::Catalog;
-use aenv_image::{AllowedRegistries, Freshness, Image, Mirror, Records, Resolver};
+use aenv_api::{team::Team, template::RegistryCredentials};
+use aenv_catalog::{Among, Catalog};
+use aenv_image::{AllowedRegistries, Freshness, Image, Mirror, Records, Resolver, SearchList};
 use futures::future::BoxFuture;
 
 use super::tuning::RegistryTuning;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 
 /// What an image is wanted for, which decides how old the registry's answer may be.
 #[derive(Clone, Copy)]
@@ -20,7 +20,9 @@ pub enum Purpose {
 
 pub struct Finder {
     allowed: AllowedRegistries,
+    search: SearchList,
     resolver: Resolver,
+    catalog: Catalog,
     tag_check_interval: Duration,
 }
 
@@ -36,21 +38,45 @@ impl Finder {
         let of_docker_hub = docker_hub_mirror.map(Mirror::of_docker_hub);
         let mirrors = of_docker_hub.into_iter().chain(tuning.mirrors.iter().cloned()).collect();
         let key = fingerprint_key(&secrets.join("login-fingerprint-key"));
+        let resolver = Resolver::new(client, mirrors, CatalogRecords(catalog.clone()), &key);
         Self {
             allowed,
-            resolver: Resolver::new(client, mirrors, CatalogRecords(catalog), &key),
+            search: SearchList(tuning.search.clone()),
+            resolver: resolver.with_referrers(&tuning.overlaybd_referrers),
+            catalog,
             tag_check_interval: tuning.tag_check_interval,
         }
     }
 
     pub async fn find(&self, name: &str, credentials: Option<RegistryCredentials>, purpose: Purpose) -> Result<Image> {
-        self.allowed.check(name)?;
         let freshness = match purpose {
             Purpose::Start => Freshness::Within(self.tag_check_interval),
             Purpose::Build => Freshness::Checked,
             Purpose::Pull => Freshness::Current,
         };
-        Ok(self.resolver.find(name, credentials, freshness).await?)
+        Ok(self.search.find(&self.resolver, &self.allowed, name, credentials, freshness).await?)
+    }
+
+    /// Like [`Self::find`], for a name by which the user may have meant a template. The error then names that.
+    pub async fn find_or_hint(
+        &self,
+        team: &Team,
+        name: &str,
+        credentials: Option<RegistryCredentials>,
+        purpose: Purpose,
+    ) -> Result<Image> {
+        let error = match self.find(name, credentials, purpose).await {
+            // Whoever names a registry means an image, and is not helped by a template's name when that registry fails.
+            Err(error) if error.kind == ErrorKind::NotFound || !aenv_image::has_registry(name) => error,
+            result => return result,
+        };
+        Err(match (self.catalog.of(team).hint(name, Among::OwnAndPublished).await, purpose) {
+            (Some(hint), Purpose::Build) => {
+                error.advise(format!("{hint} (a Dockerfile names one as `template://NAME`)"))
+            }
+            (Some(hint), _) => error.advise(hint),
+            (None, _) => error,
+        })
     }
 }
 

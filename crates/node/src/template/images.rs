@@ -145,15 +145,20 @@ impl Images {
         image: Option<&Image>,
         report: impl Fn(PullEvent) + Send + Sync,
     ) -> Result<(Disk, Vec<Pin>)> {
-        let (layers, size) = match image.and_then(|image| Some((image, image.overlaybd_layers()?))) {
-            Some((image, remote)) => {
-                let layers = self.refer(team, image, remote).await?;
-                let size = self.filesystem_size(&layers).await?;
-                (layers, size)
+        if let Some((image, remote)) = image.and_then(|image| Some((image, image.overlaybd_layers()?))) {
+            let layers = self.refer(team, image, remote).await?;
+            match (self.filesystem_size(&layers).await, image.referrer()) {
+                (Ok(size), _) => return Ok((disk_of(&layers, size), layers)),
+                // The user named an ordinary image, which a faulty referrer must not spoil.
+                (Err(error), Some(referrer)) if error.kind == ErrorKind::Invalid => {
+                    let image = image.reference().unwrap_or_default();
+                    tracing::warn!("converting {image}, since its referrer {referrer} is unusable: {error}");
+                }
+                (Err(error), _) => return Err(error),
             }
-            None => (self.convert_all(team, image, report).await?, DISK_SIZE),
-        };
-        Ok((disk_of(&layers, size), layers))
+        }
+        let layers = self.convert_all(team, image, report).await?;
+        Ok((disk_of(&layers, DISK_SIZE), layers))
     }
 
     /// Makes blobs of layers that stay in their registry.

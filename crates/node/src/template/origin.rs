@@ -128,15 +128,14 @@ impl Origins {
         let (image, cold) = match origin {
             Origin::Cold(cold) => (&cold.image, Some(cold.clone())),
             Origin::Image(image) => (image, None),
-            Origin::Name(name) => match self.templates.find(team, name).await {
-                Ok((build, snapshot)) => {
+            Origin::Name(name) => match self.find_template(team, name).await? {
+                Some((build, snapshot)) => {
                     let shape = shape(snapshot.shape())?;
                     let is_of_a_sandbox = build.sandbox_id.is_some();
                     let resolved = self.resolve_build(team, build, snapshot, shape).await?;
                     return self.settle_entrypoint(resolved, run_entrypoint, is_of_a_sandbox);
                 }
-                Err(error) if error.kind == ErrorKind::NotFound && names_a_registry(name) => (name, None),
-                Err(error) => return Err(error),
+                None => (name, None),
             },
         };
         let needs_command = run_entrypoint.unwrap_or(self.workshop.runs_entrypoints());
@@ -153,6 +152,18 @@ impl Origins {
             self.wait_for_image(team, image, Box::pin(async move { background.detach(prepare).await })).await?;
         self.templates.note_warm(image.clone());
         self.settle_entrypoint(resolved, run_entrypoint, false)
+    }
+
+    /// Gives nothing for the name of an image. A short name could as well be a mistyped template's, which should not go to
+    /// a registry.
+    async fn find_template(&self, team: &Team, name: &str) -> Result<Option<(Build, Arc<Pinned>)>> {
+        if !aenv_image::has_registry(name) {
+            return self.templates.require(team, name).await.map(Some);
+        }
+        match self.templates.find(team, name).await {
+            Err(error) if error.kind == ErrorKind::NotFound => Ok(None),
+            found => found.map(Some),
+        }
     }
 
     /// A snapshot whose disk has all the files of a template or, if there is none of that name, of an image.
@@ -172,7 +183,7 @@ impl Origins {
             }
             Ok((_, snapshot)) => Ok(snapshot),
             Err(error) if error.kind == ErrorKind::NotFound => {
-                let image = self.images.finder().find(name, credentials, Purpose::Start).await?;
+                let image = self.images.finder().find_or_hint(team, name, credentials, Purpose::Start).await?;
                 Ok(Arc::new(self.images.snapshot(team, Some(&image), DEFAULT_SHAPE, drop).await?))
             }
             Err(error) => Err(error),
@@ -273,7 +284,7 @@ impl Origins {
     ) -> Result<Resolved> {
         cold.as_deref().map(check).transpose()?;
         let credentials = cold.as_ref().and_then(|cold| cold.credentials.clone());
-        let image = self.images.finder().find(&name, credentials, Purpose::Start).await?;
+        let image = self.images.finder().find_or_hint(&team, &name, credentials, Purpose::Start).await?;
         let template_id = image.reference().unwrap_or_default();
         let (snapshot, input, warm_input) = match cold {
             Some(cold) => {
@@ -320,7 +331,8 @@ impl Origins {
     fn image_keys(&self, team: &Team, image: &Image, shape: Shape) -> (String, String) {
         // Layers that are read in place stay tied to the registry or the mirror that served them.
         let source = if image.overlaybd_layers().is_some() { image.reference() } else { image.identity() };
-        let input = format!("image {}", source.unwrap_or_default());
+        let referrer = image.referrer().map(|digest| format!(" through {digest}"));
+        let input = format!("image {}{}", source.unwrap_or_default(), referrer.unwrap_or_default());
         let key = format!("{input} as a disk and its settings, for {} CPUs and {} MiB", shape.cpus, shape.memory_mib);
         (team.cache_key(&key), self.warm_key(team, &input, shape))
     }
@@ -438,11 +450,6 @@ impl Origins {
         let disk = sized(snapshot.manifest.disk.clone(), drive.disk_size_mb.filter(|_| !read_only));
         Ok((Drive { disk, mount_path: mount_path(drive), sub_path: drive.sub_path.clone(), read_only }, snapshot))
     }
-}
-
-/// A short name could as well be a mistyped template's, which should not go to Docker Hub.
-fn names_a_registry(name: &str) -> bool {
-    name.split_once('/').is_some_and(|(host, _)| host.contains(['.', ':']) || host == "localhost")
 }
 
 /// A filesystem can grow but not shrink, so a smaller size bounds what is added to it.

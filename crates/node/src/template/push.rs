@@ -42,7 +42,7 @@ impl Pusher {
     /// Returns the build's ID, and the image's name, pinned by digest.
     pub async fn push(&self, team: &Team, name: &str, request: Push) -> Result<(Uuid, String)> {
         self.registries.check(&request.image)?;
-        let (build, mut snapshot) = self.blobs.find_build(team, name).await?;
+        let (build, mut snapshot) = self.blobs.require_build(team, name).await?;
         let extension = snapshot.manifest.extension();
         if extension.is_project() {
             let advice = "build a service with `aenv build`, and push that template";

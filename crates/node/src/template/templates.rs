@@ -9,7 +9,7 @@ use aenv_api::{
     team::Team,
     template::DEFAULT_TAG,
 };
-use aenv_catalog::{Build, Catalog, Reference, Released, Sandbox as Record};
+use aenv_catalog::{Among, Build, Catalog, Reference, Released, Sandbox as Record};
 use uuid::Uuid;
 
 use crate::{
@@ -50,6 +50,11 @@ impl Templates {
         self.blobs.find_build(team, name).await
     }
 
+    /// Like [`Self::find`], for a caller that fails without it. The error says what the user may have meant.
+    pub async fn require(&self, team: &Team, name: &str) -> Result<(Build, Arc<Pinned>)> {
+        self.blobs.require_build(team, name).await
+    }
+
     /// Adds a snapshot under a name and a tag, together with the record of the sandbox that it was taken of.
     pub async fn put(
         &self,
@@ -87,7 +92,7 @@ impl Templates {
         match catalog.delete_started_image(name).await? {
             Some(released) => self.release(released),
             None if had_template => {}
-            None => return Err(Error::no_template(name)),
+            None => return Err(Error::unknown_template(&catalog, name, Among::Own).await),
         }
         Ok(())
     }
@@ -107,7 +112,10 @@ impl Templates {
         name: &str,
         changes: &BTreeMap<String, Option<String>>,
     ) -> Result<Labels> {
-        let template = self.catalog.of(team).template_named(name).await?.ok_or_else(|| Error::no_template(name))?;
+        let catalog = self.catalog.of(team);
+        let Some(template) = catalog.template_named(name).await? else {
+            return Err(Error::unknown_template(&catalog, name, Among::Own).await);
+        };
         let mut labels = self.catalog.labels(&[&template.id]).await?.remove(&template.id).unwrap_or_default();
         for (name, value) in changes {
             match value {
@@ -136,7 +144,10 @@ impl Templates {
 
     pub async fn tag(&self, team: &Team, target: &str, tags: Vec<String>) -> Result<(Uuid, Vec<String>)> {
         let tags = checked_tags(tags)?;
-        let build = self.catalog.of(team).own_build_named(target).await?.ok_or_else(|| Error::no_template(target))?;
+        let catalog = self.catalog.of(team);
+        let Some(build) = catalog.own_build_named(target).await? else {
+            return Err(Error::unknown_template(&catalog, target, Among::Own).await);
+        };
         let unnamed = || Error::invalid(format!("'{target}' belongs to no template, so it cannot have tags"));
         self.release(self.catalog.put_tags(build.snapshot.id, &tags).await?.ok_or_else(unnamed)?);
         Ok((build.snapshot.id, tags))

@@ -2,13 +2,17 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use aenv_image::Mirror;
+use aenv_image::{Mirror, Prefix};
 
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct RegistryTuning {
     /// Asked in this order, after [`Config::mirror`](crate::Config::mirror) and before the registry itself.
     pub mirrors: Vec<Mirror>,
+    /// Where short names are sought, in this order. With none, they are Docker Hub's.
+    pub search: Vec<Prefix>,
+    /// Where an image's overlaybd referrer is read in place, to save converting the image.
+    pub overlaybd_referrers: Vec<Prefix>,
     /// Registries, as `host[:port]`, that speak plain HTTP.
     pub insecure: Vec<String>,
     /// A directory of CA certificates, beside Docker's `certs.d`.
@@ -27,6 +31,8 @@ impl Default for RegistryTuning {
     fn default() -> Self {
         Self {
             mirrors: Vec::new(),
+            search: Vec::new(),
+            overlaybd_referrers: Vec::new(),
             insecure: Vec::new(),
             certificates: None,
             tag_check_interval: Duration::from_secs(60),

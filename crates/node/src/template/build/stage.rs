@@ -76,11 +76,15 @@ impl Builder {
     /// The whole configuration that a stage gets from its base.
     pub async fn config(&self, request: ConfigRequest) -> Result<ImageConfig> {
         let template = match (request.image, request.template) {
-            (None, Some(name)) => self.templates.find(&self.team, &name).await?.1,
+            (None, Some(name)) => self.templates.require(&self.team, &name).await?.1,
             (Some(name), None) => match self.stand_in(&name).await? {
                 Some(template) => template,
                 None => {
-                    let image = self.images.finder().find(&name, request.credentials, Purpose::Build).await?;
+                    let image = self
+                        .images
+                        .finder()
+                        .find_or_hint(&self.team, &name, request.credentials, Purpose::Build)
+                        .await?;
                     let mut config = image.config().clone();
                     config.set_defaults(&image.defaults());
                     return Ok(config);
@@ -173,8 +177,11 @@ impl Stages<'_> {
             _ => None,
         };
         let images = &self.builder.images;
-        let image =
-            if name == SCRATCH { None } else { Some(images.finder().find(name, credentials, Purpose::Build).await?) };
+        let image = if name == SCRATCH {
+            None
+        } else {
+            Some(images.finder().find_or_hint(&self.builder.team, name, credentials, Purpose::Build).await?)
+        };
         let log = self.log;
         let report = |event| report_conversion(log, event);
         let mut state =
@@ -190,7 +197,7 @@ impl Stages<'_> {
     }
 
     async fn template(&mut self, name: &str) -> Result<State> {
-        let (build, snapshot) = self.builder.templates.find(&self.builder.team, name).await?;
+        let (build, snapshot) = self.builder.templates.require(&self.builder.team, name).await?;
         let mut state = self.state(&snapshot);
         if state.extension.is_project() {
             return Err(Error::invalid(format!(
