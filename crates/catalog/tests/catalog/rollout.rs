@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// The version that the first migration after the real ones makes.
-const NEXT: usize = 5;
+const NEXT: usize = 6;
 const ADDITIVE: Migration = Migration {
     sql: "ALTER TABLE sandboxes ADD COLUMN later TEXT; ALTER TABLE nodes ADD COLUMN later BIGINT NOT NULL DEFAULT 0;
         CREATE TABLE later (id TEXT PRIMARY KEY)",

@@ -86,7 +86,6 @@ async fn no_node_hears_of_what_the_gateway_answers_or_refuses() {
     let id = add_sandbox(&bench).await;
     for (request, status) in [
         ("GET /sandboxes/ID", "200 OK"),
-        ("GET /nodes", "200 OK"),
         ("GET /ready", "204 No Content"),
         ("GET /nodes?all=true", "`all` is not a query parameter of this route"),
         ("POST /sandboxes/ID/new-feature", "404 Not Found"),
@@ -101,6 +100,18 @@ async fn no_node_hears_of_what_the_gateway_answers_or_refuses() {
         assert_has(&until_closed(bench.open(&forged).await).await, &["401 Unauthorized"]);
     }
     assert!(bench.take_seen().is_empty());
+}
+
+#[tokio::test]
+async fn the_list_of_nodes_has_those_too_that_give_no_figures() {
+    let bench = cluster(|_, seen| match seen.node {
+        OWNER => Some(r#"[{"clusterID": "ours", "createFails": 7}]"#.into_response()),
+        "second" => Some(r#"[{"id": "as the first release answers"}]"#.into_response()),
+        _ => None,
+    })
+    .await;
+    let list = bench.ask("GET /nodes?clusterID=ours", "").await;
+    assert_has(&list, &["200 OK", r#""id":"local""#, r#""id":"second""#, r#""id":"third""#, r#""createFails":7"#]);
 }
 
 #[tokio::test]
