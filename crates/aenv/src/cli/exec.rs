@@ -15,7 +15,7 @@ use aenv_api::{
     volume::{MOUNTS_FIELD, VolumeMount},
 };
 use aenv_client::Client;
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use clap::{Args, ValueEnum};
 
 use super::{
@@ -322,11 +322,9 @@ impl Run {
         request.request.env_vars = Some(self.program.env.iter().cloned().collect());
         let client = self.server.client()?;
         let started = match during("Starting", client.create_with(&request)).await {
-            Err(no_template) if no_template.status() == Some(404) => {
+            Err(error) if error.status() == Some(404) => {
                 note(&format!("There is no template {}; trying a registry for an image of that name", self.image));
-                // The first error may name the template that was meant.
-                let both = |error| anyhow!("{error}\nIt was tried as an image because {no_template}");
-                boot(&client, request, None).await.map_err(both)?
+                boot(&client, request, None).await?
             }
             created => created?,
         };
