@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import datetime
+import json
 import os
 import signal
 import time
@@ -95,7 +96,8 @@ def test_the_log_has_events_and_the_console(server, sandbox):
     assert log(server, sandbox, direction="backward", limit=1) == events[-1:]
     assert log(server, sandbox, cursor=int(time.time() + 60) * 1000) == []
     old = server.api("GET", f"/sandboxes/{sandbox.sandbox_id}/logs", 200).json()
-    assert [entry["line"] for entry in old["logs"]] == [entry["message"] for entry in old["logEntries"]] == events
+    assert [json.loads(entry["line"])["message"] for entry in old["logs"]] == events
+    assert [entry["message"] for entry in old["logEntries"]] == events
 
 
 def test_an_end_has_a_stated_cause(server):
@@ -201,6 +203,5 @@ def test_refreshes_and_the_health_check_before_a_pause(server):
 
 
 def test_missing_features_are_refused(server):
-    for field, value in [("mcp", {}), ("iam", {"tokens": {"a": 1}})]:
-        assert_error(server.api("POST", "/v2/sandboxes", json={field: value}), 400, f"not support.*{field}")
+    assert_error(server.api("POST", "/v2/sandboxes", json={"iam": {"tokens": {"a": 1}}}), 400, "not support.*iam")
     assert listed() == [[]]

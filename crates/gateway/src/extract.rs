@@ -26,7 +26,7 @@ pub const ID_LENGTH: usize = 20;
 const LONGEST_BODY: usize = 1 << 20;
 /// For the whole of a body that is kept in memory, however steadily it comes.
 const BODY_WITHIN: Duration = Duration::from_secs(300);
-const LONGEST_PAGE: u32 = 1000;
+pub const LONGEST_PAGE: u32 = 1000;
 
 /// A JSON body, whatever its content type. None at all, or `null`, reads as `{}`.
 pub struct Body<T>(pub T);

@@ -35,9 +35,11 @@ fn rule(type_name: &str, field: &str) -> Option<Rule> {
         | ("AutoResume", "policy")
         | ("LogQuery", "start") => Rule::Accept,
         // The handlers refuse these, and say what to do instead.
-        ("NewSandbox" | "ColdSandbox" | "ComposeSandbox", "mcp" | "iam" | "volumeMounts" | "secrets") => Rule::Accept,
+        ("NewSandbox" | "ColdSandbox" | "ComposeSandbox", "iam" | "volumeMounts" | "secrets") => Rule::Accept,
         // The handlers read this from the fields that the released type keeps aside.
         ("NewSandbox" | "ColdSandbox" | "ComposeSandbox", "customExtensionParams") => Rule::Accept,
+        // The SDKs act on this themselves, by running `mcp-gateway` in the new sandbox. They use neither other route.
+        ("NewSandbox", "mcp") => Rule::Accept,
         // Old SDKs ask for an access token with this. Every sandbox has one, and they use it whatever they asked for.
         ("NewSandbox" | "ColdSandbox" | "ComposeSandbox", "secure") => Rule::Accept,
         // E2B's CLI sends the ID of a project there. Here the key decides the team.

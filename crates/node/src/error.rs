@@ -94,6 +94,9 @@ impl Error {
             ("code-interpreter-v1", None | Some(Hint::Near(_))) => {
                 "make it with `aenv template default code-interpreter-v1`".to_owned()
             }
+            ("mcp-gateway", None | Some(Hint::Near(_))) => {
+                "with `mcp`, name a template of your own that has the program `mcp-gateway`".to_owned()
+            }
             (_, Some(hint)) => format!("{cause}; {hint}"),
             (_, None) => format!(
                 "{cause}; see `aenv template list` and `aenv snapshot list`, or make it with `aenv pull IMAGE --name NAME`"

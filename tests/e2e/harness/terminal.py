@@ -15,16 +15,17 @@ from .server import binary
 
 
 class Terminal:
-    """Runs `aenv` as a person would, for the length of a `with` block."""
+    """Runs `aenv`, or the command `program`, as a person would, for the length of a `with` block."""
 
-    def __init__(self, environment, *arguments, rows=24, columns=80):
+    def __init__(self, environment, *arguments, rows=24, columns=80, program=None):
         self._master, self._slave = pty.openpty()
         self.resize(rows, columns)
         self.initial_modes = self.modes()
         self.screen = ""
         self._position = 0
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), self._slave)
-        self.process = subprocess.Popen(["setsid", "--ctty", binary(), *arguments], env=environment, **streams)
+        command = [*(program or [binary()]), *arguments]
+        self.process = subprocess.Popen(["setsid", "--ctty", *command], env=environment, **streams)
 
     def __enter__(self):
         return self

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result},
-    extract::{Body, Path, Query, paging},
+    extract::{Body, LONGEST_PAGE, Path, Query, paging},
 };
 
 fn filter(selection: &Selection) -> TemplateFilter {
@@ -36,6 +36,24 @@ pub async fn templates(Own(catalog): Own<Catalog>, Query(query): Query<Selection
     let (after, limit) = paging(query.next_token.as_deref(), query.limit)?;
     let found = catalog.templates_with(&filter(&query), after, limit).await?;
     Ok(Page(describe_all(&catalog, found.items).await?, found.next))
+}
+
+/// E2B's clients read this list once and follow no token, so it is paged only for a client that asks for a page.
+pub async fn all_templates(Own(catalog): Own<Catalog>, Query(query): Query<Selection>) -> Result<Page<ListedTemplate>> {
+    if query.limit.is_some() || query.next_token.is_some() {
+        return templates(Own(catalog), Query(query)).await;
+    }
+    let filter = filter(&query);
+    let mut all = Vec::new();
+    let mut after = None;
+    loop {
+        let found = catalog.templates_with(&filter, after, LONGEST_PAGE).await?;
+        all.extend(describe_all(&catalog, found.items).await?);
+        after = found.next;
+        if after.is_none() {
+            return Ok(Page(all, None));
+        }
+    }
 }
 
 async fn describe_all(catalog: &Catalog, templates: Vec<Template>) -> Result<Vec<ListedTemplate>> {

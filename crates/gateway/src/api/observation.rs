@@ -12,6 +12,7 @@ use axum::Json;
 use futures::future::join_all;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::{call::Own, reply::Page};
 use crate::{
@@ -168,7 +169,18 @@ pub struct LogWithLines {
 #[derive(Serialize, JsonSchema)]
 struct LogLine {
     timestamp: String,
+    /// The text of a JSON object with `level`, `message` and `logger`, which E2B's CLI parses.
     line: String,
+}
+
+impl LogLine {
+    fn of(entry: &LogEntry) -> Self {
+        // The CLI hides fields called `source` and `service`, and filters by the beginning of `logger`.
+        let origin =
+            Vec::from_iter(["source", "service"].into_iter().filter_map(|name| entry.fields.get(name).cloned()));
+        let line = json!({"level": entry.level, "message": entry.message, "logger": origin.join(".")});
+        Self { timestamp: entry.timestamp.to_string(), line: line.to_string() }
+    }
 }
 
 pub async fn log_with_lines(
@@ -177,6 +189,5 @@ pub async fn log_with_lines(
     Query(query): Query<LogQuery>,
 ) -> Result<Json<LogWithLines>> {
     let log_entries = entries(&node, &id, query).await?;
-    let line = |entry: &LogEntry| LogLine { timestamp: entry.timestamp.to_string(), line: entry.message.clone() };
-    Ok(Json(LogWithLines { logs: log_entries.iter().map(line).collect(), log_entries }))
+    Ok(Json(LogWithLines { logs: log_entries.iter().map(LogLine::of).collect(), log_entries }))
 }

@@ -101,7 +101,7 @@ pub fn all() -> Vec<Route> {
         Get "/snapshots", Read, anywhere(templates::list_snapshots), "List snapshots";
         Get "/snapshots/{name}", Read, anywhere(templates::get_snapshot), "Describe a snapshot";
         Delete "/snapshots/{name}", Write, node(AnyNode, templates::delete_snapshot), "Delete snapshots, and no template's own build";
-        Get "/templates", Read, anywhere(datasets::templates), "List templates, as old SDKs do";
+        Get "/templates", Read, anywhere(datasets::all_templates), "List all templates, as old SDKs and E2B's CLI do";
         Get "/v2/templates", Read, anywhere(datasets::templates), "List templates";
         Get "/v2/templates/{name}", Read, anywhere(builds::detail), "Describe a template";
         Get "/templates/{name}", Read, anywhere(build_history::template), "Describe a template, with its builds";

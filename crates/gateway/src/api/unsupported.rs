@@ -23,7 +23,6 @@ pub async fn buildkit(_: RawBody) -> Error {
 pub fn check_sandbox(request: &NewSandbox) -> Result<()> {
     for (name, value) in &request.other {
         match name.as_str() {
-            "mcp" if !value.is_null() => return Err(refusal("MCP gateways; leave out `mcp`")),
             "iam" if !is_empty(value) => return Err(refusal("identity tokens; leave out `iam`")),
             "secrets" if !is_empty(value) => return Err(refusal(SECRETS)),
             _ => {}
