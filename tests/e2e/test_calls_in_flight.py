@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -97,6 +98,18 @@ def test_a_command_that_outlasts_its_sandbox_is_told_so(server, sandbox):
     ended = server.api("GET", f"/sandboxes/{sandbox.sandbox_id}", 404).json()
     assert ended["error_code"] == "sandbox_timeout"
     assert ended["message"] in str(raised.value)
+
+
+def test_an_old_sdk_hears_that_its_sandbox_was_deleted(sandbox):
+    old_sdk = os.environ | {"PYTHONPATH": os.environ["AENV_TEST_OLD_SDK"]}
+    command = background(sandbox, "sleep 7001")
+    with client(sys.executable, "-S", "-c", OLD_PYTHON, sandbox.sandbox_id, env=old_sdk) as old_python:
+        assert old_python.stdout.readline() == "ready\n"
+        sandbox.kill()
+        said = old_python.stdout.read()
+    assert re.match("TimeoutException .*it was deleted.*sandbox was killed or reached its end of life", said), said
+    with pytest.raises(SandboxNotRunningException, match="it was deleted"):
+        command.wait()
 
 
 def test_a_stream_that_a_pause_cuts_can_be_attached_again(server, sandbox):

@@ -9,6 +9,9 @@
 //! | Is anything else | The connection is aborted | The connection is aborted |
 //!
 //! A reply that was cut never ends as a whole one does. Clients take an aborted stream as the sign to attach again.
+//!
+//! E2B's SDKs get the last frame after a deletion too. Some take an aborted HTTP/1.1 stream for a timeout, and never ask
+//! what became of the sandbox.
 
 use std::time::Duration;
 
@@ -20,7 +23,7 @@ use aenv_catalog::{Catalog, Sandbox as Record, State};
 use aenv_node::ErrorKind;
 use axum::body::{Body, BodyDataStream, Bytes};
 use futures::StreamExt;
-use http::StatusCode;
+use http::{HeaderMap, StatusCode, header::USER_AGENT};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
@@ -33,6 +36,25 @@ const FRAME_HEADER: usize = 5;
 const END_FLAG: u8 = 2;
 /// More than the agent puts in a frame. A longer one is passed on as it comes, so that a guest cannot fill our memory.
 const LONGEST_HELD: usize = 256 << 10;
+
+/// Programs written for E2B look for these words, which its SDKs use for a stream that a deletion has cut.
+const KILLED: &str = "The sandbox was killed or reached its end of life while the request was in flight";
+
+/// Who reads a stream, which decides how it ends when its sandbox is deleted.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reader {
+    E2bSdk,
+    Other,
+}
+
+impl Reader {
+    pub fn of(request: &HeaderMap) -> Self {
+        let name = request.get(USER_AGENT).and_then(|name| name.to_str().ok()).unwrap_or_default();
+        // In the newer Python SDKs, the name of their RPC library takes the place of their own.
+        let is_sdk = name.starts_with("e2b-") || name.starts_with("connectrpc/");
+        if is_sdk { Self::E2bSdk } else { Self::Other }
+    }
+}
 
 /// A node's error, as the reply to a request for a sandbox's port.
 pub fn for_traffic(error: aenv_node::Error) -> Error {
@@ -67,16 +89,21 @@ pub async fn explain(catalog: &Catalog, id: &str) -> Error {
     }
 }
 
-/// Passes on a Connect stream of the agent's, and ends it with the cause if the platform ends the sandbox.
-pub fn explaining_end(stream: Body, cut: CancellationToken, catalog: Catalog, id: String) -> Body {
+/// Passes on a Connect stream of the agent's, and ends it with the cause if the sandbox ends.
+pub fn explaining_end(stream: Body, reader: Reader, cut: CancellationToken, catalog: Catalog, id: String) -> Body {
     with_last_frame(stream, async move {
         if !is_imminent(&cut).await {
             return None;
         }
         let record = record(&catalog, &id).await?;
-        let is_our_doing = matches!(record.state, State::Ended { ending, .. } if ending != Ending::Deleted);
-        let message = || for_traffic(aenv_node::Error::ended(&record)).into_body().message;
-        is_our_doing.then(|| connect::Error::new(Code::Unavailable, message()))
+        let State::Ended { ending, .. } = record.state else { return None };
+        let cause = for_traffic(aenv_node::Error::ended(&record)).into_body().message;
+        let message = match (ending, reader) {
+            (Ending::Deleted, Reader::Other) => return None,
+            (Ending::Deleted, Reader::E2bSdk) => format!("{cause}. {KILLED}"),
+            _ => cause,
+        };
+        Some(connect::Error::new(Code::Unavailable, message))
     })
 }
 

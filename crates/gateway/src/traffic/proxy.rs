@@ -94,6 +94,7 @@ async fn forward(node: &Node, shared: &Shared, target: &Target, mut request: Req
         request = commands::noting(request, link.clone());
     }
 
+    let reader = cut::Reader::of(request.headers());
     let response = match record.options.network.https_ports.iter().flatten().any(|listed| *listed == port) {
         true => tls::send(&link, port, request).await,
         false => link.send(port, request).await,
@@ -115,8 +116,8 @@ async fn forward(node: &Node, shared: &Shared, target: &Target, mut request: Req
     // An old guest server must not make the client's connection one that ends with the reply.
     *response.version_mut() = Version::HTTP_11;
     if port == AGENT_PORT && is_open_stream(response.headers()) {
-        response =
-            response.map(|body| cut::explaining_end(body, link.cut(), node.catalog().clone(), record.id.clone()));
+        response = response
+            .map(|body| cut::explaining_end(body, reader, link.cut(), node.catalog().clone(), record.id.clone()));
     }
     let open = (port == AGENT_PORT).then(|| link.open_reply());
     Ok(response.map(|body| {
