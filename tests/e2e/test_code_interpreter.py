@@ -103,10 +103,58 @@ def test_a_context_has_its_own_kernel(interpreter):
         interpreter.run_code("1", context=context)
 
 
-def test_other_languages_and_strangers_are_refused(shared_server, interpreter):
-    with pytest.raises(SandboxException, match="only Python, not r"):
+def test_figures_have_charts(interpreter):
+    code = """
+import matplotlib.pyplot as plt, pandas
+figure, plots = plt.subplots(1, 5)
+frame = pandas.DataFrame({"a": [1, 3]}, index=pandas.date_range("2026-01-01", periods=2))
+frame.plot(ax=plots[0])
+plots[1].scatter(frame.index, ["x", "y"])
+frame.set_axis(["x", "y"]).plot.barh(ax=plots[2])
+plots[3].pie([1, 3], labels=["x", "y"])
+frame.plot.box(ax=plots[4])
+plt.show()
+"""
+    (result,) = interpreter.run_code(code).results
+    line, scatter, bar, pie, box = result.chart.elements
+    first, second = "2026-01-01T00:00:00+00:00", "2026-01-02T00:00:00+00:00"
+    assert (line.type, line.elements[0].label, line.elements[0].points) == ("line", "a", [(first, 1), (second, 3)])
+    assert (scatter.type, scatter.elements[0].points) == ("scatter", [(first, "x"), (second, "y")])
+    assert [(each.label, each.group, each.value) for each in bar.elements] == [("x", "a", 1), ("y", "a", 3)]
+    assert [(each.label, each.angle) for each in pie.elements] == [("x", 90), ("y", 270)]
+    assert [(each.label, each.min, each.median, each.max) for each in box.elements] == [("a", 1, 2, 3)]
+
+
+def test_other_languages_start_on_first_use_and_keep_their_state(template):
+    sandbox = create(envs={"OF_SANDBOX": "one"})
+    assert not guest.succeeds(sandbox, "pgrep -f 'kernel[.](bash|cjs)'")
+    sandbox.run_code("x=$OF_SANDBOX; cd /tmp", language="bash")
+    failed = sandbox.run_code("set -e; echo $x $PWD; false; echo unreached", language="bash")
+    assert ("".join(failed.logs.stdout), failed.error.value) == ("one /tmp\n", "1")
+
+    assert sandbox.run_code("import os from 'node:os'; const x = await 21", language="js").error is None
+    with pytest.raises(TimeoutException):
+        sandbox.run_code("for (;;);", language="js", timeout=1)
+    code = "const x = 42; [x, os.userInfo().username, process.env.OF_SANDBOX]"
+    assert sandbox.run_code(code, language="javascript").results[0].json == [42, "user", "one"]
+
+    context = sandbox.create_code_context(language="ts", cwd="/tmp", request_timeout=PATIENCE)
+    assert sandbox.run_code("const twice = (n: number) => 2 * n", context=context).results == []
+    assert sandbox.run_code("twice(21) as number", context=context).text == "42"
+    assert [listed.language for listed in sandbox.list_code_contexts()] == [
+        "python",
+        "bash",
+        "javascript",
+        "typescript",
+    ]
+    sandbox.restart_code_context("bash")
+    assert sandbox.run_code("echo ${x-unset}", language="bash").logs.stdout == ["unset\n"]
+
+
+def test_unknown_languages_and_strangers_are_refused(shared_server, interpreter):
+    with pytest.raises(SandboxException, match=r"only python, .*bash, not r;"):
         interpreter.run_code("1", language="r")
-    with pytest.raises(SandboxException, match="only Python, not java"):
+    with pytest.raises(SandboxException, match="not java;"):
         interpreter.create_code_context(language="java")
     port = {"E2b-Sandbox-Port": "49999"}
     reply = shared_server.agent(interpreter.sandbox_id, "wrong", "POST", "/execute", port, json={"code": "1"})

@@ -1,4 +1,4 @@
-"""The HTTP server that E2B's code interpreter SDKs call, in front of one Jupyter kernel for each context."""
+"""The HTTP server that E2B's code interpreter SDKs call, in front of one kernel for each context."""
 
 import asyncio
 import contextlib
@@ -7,8 +7,10 @@ import os
 import uuid
 from typing import Any
 
-from contexts import Context, KernelError
+from contexts import LANGUAGES, Context
+from kernels import Cell, KernelError
 from outputs import Event
+from python_kernel import PythonKernel
 from tornado.httpclient import AsyncHTTPClient, HTTPClientError
 from tornado.iostream import StreamClosedError
 from tornado.web import Application, HTTPError, RequestHandler
@@ -16,6 +18,7 @@ from tornado.web import Application, HTTPError, RequestHandler
 PORT = 49999
 AGENT_URL = "http://127.0.0.1:49983"
 TOKEN_HEADER = "X-Access-Token"
+ALIASES = {"js": "javascript", "ts": "typescript"}
 
 
 def refusal(status: int, message: str) -> HTTPError:
@@ -36,9 +39,11 @@ class Handler(RequestHandler):
             raise refusal(400, f"the body is not JSON: {error}") from None
         if not isinstance(self.body, dict):
             raise refusal(400, "the body must be a JSON object")
-        language = self.text("language")
-        if language and language.lower() != "python":
-            raise refusal(400, f"this template runs only Python, not {language}; use commands.run for other programs")
+        named = (self.text("language") or "").lower()
+        self.language = ALIASES.get(named, named)
+        if self.language and self.language not in LANGUAGES:
+            known = ", ".join(LANGUAGES)
+            raise refusal(400, f"this template runs only {known}, not {named}; use commands.run for other programs")
 
     def text(self, name: str) -> str | None:
         value = self.body.get(name)
@@ -82,11 +87,19 @@ class Execute(Handler):
             raise refusal(400, "code is missing")
         if not isinstance(variables, dict) or not all(map(is_variable, variables.items())):
             raise refusal(400, "env_vars must map names without '=' to strings, and hold no NUL")
-        context = self.find(context_id) if context_id else self.default
+        context = self.find(context_id) if context_id else self.default_of_language()
+        if self.language not in ("", context.language):
+            raise refusal(400, f"context {context.id} runs {context.language}, not {self.language}")
         self.set_header("Content-Type", "application/x-ndjson")
         await self.send(None)
-        async for event in context.execute(code, sandbox_variables, variables, self.abandoned):
+        async for event in context.execute(Cell(code, sandbox_variables, variables, self.abandoned)):
             await self.send(event)
+
+    def default_of_language(self) -> Context:
+        """Other languages than Python get theirs on first use, so that they cost a template nothing."""
+        if self.language in ("", self.default.language):
+            return self.default
+        return self.contexts.setdefault(self.language, Context(self.language, self.language, self.default.directory))
 
     async def send(self, event: Event | None) -> None:
         if not self.abandoned.is_set():
@@ -119,7 +132,7 @@ class Contexts(Handler):
         directory = os.path.join(self.default.directory, self.text("cwd") or ".")
         try:
             os.makedirs(directory, exist_ok=True)
-            context = Context(str(uuid.uuid4()), os.path.normpath(directory))
+            context = Context(str(uuid.uuid4()), self.language or self.default.language, os.path.normpath(directory))
             await context.restart()
         except (KernelError, OSError, ValueError) as error:
             raise refusal(400, f"cannot make a context in {directory}: {error}") from None
@@ -145,8 +158,8 @@ class Restart(Handler):
 
 
 async def serve() -> None:
-    default = Context("default", os.getcwd())
-    await default.restart(preload=True)
+    default = Context("default", "python", os.getcwd())
+    default.kernel = await PythonKernel.start(default.directory, preload=True)
     state = {"contexts": {default.id: default}, "default": default}
     application = Application(
         [

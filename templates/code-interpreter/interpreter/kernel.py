@@ -1,10 +1,12 @@
 """IPython's kernel, adapted to being started before its sandbox. Usage: kernel.py CONNECTION_FILE [--preload]"""
 
-import importlib
+import functools
+import importlib.util
 import json
 import os
 import random
 import sys
+from pathlib import Path
 from typing import Any
 
 import zmq
@@ -64,6 +66,24 @@ def columns(frame: Any) -> dict[str, object]:
     return {str(name): [row[index] for row in table["data"]] for index, name in enumerate(table["columns"])}
 
 
+@functools.cache
+def charts() -> Any:
+    """The module charts.py, which imports matplotlib. It stays out of `sys.modules`, where it could hide the user's."""
+    specification: Any = importlib.util.spec_from_file_location("charts", Path(__file__).with_name("charts.py"))
+    module = importlib.util.module_from_spec(specification)
+    specification.loader.exec_module(module)
+    return module
+
+
+class ChartFormatter(JSONFormatter):
+    def lookup(self, value: object) -> Any:
+        # `for_type` will not do, since matplotlib's inline backend takes figures out of every formatter's table.
+        figures = sys.modules.get("matplotlib.figure")
+        if figures and isinstance(value, figures.Figure):
+            return charts().describe
+        raise KeyError(type(value))
+
+
 def add_formats(display: Any) -> None:
     for container in (dict, list):
         display.formatters["application/json"].for_type(container, plain_json)
@@ -71,6 +91,8 @@ def add_formats(display: Any) -> None:
     display.formatters[kind] = JSONFormatter(parent=display, format_type=kind, print_method="_repr_columns_")
     for module in ("pandas", "pandas.core.frame"):
         display.formatters[kind].for_type_by_name(module, "DataFrame", columns)
+    kind = "application/vnd.aenv.chart+json"
+    display.formatters[kind] = ChartFormatter(parent=display, format_type=kind, print_method="_repr_chart_")
 
 
 def main() -> None:
@@ -85,6 +107,7 @@ def main() -> None:
         # In a template these imports are paid for once, and their memory is shared by all its sandboxes.
         for module in ("numpy.random", "pandas", "pandas.io.formats.html", "matplotlib.pyplot"):
             importlib.import_module(module)
+        charts()
     application.start()
 
 

@@ -19,6 +19,7 @@ FORMATS = {
     "application/json": "json",
     "application/javascript": "javascript",
     "application/vnd.aenv.columns+json": "data",
+    "application/vnd.aenv.chart+json": "chart",
 }
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 QUOTED = re.compile(r"""(['"])((?:\\.|(?!\1)[^\\])*)\1""")

@@ -22,9 +22,16 @@ const FILES: &[(&str, &str)] = files! {
     "scripts/common.sh"
     "scripts/template"
     "templates/code-interpreter/interpreter/__main__.py"
+    "templates/code-interpreter/interpreter/charts.py"
+    "templates/code-interpreter/interpreter/compile.cjs"
     "templates/code-interpreter/interpreter/contexts.py"
+    "templates/code-interpreter/interpreter/kernel.bash"
+    "templates/code-interpreter/interpreter/kernel.cjs"
     "templates/code-interpreter/interpreter/kernel.py"
+    "templates/code-interpreter/interpreter/kernels.py"
     "templates/code-interpreter/interpreter/outputs.py"
+    "templates/code-interpreter/interpreter/piped_kernels.py"
+    "templates/code-interpreter/interpreter/python_kernel.py"
 };
 
 #[derive(Args)]
