@@ -68,8 +68,8 @@ def _stored_login(name: str, complaint: str) -> Login | None:
     directory = configured if configured.is_absolute() else Path.home() / ".config"
     path = directory / "aenv" / name
     try:
-        stored = tomllib.loads(path.read_text(encoding="utf-8"))
-        return Login(str(stored["url"]), str(stored["api_key"]))
+        stored = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return Login(str(stored["url"]).strip(), str(stored["api_key"]).strip())
     except FileNotFoundError:
         return None
     except OSError as error:

@@ -321,6 +321,8 @@ def test_a_key_goes_only_to_the_server_that_it_is_for(tmp_path, monkeypatch):
     assert login() == login("https://agentenv.test/") == ("https://agentenv.test", "theirs")
     with pytest.raises(RequestError, match="no API key"):
         login("https://other.test")
+    (tmp_path / "aenv/credentials").write_bytes(b'\xef\xbb\xbfurl = "https://edited.test "\r\napi_key = " pasted"\r\n')
+    assert login() == ("https://edited.test", "pasted")
 
 
 @pytest.mark.parametrize(
