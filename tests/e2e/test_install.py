@@ -100,6 +100,13 @@ def test_a_sandbox_outlasts_an_upgrade_a_crash_a_reboot_and_a_removal(machine, r
     check("paused")
 
 
+def test_the_packages_completion_asks_the_command(packages, tmp_path):
+    [package] = packages.glob("*.deb")
+    host("dpkg-deb", "--extract", package, tmp_path)
+    script = (tmp_path / "usr/share/bash-completion/completions/aenv").read_text()
+    assert script.strip() == host(binary(), "completion", "bash").strip()
+
+
 def test_the_client_installs_alone(machine):
     shell(machine, "tar xf /packages/*.tar.gz && aenv-*/scripts/install.sh --cli && aenv-*/scripts/install.sh --cli")
     assert shell(machine, "aenv --version; systemctl list-unit-files --no-legend 'aenv*' || true").split()[0::2] == [

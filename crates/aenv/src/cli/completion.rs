@@ -21,7 +21,14 @@ pub fn print_script(shell: Shell) -> Result<()> {
     let completer = shells.completer(&shell.to_string()).context("that shell has only `aenv completions`")?;
     let mut script = Vec::new();
     completer.write_registration(VARIABLE, "aenv", "aenv", "aenv", &mut script)?;
-    print_line(&String::from_utf8_lossy(&script))
+    let addition = match shell {
+        // Bash splits a word at a colon, which hides the paths of `cp ID:/a b` and `pull oci:b` from the parser.
+        Shell::Bash => "compopt -o default aenv",
+        // As a file in $fpath, the script is first run by a Tab, which it has to answer too.
+        Shell::Zsh => r#"if [[ $funcstack[1] == _aenv ]]; then $_comps[aenv] "$@"; fi"#,
+        _ => "",
+    };
+    print_line(&format!("{}{addition}", String::from_utf8_lossy(&script)))
 }
 
 /// Prints the candidates and exits, if the script is what has started this process.
