@@ -75,12 +75,25 @@ def test_sandbox_ids_are_completed_by_state(server, static, stranger):
     assert server.json("ls", env={"COMPLETE": "yes"}) != []
 
 
+def test_bash_completes_a_file_after_a_colon(server, stranger, tmp_path):
+    (tmp_path / "unmistakable.tar").touch()
+    environment = server.environment(PATH=stranger["PATH"], TERM="dumb")
+    with Terminal(environment, program=["bash", "--norc", "+o", "history"]) as terminal:
+        terminal.type(f"cd {tmp_path}; source <(aenv completion bash); echo $((6 * 7))-loaded\r")
+        terminal.expect("42-loaded")
+        for line in ("aenv pull docker-archive:unmi", "aenv cp abc:/work unmi"):
+            terminal.type(f"{line}\t")
+            terminal.expect("stakable.tar")
+            terminal.type("\x15")
+
+
 def test_dockers_verbs(server, static, tmp_path):
     first = server.cli("start", static, "-dq", "-m", "0.25G", "-l", "a=b", "--timeout", "1h").stdout.strip()
     second = server.start_sandbox(static, "--on-timeout", "pause")
     assert (server.info(first)["memoryMB"], server.info(first)["metadata"]) == (256, {"a": "b"})
     assert [server.info(it)["lifecycle"]["onTimeout"] for it in (first, second)] == ["kill", "pause"]
     server.cli("pause", second)
+    assert_refused(server.cli("start", second, check=False), f"aenv resume {second}")
     assert sorted(server.cli("ps", "-aq").stdout.split()) == sorted([first, second])
     assert [entry["sandboxID"] for entry in server.json("ps", "--state", "paused")] == [second]
     assert server.cli("ps", "-q", "--state", "running").stdout == f"{first}\n"
@@ -91,6 +104,11 @@ def test_dockers_verbs(server, static, tmp_path):
     assert server.cli("exec", "-i", first, "/cat", "/there").stdout == "copied"
     server.cli("cp", f"{first}:/there", tmp_path)
     assert (tmp_path / "there").read_text() == "copied"
+    (tmp_path / "tree").mkdir()
+    (tmp_path / "tree/leaf").write_text("green")
+    server.cli("cp", tmp_path / "tree", f"{first}:/new/", env=THEIR_DEFAULTS)
+    server.cli("cp", f"{first}:/new/leaf", tmp_path / "there", env=THEIR_DEFAULTS)
+    assert (tmp_path / "there").read_text() == "green"
     assert_refused(server.cli("cp", "a", "b", check=False), "ID:PATH")
 
     assert_refused(server.cli("stop", first, check=False), "aenv pause")
@@ -181,17 +199,24 @@ def test_a_pull_or_a_build_can_be_given_a_deadline(server, registry, tmp_path):
 
 
 @pytest.mark.long
-def test_a_detached_pull_makes_the_same_template(server, registry):
+def test_a_detached_pull_makes_the_same_template(server, registry, tmp_path):
     assert_refused(server.cli("pull", "-d", registry.image("absent"), check=False), "absent")
     assert_refused(server.cli("pull", "-d", "oci:here", check=False), "--detach")
     registry.push("derived", "detached:2")
-    server.cli("pull", "-d", registry.image("detached:2"), *SHAPE, "--label", "a=b")
-    template = server.json("template", "watch", "detached")
+    begun = server.cli("pull", "-d", registry.image("detached:2"), *SHAPE, "--label", "a=b", "-o", "table")
+    assert "`aenv template watch detached:2`" in begun.stdout
+    template = server.json("template", "watch", "detached:2")
     assert template["tags"] == ["2"]
     assert template["imageRef"].startswith(registry.image("detached"))
     assert server.json("template", "inspect", "detached")["labels"] == {"a": "b"}
     shown = server.cli("run", "detached:2", "sh", "-c", "greet; whoami; pwd").stdout
     assert shown.splitlines() == ["hello from the image", "daemon", "/srv/work"]
+
+    (tmp_path / "Dockerfile").write_text("FROM template://base\nRUN exit 7\n")
+    assert_refused(server.cli("build", tmp_path, "-t", "detached:3", *SHAPE, check=False), "exit 7")
+    assert_refused(server.cli("template", "watch", "detached", check=False), "exit 7")
+    assert server.json("template", "watch", "detached:2")["tags"] == ["2"]
+    assert_refused(server.cli("template", "watch", "detached:4", check=False), "detached:4 has no builds")
     server.cli("rmi", "detached")
 
 

@@ -103,9 +103,10 @@ impl Client {
         Ok(())
     }
 
-    /// The newest build of a template, which is named by its ID or name.
+    /// The newest build of a template, which is named by its ID or name. With `name:tag`, the newest that has that tag.
     pub async fn latest_build(&self, template: &str) -> Result<BuildSummary> {
-        let request = self.read(&["templates", template, "builds"])?.query(&[("limit", 1)]);
+        let (name, tag) = template.split_once(':').unwrap_or((template, ""));
+        let request = self.read(&["templates", name, "builds"])?.query(&[("limit", "1"), ("tags", tag)]);
         let builds: Vec<BuildSummary> = decode(send(request).await?).await?;
         builds.into_iter().next().ok_or_else(|| Error::Argument(format!("{template} has no builds")))
     }

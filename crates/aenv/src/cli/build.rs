@@ -200,7 +200,7 @@ fn read_secret(text: &str) -> Result<(String, Vec<u8>)> {
 
 #[derive(Args)]
 pub struct Watch {
-    /// A template's name, or its whole ID
+    /// A template's name, name:tag, or its whole ID
     #[arg(add = completion::templates())]
     name: String,
     /// The build's ID [default: the newest]
@@ -219,7 +219,8 @@ impl Watch {
             Some(build) => build,
             None => client.latest_build(&self.name).await?.build_id.to_string(),
         };
-        follow(&client, &self.name, &build, self.output).await
+        let template = self.name.split_once(':').map_or(self.name.as_str(), |(name, _tag)| name);
+        follow(&client, template, &build, self.output).await
     }
 }
 

@@ -149,7 +149,7 @@ pub struct Project {
     #[arg(long, value_parser = values::seconds, value_name = "DURATION")]
     startup_timeout: Option<u64>,
     /// How many CPUs the sandbox has [default: the most that one service may use]
-    #[arg(long, aliases = ["cpus", "cpu-count"], value_name = "COUNT")]
+    #[arg(long, aliases = ["cpus", "cpu-count"], value_parser = values::cpus, value_name = "COUNT")]
     cpu: Option<u32>,
     /// How much memory it has, in MiB or with a unit [default: the sum of the services' limits, and room for the kernel]
     #[arg(short, long, aliases = ["mem", "memory-mb"], value_parser = values::size::<u32>, value_name = "SIZE")]

@@ -4,6 +4,7 @@ use anyhow::{Result, bail};
 use clap::{Args, ValueHint};
 
 use super::{
+    agentenv::Defaults,
     auth::Server,
     sandbox::Target,
     transfer::{Access, Download, Upload},
@@ -45,14 +46,17 @@ fn place(text: &str) -> Result<Place, &'static str> {
 impl Cp {
     pub async fn run(self) -> Result<()> {
         let Self { source, destination, access, server } = self;
+        // AgentENV has no `cp`, so Docker's rules hold whatever AENV_DEFAULTS says.
+        let defaults = Defaults::Aenv;
         match (source, destination) {
             (Place::Local(local), Place::Sandbox { id, path }) => {
-                Upload { access, target: Target::new(id, server), local: local.into(), remote: path }.run().await
+                let target = Target::new(id, server);
+                Upload { access, target, local: local.into(), remote: path }.run(defaults).await
             }
             (Place::Sandbox { id, path }, Place::Local(local)) => {
                 let target = Target::new(id, server);
-                Download { access, target, remote: path, local: local.into(), no_clobber: false, force: true }
-                    .run()
+                Download { access, target, remote: path, local: local.into(), no_clobber: false, force: false }
+                    .run(defaults)
                     .await
             }
             _ => bail!("write exactly one of the two as ID:PATH; put ./ before a name here that has a colon"),

@@ -39,7 +39,7 @@ pub struct Make {
     #[arg(value_parser = ["base", "code-interpreter-v1", "docker"])]
     name: String,
     /// Virtual CPUs of its sandboxes
-    #[arg(long, aliases = ["cpus", "cpu-count"], value_name = "COUNT")]
+    #[arg(long, aliases = ["cpus", "cpu-count"], value_parser = values::cpus, value_name = "COUNT")]
     cpu: Option<u32>,
     /// Memory of its sandboxes, in MiB or with a unit, such as 2G
     #[arg(short, long, aliases = ["mem", "memory-mb"], value_parser = values::size::<u32>, value_name = "SIZE")]

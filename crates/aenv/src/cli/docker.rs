@@ -11,8 +11,10 @@ const STOP: &str = "`aenv pause ID` stops a sandbox and keeps its state, and `ae
 pub fn advise(mut error: Error, arguments: impl IntoIterator<Item = OsString>) -> Error {
     let command = arguments.into_iter().nth(1).unwrap_or_default();
     let command = command.to_string_lossy();
-    let advice = match (error.kind(), error.get(ContextKind::InvalidArg)) {
-        (ErrorKind::InvalidSubcommand, _) => for_command(&command),
+    let unknown = error.get(ContextKind::InvalidSubcommand).or(error.get(ContextKind::InvalidArg));
+    let advice = match (error.kind(), unknown) {
+        (ErrorKind::InvalidSubcommand, Some(ContextValue::String(word))) if *word == command => for_command(word),
+        (ErrorKind::InvalidSubcommand, Some(ContextValue::String(word))) => for_subcommand(&command, word),
         (ErrorKind::UnknownArgument, Some(ContextValue::String(argument))) => for_argument(&command, argument),
         _ => None,
     };
@@ -43,7 +45,20 @@ fn for_command(command: &str) -> Option<&'static str> {
         "container" => "leave out `container`, as in `aenv ls` and `aenv rm ID`",
         "network" => "each sandbox has a network of its own; `aenv compose up` runs services that share one",
         "info" | "system" => "`aenv node list` shows the servers, and `aenv store du` what they store",
+        "tag" => "a template gets its tag when it is made, with --name NAME:TAG on `aenv pull` or `aenv build`",
         "version" => "write `aenv --version`",
+        _ => return None,
+    })
+}
+
+fn for_subcommand(command: &str, subcommand: &str) -> Option<&'static str> {
+    Some(match (command, subcommand) {
+        ("image", "pull" | "build" | "push") => "leave out `image`, as in `aenv pull IMAGE`",
+        ("image", "prune") => "`aenv template delete --unused-for 30d` deletes the templates that nobody starts",
+        ("image", _) => return for_command(subcommand),
+        ("compose", "down" | "rm" | "kill") => "a project is one sandbox, which `aenv rm ID` deletes",
+        ("compose", "exec" | "run") => "`aenv exec --service NAME ID PROGRAM` runs a program in a service",
+        ("compose", "logs") => "`aenv logs ID` shows the output of a project's services",
         _ => return None,
     })
 }
@@ -51,6 +66,15 @@ fn for_command(command: &str) -> Option<&'static str> {
 fn for_argument(command: &str, argument: &str) -> Option<&'static str> {
     Some(match (command, argument) {
         ("stop", _) if !argument.starts_with("--") => STOP,
+        // A signal may also be written as for the shell's `kill`, such as -9 or -HUP.
+        ("kill", _) if argument == "--signal" || argument.starts_with('-') && !argument.starts_with("--") => {
+            "`aenv kill ID` deletes the sandbox and its files; `aenv exec ID kill -s SIGNAL PID` signals a program in it"
+        }
+        ("rm", "-v" | "--volumes") => "leave it out; volumes outlive a sandbox, and `aenv volume rm NAME` deletes one",
+        ("cp", "-r" | "-R" | "-L" | "--follow-link") => {
+            "leave it out, since directories are copied whole and a link that you name is followed"
+        }
+        ("cp", "-a" | "--archive") => "modes and times are kept without it, and --user chooses the owner in a sandbox",
         ("run", "-d" | "--detach") => "`aenv start -d TEMPLATE` leaves a sandbox running; add --cold for an image",
         ("run" | "start", "-p" | "-P" | "--publish" | "--expose") => {
             "once it runs, `aenv port-forward ID LOCAL:REMOTE` makes its ports reachable here"
@@ -101,6 +125,14 @@ mod tests {
             ("aenv run -v ./src:/src base true", "aenv upload"),
             ("aenv ps --filter status=paused", "--state"),
             ("aenv logs -f abc", "watch"),
+            ("aenv kill -s HUP abc", "aenv exec ID kill"),
+            ("aenv kill --signal=HUP abc", "aenv exec ID kill"),
+            ("aenv kill -9 abc", "aenv exec ID kill"),
+            ("aenv cp -r a abc:/", "copied whole"),
+            ("aenv image pull nginx", "leave out `image`"),
+            ("aenv image tag a b", "--name NAME:TAG"),
+            ("aenv compose down", "aenv rm ID"),
+            ("aenv run --cpus 0.5 base true", "whole number of CPUs"),
             ("aenv lsit", "list"),
         ] {
             let text = refusal(line).unwrap();

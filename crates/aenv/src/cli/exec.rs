@@ -15,7 +15,7 @@ use aenv_api::{
     volume::{MOUNTS_FIELD, VolumeMount},
 };
 use aenv_client::Client;
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
 
 use super::{
@@ -44,7 +44,7 @@ const LEASE_SECONDS: u64 = 60;
 #[derive(Args)]
 struct Settings {
     /// How many CPUs it has [default: the template's]
-    #[arg(long, aliases = ["cpus", "cpu-count"], value_name = "COUNT")]
+    #[arg(long, aliases = ["cpus", "cpu-count"], value_parser = values::cpus, value_name = "COUNT")]
     cpu: Option<u32>,
     /// How much memory it has, in MiB or with a unit, such as 2G [default: the template's]
     #[arg(short, long, aliases = ["mem", "memory-mb"], value_parser = values::size::<u32>, value_name = "SIZE")]
@@ -181,7 +181,14 @@ impl Start {
         let started = if self.cold {
             boot(&client, request, self.disk).await?
         } else {
-            during("Starting", client.create_with(&request)).await?
+            match during("Starting", client.create_with(&request)).await {
+                // `docker start` takes a stopped container.
+                Err(error) if error.status() == Some(404) && client.get(&self.template).await.is_ok() => {
+                    let id = &self.template;
+                    bail!("{id} is a sandbox; `aenv resume {id}` continues it, and `aenv fork {id}` starts a copy")
+                }
+                created => created?,
+            }
         };
         self.presentation.present(&client, started, defaults).await
     }

@@ -43,6 +43,7 @@ use aenv_api::sandbox::State;
 use anyhow::Result;
 use clap::Subcommand;
 
+use self::agentenv::Defaults;
 use crate::output::note;
 
 #[derive(Subcommand)]
@@ -187,8 +188,8 @@ impl Command {
             Self::Run(command) => return Ok(exec::exit_code(command.run().await)),
             Self::Inspect(command) => command.run().await?,
             Self::Logs(command) => command.run().await?,
-            Self::Upload(command) => command.run().await?,
-            Self::Download(command) => command.run().await?,
+            Self::Upload(command) => command.run(Defaults::chosen()?).await?,
+            Self::Download(command) => command.run(Defaults::chosen()?).await?,
             Self::Cp(command) => command.run().await?,
             Self::PortForward(command) => command.run().await?,
             Self::List(command) => command.run().await?,

@@ -138,6 +138,9 @@ async fn detach(
     let build = client.start_pull(WithEntrypoint::new(pull, template.run_entrypoint)).await?;
     label(client, &build.template_id, labels).await?;
     let name = build.names.first().unwrap_or(&build.template_id);
+    // Other tags of the same name may be pulled at the same time.
+    let tag = build.tags.iter().find(|tag| *tag != template::DEFAULT_TAG);
+    let name = tag.map_or_else(|| name.clone(), |tag| format!("{name}:{tag}"));
     output.print(&build, || format!("Pulling {name}. `aenv template watch {name}` shows how it goes."))
 }
 

@@ -200,7 +200,7 @@ pub async fn label(client: &Client, template_id: &str, labels: Labels) -> Result
 #[derive(Args)]
 pub struct Settings {
     /// Virtual CPUs of its sandboxes
-    #[arg(long, aliases = ["cpus", "cpu-count"], value_name = "COUNT")]
+    #[arg(long, aliases = ["cpus", "cpu-count"], value_parser = values::cpus, value_name = "COUNT")]
     cpu: Option<u32>,
     /// Memory of its sandboxes, in MiB or with a unit, such as 2G
     #[arg(short, long, aliases = ["mem", "memory-mb"], value_parser = values::size::<u32>, value_name = "SIZE")]

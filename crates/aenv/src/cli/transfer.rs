@@ -68,9 +68,9 @@ pub struct Upload {
 }
 
 impl Upload {
-    pub async fn run(self) -> Result<()> {
+    pub async fn run(self, defaults: Defaults) -> Result<()> {
         // Under `cp`'s rules, a directory that is copied to a missing `name/` becomes that directory.
-        let goes_inside = Defaults::chosen()? == Defaults::AgentEnv && self.remote.ends_with('/');
+        let goes_inside = defaults == Defaults::AgentEnv && self.remote.ends_with('/');
         let source = fs_err::metadata(&self.local)?;
         ensure!(source.is_dir() || source.is_file(), "{:?} is neither a file nor a directory", self.local);
         let (client, id) = self.target.find().await?;
@@ -152,8 +152,8 @@ pub struct Download {
 }
 
 impl Download {
-    pub async fn run(self) -> Result<()> {
-        let no_clobber = (Defaults::chosen()? == Defaults::AgentEnv && !self.force) || self.no_clobber;
+    pub async fn run(self, defaults: Defaults) -> Result<()> {
+        let no_clobber = (defaults == Defaults::AgentEnv && !self.force) || self.no_clobber;
         let (local, found) = match fs_err::metadata(&self.local) {
             Ok(found) if found.is_dir() => (self.local, Some(true)),
             // If it is a link, the file behind it is the one to replace.

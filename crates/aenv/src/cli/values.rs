@@ -44,6 +44,12 @@ pub fn size<T: TryFrom<u64>>(text: &str) -> Result<T, &'static str> {
     T::try_from(mebibytes).map_err(|_| "that is too large; a number without a unit counts MiB")
 }
 
+/// Parses a number of CPUs, of which Docker also takes fractions.
+pub fn cpus(text: &str) -> Result<u32, &'static str> {
+    let whole = text.split_once('.').filter(|(_, fraction)| fraction.bytes().all(|digit| digit == b'0'));
+    whole.map_or(text, |(whole, _)| whole).parse().map_err(|_| "write a whole number of CPUs, such as 1 or 2")
+}
+
 /// Such as `5m ago` or `in 2h`.
 pub fn relative(time: Timestamp) -> String {
     let ahead = time.as_second() - Timestamp::now().as_second();
@@ -76,6 +82,12 @@ mod tests {
         for text in ["", "G", "-1", "1.5", "2,5G", "2X", "4294967296", "9P"] {
             assert!(size::<u32>(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn cpus_are_whole() {
+        assert_eq!(["2", "2.0", "10.00"].map(cpus), [2, 2, 10].map(Ok));
+        assert!(["", "0.5", "1.05", "-1", ".0"].iter().all(|text| cpus(text).is_err()));
     }
 
     #[test]
