@@ -131,6 +131,15 @@ impl Catalog {
         self.all(query, |row| Ok((unqualified(first(row)?), Job::read(row)?))).await
     }
 
+    /// The jobs that have failed and are still kept, the latest first, each with its template's name.
+    pub async fn failed_jobs(&self, limit: u32) -> Result<Vec<(String, Job)>> {
+        let mut query =
+            sql!("SELECT name, jobs.* FROM jobs JOIN templates t ON t.id = template_id WHERE status = 'error'");
+        self.confine(&mut query, "AND t.team || '' = ?");
+        query.push("ORDER BY jobs.updated_at DESC LIMIT ?", [limit.into()]);
+        self.all(query, |row| Ok((unqualified(first(row)?), Job::read(row)?))).await
+    }
+
     /// How many jobs are running or queued on this node.
     pub async fn started_jobs(&self) -> Result<usize> {
         let mut query = sql!("SELECT COUNT(*) FROM jobs WHERE status = 'building' AND node = $1", self.node());

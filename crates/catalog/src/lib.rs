@@ -9,11 +9,13 @@ mod query;
 mod change;
 
 mod activity;
+mod annotations;
 mod audit;
 mod blobs;
 mod builds;
 mod checkpoints;
 mod copy;
+mod counts;
 mod error;
 mod group;
 mod hints;
@@ -56,9 +58,11 @@ use tokio::{sync::watch, time::Instant};
 use crate::pool::Pool;
 pub use crate::{
     activity::News,
+    annotations::Annotations,
     builds::{Build, Reference, Template, TemplateFilter},
     change::Released,
     checkpoints::{Checkpoint, CheckpointMember, Sealing},
+    counts::SandboxCounts,
     error::{Error, Result},
     hints::{Among, Hint},
     image_names::template_name_of,

@@ -8,6 +8,7 @@ use sqlx::{Row, any::AnyRow};
 
 use crate::{
     Catalog, Cursor, Error, OnTimeout, Page, Released, Result, Sandbox, Snapshot, State,
+    annotations::StoredOptions,
     change::Change,
     query::{Query, convert, first, from_json, parsed, time, to_json},
     reserve::Need,
@@ -29,7 +30,8 @@ pub struct SandboxFilter {
 impl Sandbox {
     pub(crate) fn read(row: &AnyRow) -> Result<Self> {
         let text = |column| row.try_get::<String, _>(column);
-        Ok(Self {
+        let StoredOptions { options, annotations } = from_json(row, "options")?;
+        let mut sandbox = Self {
             id: text("id")?,
             state: match text("state")?.as_str() {
                 "running" => State::Running { machine: text("detail")?, origin: parsed(row, "snapshot_id")? },
@@ -55,13 +57,17 @@ impl Sandbox {
             auto_resume: row.try_get::<i64, _>("auto_resume")? != 0,
             started_at: time(row, "started_at")?,
             end_at: time(row, "end_at")?,
-            options: from_json(row, "options")?,
+            options,
             paused_with_memory: row.try_get::<i64, _>("paused_with_memory")? != 0,
             history: from_json(row, "history")?,
             is_moving: text("state")? == "moving",
             node: row.try_get("node")?,
             generation: row.try_get("generation")?,
-        })
+        };
+        if let Some(stored) = annotations {
+            sandbox.annotate(|annotations| *annotations = stored);
+        }
+        Ok(sandbox)
     }
 }
 
@@ -73,8 +79,16 @@ pub(crate) fn metadata_value(encoded: &str, key: &str) -> Option<String> {
     form_urlencoded::parse(encoded.as_bytes()).find(|(name, _)| name == key).map(|(_, value)| value.into_owned())
 }
 
-fn require_metadata(query: &mut Query, metadata: &BTreeMap<String, String>) {
-    for pair in metadata {
+/// Adds the parts of a filter that apply to sandboxes in any state.
+fn require_match(query: &mut Query, filter: &SandboxFilter) {
+    if let Some(prefix) = filter.id_prefix.as_deref() {
+        // No ID goes on with more than twenty of the last letter.
+        query.push("AND id BETWEEN ? AND ?", [prefix.into(), format!("{prefix}{:z<21}", "").as_str().into()]);
+    }
+    if let Some(template) = filter.template.as_deref() {
+        query.push("AND ? IN (template_id, alias)", [template.into()]);
+    }
+    for pair in &filter.metadata {
         query.push("AND REPLACE(metadata, ?, '') <> metadata", [encode_metadata([pair]).as_str().into()]);
     }
 }
@@ -110,6 +124,7 @@ impl Change<'_> {
         self.account_for(previous.as_ref(), sandbox).await?;
         self.track_mounts(sandbox, previous.as_ref()).await?;
         let (snapshot, team) = (sandbox.state.snapshot(), sandbox.team());
+        let (env, options) = sandbox.stored_parts();
         self.run(sql!(
             "INSERT INTO sandboxes (id, state, detail, snapshot_id, template_id, alias, access_token, cpus, memory_mib,
                 disk_size, metadata, env, on_timeout, auto_resume, started_at, end_at, options, history, ending,
@@ -127,7 +142,7 @@ impl Change<'_> {
             sandbox.memory_mib,
             sandbox.disk_size.cast_signed(),
             &encode_metadata(&sandbox.metadata),
-            &to_json(&sandbox.env)?,
+            &to_json(&env)?,
             match sandbox.on_timeout {
                 OnTimeout::Kill => "kill",
                 OnTimeout::Pause { memory: true } => "pause",
@@ -136,7 +151,7 @@ impl Change<'_> {
             sandbox.auto_resume,
             sandbox.started_at,
             sandbox.end_at,
-            &to_json(&sandbox.options)?,
+            &to_json(&options)?,
             &to_json(&sandbox.history)?,
             ending.map(Ending::code),
             sandbox.paused_with_memory,
@@ -236,11 +251,26 @@ impl Catalog {
         after: Option<Cursor>,
         limit: u32,
     ) -> Result<Page<Sandbox>> {
+        let filter = SandboxFilter { metadata: metadata.clone(), ..SandboxFilter::default() };
+        self.ended_matching(&filter, None, after, limit).await
+    }
+
+    /// Like [`Self::ended`], for those with the filter's prefix, template and metadata, and with any given ending.
+    pub async fn ended_matching(
+        &self,
+        filter: &SandboxFilter,
+        ending: Option<Ending>,
+        after: Option<Cursor>,
+        limit: u32,
+    ) -> Result<Page<Sandbox>> {
         let Cursor(time, id) = after.unwrap_or(Cursor(i64::MAX, String::new()));
         let ended = "SELECT * FROM sandboxes WHERE state = 'ended' AND end_at <= $1 AND (end_at, id) < ($1, $2)";
         let mut query = sql!(ended, time, &id);
         self.confine_sandboxes(&mut query);
-        require_metadata(&mut query, metadata);
+        require_match(&mut query, filter);
+        if let Some(ending) = ending {
+            query.push("AND ending = ?", [ending.code().into()]);
+        }
         query.push("ORDER BY end_at DESC, id DESC LIMIT ?", [(i64::from(limit) + 1).into()]);
         let ended = self.all(query, Sandbox::read).await?;
         Ok(Page::new(ended, limit, |sandbox| Cursor(sandbox.end_at.as_microsecond(), sandbox.id.clone())))
@@ -275,19 +305,12 @@ impl Catalog {
 
     fn matching(&self, mut query: Query, filter: &SandboxFilter) -> Query {
         self.confine_sandboxes(&mut query);
-        if let Some(prefix) = filter.id_prefix.as_deref() {
-            // No ID goes on with more than twenty of the last letter.
-            query.push("AND id BETWEEN ? AND ?", [prefix.into(), format!("{prefix}{:z<21}", "").as_str().into()]);
-        }
         match filter.state {
             Some(aenv_api::sandbox::State::Running) => query.push("AND state <> 'paused'", []),
             Some(aenv_api::sandbox::State::Paused) => query.push("AND state = 'paused'", []),
             None => &mut query,
         };
-        if let Some(template) = filter.template.as_deref() {
-            query.push("AND ? IN (template_id, alias)", [template.into()]);
-        }
-        require_metadata(&mut query, &filter.metadata);
+        require_match(&mut query, filter);
         if let Some(time) = filter.started_after {
             query.push("AND started_at >= ?", [time.into()]);
         }

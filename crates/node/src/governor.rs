@@ -152,8 +152,19 @@ impl Governor {
         let mut sandboxes: Vec<_> =
             self.sandboxes.entrances().values().map(|entrance| self.usage_of(entrance)).collect();
         sandboxes.sort_by_key(|sandbox| std::cmp::Reverse(sandbox.private_bytes));
+        let totals = self.totals(sandboxes.iter().map(|sandbox| sandbox.configured_bytes).sum());
+        NodeUsage { sandboxes, ..totals }
+    }
+
+    /// Like [`Self::usage`], with the number of sandboxes in place of their list, which is slow to make.
+    pub fn total_usage(&self) -> (NodeUsage, usize) {
+        let entrances = self.sandboxes.entrances();
+        let configured_bytes = entrances.values().map(|entrance| u64::from(entrance.record.memory_mib) * MIB).sum();
+        (self.totals(configured_bytes), entrances.len())
+    }
+
+    fn totals(&self, configured_bytes: u64) -> NodeUsage {
         let (reading, _) = self.gauge.read();
-        let configured_bytes = sandboxes.iter().map(|sandbox| sandbox.configured_bytes).sum();
         NodeUsage {
             limit_bytes: reading.limit,
             room_bytes: reading.room,
@@ -163,7 +174,7 @@ impl Governor {
             pressure: format!("{:?}", reading.level()).to_lowercase(),
             queued_starts: self.admission.queued(),
             disk_free_bytes: reading.disk_free,
-            sandboxes,
+            sandboxes: Vec::new(),
         }
     }
 

@@ -21,6 +21,12 @@ impl Node {
         Ok(tokio::task::spawn_blocking(move || governor.usage()).await?)
     }
 
+    /// Like [`Self::usage`], with the number of running sandboxes in place of their list, which is slow to make.
+    pub async fn total_usage(&self) -> Result<(NodeUsage, usize)> {
+        let governor = self.0.governor.clone();
+        Ok(tokio::task::spawn_blocking(move || governor.total_usage()).await?)
+    }
+
     /// What a cluster's processes prove themselves with.
     pub fn secret(&self) -> Option<&str> {
         self.0.base.lease.secret()

@@ -101,6 +101,7 @@ impl Node {
         };
         let mut record = new_record(&origin, &request, self.catalog().node());
         record.set_team(&team);
+        record.annotate(|annotations| annotations.started_from = origin.sandbox_snapshot);
         record.set_mounts(&mounts);
         network.apply_to(&mut record);
         let given = Some(further.extension_params).filter(|params| !params.is_empty());

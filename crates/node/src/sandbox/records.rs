@@ -6,7 +6,7 @@
 use std::{sync::Arc, time::Duration};
 
 use aenv_api::observation::Ending;
-use aenv_catalog::{Catalog, Options, Sandbox as Record, State};
+use aenv_catalog::{Annotations, Catalog, Options, Sandbox as Record, State};
 use futures::future::OptionFuture;
 use jiff::Timestamp;
 
@@ -34,6 +34,7 @@ pub fn child_record(parent: &Record) -> Record {
         ..parent.clone()
     };
     give_up_writing(&mut child);
+    child.annotate(|annotations| *annotations = Annotations::default());
     child.note(format!("it was forked from sandbox {}", parent.id));
     child
 }
@@ -103,13 +104,15 @@ impl Records {
     pub async fn offer(&self, record: Record, snapshot: &Pinned, timeout: Duration) -> Result<Record> {
         let state = State::Paused { snapshot: snapshot.id };
         let started_at = Timestamp::now();
-        let record = Record { state, started_at, end_at: started_at + timeout, is_moving: true, node: None, ..record };
+        let mut record = Record { state, started_at, is_moving: true, node: None, ..record };
+        record.set_deadline(started_at + timeout);
         self.store(&record, Some(snapshot)).await?;
         Ok(record)
     }
 
     pub(super) async fn set_timeout(&self, sandbox: &mut Sandbox, timeout: Duration) -> Result<()> {
-        let record = Record { end_at: Timestamp::now() + timeout, ..sandbox.draft() };
+        let mut record = sandbox.draft();
+        record.set_deadline(Timestamp::now() + timeout);
         self.commit(sandbox, record, None).await
     }
 

@@ -211,7 +211,8 @@ impl Starter {
         asked_at: Timestamp,
         phases: &Phases,
     ) -> Result<()> {
-        let record = sandbox.draft();
+        let mut record = sandbox.draft();
+        record.annotate(|annotations| annotations.rolled_back_to = Some(snapshot.id));
         let timeout = (sandbox.phase() == Phase::Paused).then_some(DEFAULT);
         let ticket = self.room_to_go_back(sandbox, asked_at).await?;
         self.go_back(sandbox, Start { reason: Reason::Rollback, record, snapshot, timeout, ticket, phases }).await
@@ -414,7 +415,7 @@ impl Starter {
         record.disk_size = snapshot.manifest.disk.room.unwrap_or(snapshot.manifest.disk.size);
         if let Some(timeout) = timeout {
             record.started_at = Timestamp::now();
-            record.end_at = record.started_at + timeout;
+            record.set_deadline(record.started_at + timeout);
         }
         let greeted = match reason {
             // A child has its parent's files, and so the authority.

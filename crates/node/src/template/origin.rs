@@ -18,6 +18,7 @@ use aenv_vm::Shape;
 use futures::future::{BoxFuture, join_all};
 use parking_lot::Mutex;
 use twox_hash::XxHash3_128;
+use uuid::Uuid;
 
 use super::{
     entrypoint,
@@ -70,6 +71,8 @@ pub struct Resolved {
     pub snapshot: Arc<Pinned>,
     pub template_id: String,
     pub alias: Option<String>,
+    /// The ID of the snapshot that was named, if that was taken of a sandbox.
+    pub sandbox_snapshot: Option<Uuid>,
     /// What its client should be told.
     pub notice: Option<String>,
     /// What its start counts for.
@@ -298,7 +301,7 @@ impl Origins {
             }
         };
         let started = Some(Started::Image { name: name.clone(), input, warm_input });
-        Ok(Resolved { snapshot, template_id, alias: Some(name), notice: None, started })
+        Ok(Resolved { snapshot, template_id, alias: Some(name), sandbox_snapshot: None, notice: None, started })
     }
 
     async fn resolve_build(
@@ -324,7 +327,8 @@ impl Origins {
         let (template_id, alias) = build.template.unzip();
         let template_id = template_id.unwrap_or(build.snapshot.id.to_string());
         let started = Some(Started::Source(template_id.clone()));
-        Ok(Resolved { snapshot, template_id, alias, notice: None, started })
+        let sandbox_snapshot = is_of_a_sandbox.then_some(build.snapshot.id);
+        Ok(Resolved { snapshot, template_id, alias, sandbox_snapshot, notice: None, started })
     }
 
     /// The inputs of the cached steps that hold an image's disk, and any memory that it earns.

@@ -80,6 +80,7 @@ impl Projects {
                 snapshot,
                 template_id: TEMPLATE_ID.to_owned(),
                 alias: Some(project.name),
+                sandbox_snapshot: None,
                 notice,
                 started: None,
             })
