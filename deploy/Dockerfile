@@ -1,6 +1,7 @@
-# The one image of every role. Its context is a directory that holds the binary:
+# The one image of every role. Its context is a directory that holds the binary, whose build needs npm for the
+# console's libraries:
 #
-#   cargo build --release -p aenv
+#   AENV_REQUIRE_CONSOLE_LIBRARIES=1 cargo build --release -p aenv
 #   docker build -t aenv -f deploy/Dockerfile target/release
 #
 # The base is a Debian or Ubuntu whose glibc is no older than that of the machine that built the binary.

@@ -51,6 +51,8 @@ install_runtime_packages() {
 install_build_packages() {
     command -v cargo >/dev/null || die "cargo is not on PATH; install Rust with rustup, and run this script without sudo"
     install_packages build-essential libclang-dev
+    # For the console's libraries. A Node.js that does not come from Debian has its own.
+    command -v npm >/dev/null || install_packages npm
 }
 
 # Fills $guest with the kernel and modules from `aenv setup`, building aenv if there is none yet.

@@ -26,7 +26,7 @@ jobs:
         with:
           persist-credentials: false
       - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
-      - run: sudo apt-get update && sudo apt-get install -y libclang-dev && cargo build --locked --release -p aenv
+      - run: source scripts/common.sh && install_build_packages && cargo build --locked --release -p aenv
       - name: Look for ublk
         id: ublk
         if: matrix.disks == 'ublk'

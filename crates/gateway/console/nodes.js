@@ -1,51 +1,63 @@
-// The nodes, and plots of one of them or of all, from when the view was opened.
+// The nodes, and the last hour of all of them or of one.
 
 import { get } from './api.js'
-import { button, code, element, repeat, show, size, styled, table } from './page.js'
+import { element, show } from './dom.js'
+import { number, size } from './format.js'
+import { followHistory, historyPlots, memoryLeft, overcommit, totals } from './history.js'
+import { badge, bar, card, code, heading, link, quiet, repeat, styled, table, tile } from './widgets.js'
 
-const INTERVAL = 2000
-const POINTS = 150
+export const nodeLink = ({ id, name }) => link(['nodes', id], name)
 
-function plot(title) {
-  const [canvas, caption, values] = [element('canvas', { width: 640, height: 180, role: 'img', ariaLabel: title }), element('figcaption'), []]
-  const add = (value, most, text) => {
-    values.splice(0, values.push(value) - POINTS)
-    const [pen, top] = [canvas.getContext('2d'), Math.max(most, ...values) || 1]
-    const x = (index) => canvas.width * (1 - (values.length - index) / POINTS)
-    pen.reset()
-    pen.fillStyle = getComputedStyle(canvas).color
-    values.forEach((each, index) => pen.fillRect(x(index), canvas.height, canvas.width / POINTS + 1, -2 - (each / top) * (canvas.height - 2)))
-    show(caption, styled('quiet', `${title}: `), text)
-  }
-  return { view: element('figure', {}, caption, canvas), add }
+/** `present` is the node's latest sample, if it has answered. */
+export function pressureBadge({ status }, present) {
+  return present ? badge(present.pressure) : quiet(status === 'lost' ? '–' : 'no answer')
 }
 
-export function nodes(signal) {
-  const [list, heading, figures] = [element('div'), element('h2'), element('div', { className: 'plots' })]
-  let chosen, plots
-  const choose = (node) => {
-    chosen = node
-    plots = ['Memory in use', 'Overcommit', 'Cache'].map(plot)
-    figures.replaceChildren(...plots.map((each) => each.view))
-    heading.textContent = `${node?.name ?? 'All nodes'}, for up to five minutes`
-  }
-  choose()
-  repeat(signal, INTERVAL, async () => {
-    const [[memory, overcommit, cached], node] = [plots, chosen]
-    const [listed, cache] = await Promise.all([get('/nodes'), get(node ? `/cache?node=${encodeURIComponent(node.id)}` : '/cache')])
-    const row = (each) => [
-      each.name, code(each.id), styled(each.status, each.status), each.hypervisor, each.runningSandboxes,
-      `${size(each.availableBytes)} of ${size(each.limitBytes)}`,
-      listed.length > 1 && button(each.id === node?.id ? 'Plot all' : 'Plot', () => choose(each.id === chosen?.id ? undefined : each)),
-    ]
-    show(list, table(['Name', 'ID', 'Status', 'Engine', 'Sandboxes', 'Memory available', ''], listed.map(row), 'No node has joined.'))
+export function memoryUse(present) {
+  return present ? styled('gauge', bar(1 - present.roomBytes / present.limitBytes), memoryLeft(present)) : quiet('–')
+}
 
-    const counted = listed.filter((each) => each.status !== 'lost' && (!node || each.id === node.id))
-    const [limit, available, configured] = ['limitBytes', 'availableBytes', 'configuredBytes'].map((name) => counted.reduce((sum, each) => sum + each[name], 0))
-    const { used = 0, bound = 0, hits = 0, misses = 0 } = cache
-    memory.add(limit - available, limit, `${size(limit - available)} of ${size(limit)}`)
-    overcommit.add(configured / (limit || 1), 1, `${(configured / (limit || 1)).toFixed(2)} times`)
-    cached.add(used, bound, `${size(used)} of ${size(bound)}${hits + misses ? `, ${Math.round((100 * hits) / (hits + misses))}% hits` : ''}`)
+function tiles(now, { used = 0, bound = 0, hits = 0, misses = 0 }) {
+  if (!now.pressure) return tile('Memory pressure', '–', 'no node answers')
+  const hitRate = hits + misses > 0 ? `, ${number((100 * hits) / (hits + misses))}% hits` : ''
+  return [
+    tile('Running', number(now.runningSandboxes), `${number(now.queuedStarts)} waiting to start`),
+    tile('Memory pressure', badge(now.pressure), memoryLeft(now)),
+    tile('Overcommit', overcommit(now), `${size(now.configuredBytes)} configured`),
+    tile('Disk', size(now.diskFreeBytes), 'free'),
+    tile('Cache', size(used), `of ${size(bound)}${hitRate}`),
+  ]
+}
+
+function list(listed, present) {
+  return table(listed, (node) => node.id, [
+    ['Name', nodeLink],
+    ['ID', (node) => code(node.id)],
+    ['Status', (node) => badge(node.status)],
+    ['Pressure', (node) => pressureBadge(node, present.get(node.id))],
+    ['Running', (node) => number(present.get(node.id)?.runningSandboxes ?? node.runningSandboxes), 'number'],
+    ['Builds', (node) => number(node.runningBuilds), 'number'],
+    ['Memory', (node) => memoryUse(present.get(node.id))],
+    ['Hypervisor', (node) => node.hypervisor],
+    ['Version', (node) => node.version],
+  ], 'There is no such node.')
+}
+
+export function node(signal, id) {
+  const title = element('span', {}, id ? 'Node' : 'Nodes')
+  const figures = element('div', { class: 'tiles' })
+  const rows = card(null)
+  const plots = historyPlots(signal, ['memory', 'overcommit', 'sandboxes', 'disk', 'starts', 'latency'])
+  const readHistory = followHistory(id)
+  repeat(signal, 3000, async () => {
+    const [all, history, cache] = await Promise.all([get('/nodes'), readHistory(), get('/cache', { query: { node: id } })])
+    const listed = all.filter((each) => !id || each.id === id)
+    if (id && listed.length > 0) show(title, `Node ${listed[0].name}`)
+    show(figures, tiles(totals(history.nodes), cache))
+    show(rows, list(listed, history.nodes))
+    plots.update(history.samples)
   })
-  return [heading, figures, list]
+  return [heading(title), figures, rows, element('div', { class: 'columns' }, plots.views)]
 }
+
+export const nodes = (signal) => node(signal, undefined)

@@ -1,95 +1,103 @@
-// The list of sandboxes, a page at a time, and one sandbox.
+// The list of sandboxes, a page at a time.
 
-import { call, get, page } from './api.js'
-import { button, code, element, link, pager, repeat, show, size, styled, table, time } from './page.js'
-import { terminal } from './terminal.js'
+import { actions } from './actions.js'
+import { get, page, seesAllTeams, summaryOf } from './api.js'
+import { element, isInUse, show } from './dom.js'
+import { MIB, duration, endName, size, time } from './format.js'
+import { address, button, card, clipped, heading, labels, pager, quiet, repeat, sandboxLink, select, stateBadge, table } from './widgets.js'
 
-const INTENDED = ['sandbox_deleted', 'sandbox_timeout', 'sandbox_expired']
-const route = (id) => `/sandboxes/${encodeURIComponent(id)}`
-const labels = (metadata) => Object.entries(metadata).map((pair) => pair.join('=')).join(' ')
+const PAGE_SIZE = 50
+const STATES = [['', 'Running and paused'], ['running', 'Running'], ['paused', 'Paused'], ['ended', 'Ended']]
 
-export const sandboxLink = (id) => link(['sandboxes', id], code(id))
-
-function act(label, id, action, refresh) {
-  return button(label, async () => {
-    const reply = await call('POST', `${route(id)}/${action}`, {})
-    await refresh()
-    // A fork's children fail one by one.
-    if (reply?.[0]?.error) throw new Error(reply[0].error.message)
-  })
+/** Reads `key=value` pairs with commas between them, or else one word. */
+function readSearch(text) {
+  if (!text.includes('=')) return { word: text.trim() }
+  const pairs = text.split(/,(?=[^,=]+=)/).map((pair) => pair.split(/=(.*)/, 2).map((side) => encodeURIComponent(side.trim())))
+  return { metadata: new URLSearchParams(pairs).toString() }
 }
 
-function actions({ sandboxID: id, state }, refresh) {
-  const remove = () => confirm(`Delete sandbox ${id} and all that is in it?`) && call('DELETE', route(id)).then(refresh)
-  const toggle = state === 'running' ? act('Pause', id, 'pause', refresh) : act('Resume', id, 'connect', refresh)
-  return [toggle, act('Fork', id, 'fork', refresh), button('Delete', remove)]
+/** A word is the start of an ID or, if it starts none, a template. */
+async function find({ search, ...filter }, nextToken) {
+  const { word, metadata } = readSearch(search)
+  const ask = (more) => page('/sandbox-summaries', { query: { ...filter, metadata, nextToken, limit: PAGE_SIZE, ...more } })
+  const found = await ask({ prefix: word?.toLowerCase() })
+  return word && found.items.length === 0 ? ask({ template: word }) : found
 }
 
-function liveTable(items, usage, refresh) {
-  const row = (item) => [
-    sandboxLink(item.sandboxID),
-    item.alias ?? item.templateID,
-    styled(item.state, item.storage ? `${item.state}, ${item.storage}` : item.state),
-    item.state === 'running' && usage.has(item.sandboxID) ? `${size(usage.get(item.sandboxID))} of ${item.memoryMB} MiB` : `${item.memoryMB} MiB`,
-    time(item.startedAt),
-    labels(item.metadata),
-    actions(item, refresh),
-  ]
-  return table(['ID', 'Template', 'State', 'Memory', 'Started', 'Metadata', ''], items.map(row), 'There are none.')
-}
-
-function endedTable(items, refresh) {
-  const row = (item) => [
-    sandboxLink(item.sandboxID),
-    item.template,
-    styled(INTENDED.includes(item.code) ? 'quiet' : 'failed', item.cause),
-    time(item.endAt),
-    labels(item.metadata),
-    item.canBeRestored && act('Restore', item.sandboxID, 'restore', refresh),
-  ]
-  return table(['ID', 'Template', 'Cause', 'Ended', 'Metadata', ''], items.map(row), 'None has ended in the last day.')
-}
-
-export function sandboxes(signal) {
-  const [list, pages] = [element('div'), pager(() => refresh())]
-  const change = () => {
-    pages.reset()
-    search.disabled = state.value === 'ended'
-    refresh()
+/** The rows that are shown, each in its place and up to date, and then any new ones that fit. */
+async function inPlace(shown, found) {
+  const latest = new Map(found.map((sandbox) => [sandbox.sandboxID, sandbox]))
+  const update = async (old) => {
+    const isOver = old.state === 'ended' && !old.canBeRestored
+    return latest.get(old.sandboxID) ?? (isOver ? old : await summaryOf(old.sandboxID)) ?? old
   }
-  const choices = Object.entries({ '': 'Running and paused', running: 'Running', paused: 'Paused', ended: 'Ended' })
-  const state = element('select', { onchange: change, ariaLabel: 'State' }, choices.map(([value, text]) => element('option', { value }, text)))
-  const search = element('input', { oninput: change, placeholder: 'Start of an ID, or key=value', size: 30, ariaLabel: 'Search' })
-  let [usage, latest] = [new Map(), 0]
+  const known = new Set(shown.map((sandbox) => sandbox.sandboxID))
+  const added = found.filter((sandbox) => !known.has(sandbox.sandboxID))
+  return [...(await Promise.all(shown.map(update))), ...added].slice(0, PAGE_SIZE)
+}
+
+function timeLeft({ state, secondsLeft }) {
+  if (state === 'ended' || secondsLeft === null) return quiet('–')
+  return state === 'running' ? duration(secondsLeft) : quiet(duration(secondsLeft))
+}
+
+function list(sandboxes, filter, privateBytes, refresh) {
+  const isOfEnded = filter.state === 'ended'
+  const memory = ({ sandboxID, state, memoryMB }) => [
+    state === 'running' && privateBytes.has(sandboxID) && `${Math.floor(privateBytes.get(sandboxID) / MIB)} MiB of `,
+    size(memoryMB * MIB),
+  ]
+  const nothing = isOfEnded ? 'No ended sandbox is remembered.' : 'There are no sandboxes. Start one with “aenv start”.'
+  return table(sandboxes, (sandbox) => sandbox.sandboxID, [
+    ['ID', (sandbox) => sandboxLink(sandbox.sandboxID), 'id'],
+    ['State', stateBadge, isOfEnded ? 'ending' : 'state'],
+    seesAllTeams() && ['Team', (sandbox) => clipped(sandbox.team), 'team'],
+    ['Template', (sandbox) => clipped(sandbox.alias ?? sandbox.templateID), 'template'],
+    isOfEnded ? ['Cause', (sandbox) => clipped(sandbox.cause ?? '')] : ['Memory', memory, 'memory'],
+    isOfEnded ? ['Ended', (sandbox) => time(sandbox.endAt), 'time'] : ['Time left', timeLeft, 'time'],
+    ['Metadata', (sandbox) => labels(sandbox.metadata), 'metadata'],
+    ['', (sandbox) => actions(sandbox, refresh), isOfEnded ? 'action' : 'actions'],
+  ], Object.values(filter).some((value) => value && value !== 'ended') ? 'No sandbox matches.' : nothing)
+}
+
+export function sandboxes(signal, query) {
+  const filter = { state: query.get('state') ?? '', code: query.get('code') ?? '', search: query.get('search') ?? '' }
+  const rows = element('div', { class: 'sandboxes' })
+  const cause = element('span', {})
+  const pages = pager(() => refresh())
+  let shown = { selection: '', sandboxes: [] }
+  let privateBytes = new Map()
+
   const refresh = repeat(signal, 2000, async () => {
-    const [turn, isEnded, [, name, value]] = [++latest, state.value === 'ended', search.value.match(/(.+?)=(.*)/) ?? []]
-    const filter = name ? { metadata: new URLSearchParams([[name, value].map(encodeURIComponent)]) } : { prefix: search.value.trim() }
-    const query = { nextToken: pages.token(), limit: 50 }
-    const { items, next } = await (isEnded ? page('/sandboxes-ended', query) : page('/v2/sandboxes', { ...query, ...filter, state: state.value }))
-    if (turn !== latest) return
-    show(list, isEnded ? endedTable(items, refresh) : liveTable(items, usage, refresh))
+    const asked = { ...filter }
+    const selection = JSON.stringify([asked, pages.token()])
+    const { items, next } = await find(asked, pages.token())
+    // A row that moved could put another sandbox's button under the pointer.
+    const holdsStill = selection === shown.selection && isInUse(rows)
+    shown = { selection, sandboxes: holdsStill ? await inPlace(shown.sandboxes, items) : items }
+    show(rows, list(shown.sandboxes, asked, privateBytes, refresh))
+    show(cause, asked.code && button(`Cause: ${endName(asked.code)} ✕`, () => choose({ code: '' })))
     pages.update(next)
   })
   // This one grows with the number of running sandboxes, so it holds nothing up.
   repeat(signal, 10_000, async () => {
-    usage = new Map((await get('/usage')).sandboxes.map((each) => [each.sandboxID, each.privateBytes]))
+    privateBytes = new Map((await get('/usage')).sandboxes.map((each) => [each.sandboxID, each.privateBytes]))
     await refresh()
   })
-  return [state, search, list, pages.view]
-}
 
-export function sandbox(signal, id) {
-  const [details, shell, log] = [element('div'), element('div'), element('pre', { className: 'log' })]
-  const refresh = repeat(signal, 2000, async () => {
-    const { logs } = await get(`/v2${route(id)}/logs`)
-    show(log, logs.map((entry) => `${time(entry.timestamp)}  ${entry.message}\n`))
-    try {
-      const info = await get(route(id))
-      const open = button('Terminal', () => terminal(signal, shell, info))
-      show(details, liveTable([info], new Map(), refresh), info.state === 'running' && open, info.parentID && ['Forked from ', sandboxLink(info.parentID)])
-    } catch (error) {
-      show(details, element('p', { className: 'failed' }, error.message))
-    }
+  const choose = (changes) => {
+    Object.assign(filter, changes)
+    history.replaceState(null, '', address(['sandboxes'], filter))
+    pages.reset()
+    return refresh()
+  }
+  const state = select('State', STATES, filter.state, ({ target }) => choose({ state: target.value, code: '' }))
+  const search = element('input', {
+    type: 'search',
+    'aria-label': 'Search',
+    placeholder: 'ID, template, or key=value',
+    value: filter.search,
+    oninput: ({ target }) => choose({ search: target.value }),
   })
-  return [details, shell, element('h2', {}, 'Log'), log]
+  return [heading('Sandboxes', element('div', { class: 'controls' }, cause, state, search)), card(null, rows), pages.view]
 }

@@ -1,86 +1,103 @@
-// A shell in a sandbox, through the agent's Connect protocol.
+// A terminal on a sandbox, drawn by xterm.js.
 
-import { send } from './api.js'
-import { element, showProblem, styled } from './page.js'
-import { Screen } from './screen.js'
+import { change } from './actions.js'
+import { agentOf } from './agent.js'
+import { summaryOf } from './api.js'
+import { element, show } from './dom.js'
+import { load } from './libraries.js'
+import { Shell } from './shell.js'
+import { button, quiet, repeat, within } from './widgets.js'
 
-const SIZE = { cols: 100, rows: 28 }
-const SHELL = 'command -v bash >/dev/null && exec bash; exec sh'
-const KEYS = new Map(Object.entries({
-  Enter: '\r', Backspace: '\x7f', Tab: '\t', Escape: '\x1b', Delete: '\x1b[3~', Home: '\x1b[H', End: '\x1b[F',
-  ArrowUp: '\x1b[A', ArrowDown: '\x1b[B', ArrowRight: '\x1b[C', ArrowLeft: '\x1b[D', PageUp: '\x1b[5~', PageDown: '\x1b[6~',
-}))
-const HEADER = 5
+const OPTIONS = {
+  scrollback: 10_000,
+  fontSize: 13,
+  fontFamily: 'ui-monospace, "DejaVu Sans Mono", Menlo, Consolas, monospace',
+  minimumContrastRatio: 4.5,
+  theme: { background: '#0f1318', foreground: '#e2e6ec' },
+}
+const STATES = {
+  connected: 'Connected. While this is open, the sandbox keeps at least four minutes.',
+  paused: 'The sandbox is paused. The shell goes on when it is resumed, with what you type meanwhile.',
+  reconnecting: 'Reconnecting…',
+}
+/** A browser lets a hidden tab's timers run once a minute, so the margin is wide. */
+const LEAST_SECONDS_LEFT = 240
+const EXTENDED_TO_SECONDS = 300
 
-function frame(message) {
-  const [body, header] = [new TextEncoder().encode(JSON.stringify(message)), new DataView(new ArrayBuffer(HEADER))]
-  header.setUint32(1, body.length)
-  return new Blob([header, body])
+async function holdOffDeadline(id) {
+  const sandbox = await summaryOf(id)
+  if (sandbox?.state === 'running' && sandbox.secondsLeft < LEAST_SECONDS_LEFT) {
+    await change(sandbox, 'refreshes', { duration: EXTENDED_TO_SECONDS })
+  }
 }
 
-async function* messages(body) {
-  let pending = new Uint8Array()
-  for (const reader = body.getReader(); ; ) {
-    const { value, done } = await reader.read()
-    if (done) return
-    pending = new Uint8Array(await new Blob([pending, value]).arrayBuffer())
-    while (pending.length >= HEADER) {
-      const end = HEADER + new DataView(pending.buffer, pending.byteOffset).getUint32(1)
-      if (pending.length < end) break
-      yield JSON.parse(new TextDecoder().decode(pending.subarray(HEADER, end)))
-      pending = pending.subarray(end)
-    }
-  }
+async function openScreen(signal, place) {
+  const [{ Terminal }, { FitAddon }] = await Promise.all([load('xterm.js', 'xterm.css'), load('xterm-fit.js')])
+  signal.throwIfAborted()
+  const screen = new Terminal(OPTIONS)
+  const fitter = new FitAddon()
+  screen.loadAddon(fitter)
+  screen.open(place)
+  fitter.fit()
+  // Ctrl-V pastes, and Ctrl-C copies while text is selected. The browser does both.
+  screen.attachCustomKeyEventHandler(({ ctrlKey, altKey, key }) => {
+    return !(ctrlKey && !altKey && (key === 'v' || (key === 'c' && screen.hasSelection())))
+  })
+  const observer = new ResizeObserver(() => fitter.fit())
+  observer.observe(place)
+  signal.addEventListener('abort', () => {
+    observer.disconnect()
+    screen.dispose()
+  })
+  return screen
 }
 
-function typed({ key, ctrlKey, altKey, metaKey, shiftKey }) {
-  // These are left to the browser, for copying and pasting.
-  if (metaKey || (ctrlKey && (shiftKey || key === 'v' || (key === 'c' && !getSelection().isCollapsed)))) return undefined
-  if (KEYS.has(key) || [...key].length > 1) return KEYS.get(key)
-  return ctrlKey && !altKey ? String.fromCharCode(key.charCodeAt(0) & 31) : key
+/** Returns how the shell ended. */
+async function runShell(signal, screen, agent, id, onState) {
+  const shell = new Shell(agent, id, { cols: screen.cols, rows: screen.rows })
+  const running = within(signal)
+  running.signal.addEventListener('abort', () => shell.close())
+  addEventListener('pagehide', () => running.abort(), { signal: running.signal })
+  screen.onData((text) => shell.write(new TextEncoder().encode(text)))
+  screen.onBinary((text) => shell.write(Uint8Array.from(text, (letter) => letter.charCodeAt(0))))
+  screen.onResize((size) => shell.resize(size))
+  repeat(running.signal, 2000, () => holdOffDeadline(id), { whileHidden: true })
+  // Waiting until the output is drawn holds back a program that floods the terminal.
+  const ending = await shell.run((bytes) => new Promise((resolve) => screen.write(bytes, resolve)), onState)
+  running.abort()
+  return ending
 }
 
-/** Runs a shell in `place` until it ends or the view is left. */
-export async function terminal(signal, place, { sandboxID, envdAccessToken }) {
-  const process = { tag: `console-${Math.random()}` }
-  const call = (method, type, body, options) => {
-    const headers = { 'Content-Type': type, 'E2b-Sandbox-Id': sandboxID, 'X-Access-Token': envdAccessToken }
-    return send(`/process.Process/${method}`, { method: 'POST', headers, body, ...options })
+/** `open` starts a shell, unless one runs already. */
+export function terminal(signal) {
+  const view = element('section', { class: 'card', 'aria-label': 'Terminal', hidden: true })
+  let shown = within(signal)
+  let liveScreen = null
+  const close = () => {
+    shown.abort()
+    liveScreen = null
+    view.hidden = true
   }
-  const tell = (method, message) => call(method, 'application/json', JSON.stringify({ process, ...message }))
-  const start = { process: { cmd: '/bin/sh', args: ['-c', SHELL], envs: { TERM: 'vt100' } }, pty: { size: SIZE }, ...process }
-  const response = await call('Start', 'application/connect+json', frame(start), { signal })
-  signal.addEventListener('abort', () => tell('SendSignal', { signal: 'SIGNAL_SIGHUP' }).catch(() => {}))
-
-  // One request at a time keeps the keys in order.
-  let [unsent, sending] = ['', Promise.resolve()]
-  const flush = () => {
-    const bytes = new TextEncoder().encode(unsent)
-    unsent = ''
-    return bytes.length > 0 && tell('SendInput', { input: { pty: btoa(Array.from(bytes, (byte) => String.fromCharCode(byte)).join('')) } })
+  const open = async (sandbox) => {
+    if (liveScreen) return liveScreen.focus()
+    const agent = await agentOf(sandbox)
+    close()
+    shown = within(signal)
+    const status = quiet('Starting a shell…')
+    const place = element('div', { class: 'screen' })
+    const bar = element('div', { class: 'heading' }, element('h2', {}, 'Terminal'), status, element('div', { class: 'controls' }, button('Close', close)))
+    view.replaceChildren(bar, element('div', { class: 'frame' }, place))
+    view.hidden = false
+    const screen = await openScreen(shown.signal, place).catch((error) => {
+      close()
+      throw error
+    })
+    liveScreen = screen
+    screen.focus()
+    runShell(shown.signal, screen, agent, sandbox.sandboxID, (state) => show(status, STATES[state])).then((ending) => {
+      show(status, ending)
+      if (liveScreen === screen) liveScreen = null
+    })
   }
-  const enter = (event, text) => {
-    if (!text) return
-    event.preventDefault()
-    unsent += text
-    sending = sending.then(flush).catch(showProblem)
-  }
-  const view = element('pre', { className: 'screen', tabIndex: 0, ariaLabel: 'Terminal' })
-  view.onkeydown = (event) => enter(event, typed(event))
-  view.onpaste = (event) => enter(event, event.clipboardData.getData('text'))
-  place.replaceChildren(view)
-  view.focus()
-
-  const [screen, decoder] = [new Screen(SIZE, view), new TextDecoder()]
-  let ending = 'The connection was lost.'
-  try {
-    for await (const { event, error } of messages(response.body)) {
-      if (event?.data) screen.write(decoder.decode(Uint8Array.from(atob(event.data.pty ?? ''), (letter) => letter.charCodeAt(0)), { stream: true }))
-      if (event?.end || error) ending = error?.message ?? `The shell ended with ${event.end.status}.`
-    }
-  } catch {
-    // A pause cuts the stream, and so does leaving the view.
-  }
-  view.onkeydown = view.onpaste = null
-  place.append(styled('quiet', ending))
+  return { view, open }
 }

@@ -8,7 +8,7 @@
 //! - `cluster` finds the node for a request, and forwards it.
 //! - `traffic` passes requests into sandboxes.
 //! - `shared` is the state that every role has.
-//! - `telemetry` records requests.
+//! - `telemetry` records requests, and `history` a node's last hour.
 //! - `auth` finds out who is calling, from an API key or from a gateway's header.
 //! - `extract`, `fields`, `timeouts` and `error` read requests, and refuse them.
 
@@ -19,6 +19,7 @@ mod cluster;
 mod error;
 mod extract;
 mod fields;
+mod history;
 mod listener;
 mod server;
 mod shared;

@@ -88,6 +88,7 @@ pub async fn serve_with(
         audit: Arc::new(Audit::new(catalog.clone())),
         catalog,
         telemetry: Telemetry::new(config.otlp_endpoint.as_deref())?,
+        history: Arc::default(),
         timeouts,
         is_cluster_node,
         domain: config.domain,
@@ -96,6 +97,12 @@ pub async fn serve_with(
         signature_search: Default::default(),
     });
     let _audit = AbortOnDropHandle::new(tokio::spawn(shared.audit.clone().keep_writing()));
+    let _history = match &role {
+        Role::Single(node) | Role::Node(node) => {
+            Some(AbortOnDropHandle::new(tokio::spawn(shared.history.clone().keep_measuring(node.clone()))))
+        }
+        Role::Gateway(_) => None,
+    };
     // Requests that finish during the grace still need to know of the nodes.
     let mut watch = None;
     let router = match role {

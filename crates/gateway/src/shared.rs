@@ -4,13 +4,15 @@ use std::sync::Arc;
 
 use aenv_catalog::Catalog;
 
-use crate::{audit::Audit, auth::Keys, telemetry::Telemetry, timeouts::Timeouts};
+use crate::{audit::Audit, auth::Keys, history::History, telemetry::Telemetry, timeouts::Timeouts};
 
 pub struct Shared {
     pub catalog: Catalog,
     pub keys: Keys,
     pub audit: Arc<Audit>,
     pub telemetry: Telemetry,
+    /// Empty on a cluster's gateway.
+    pub history: Arc<History>,
     pub timeouts: Timeouts,
     /// Whether this is a cluster's node, whose clients are gateways.
     pub is_cluster_node: bool,

@@ -45,14 +45,14 @@ impl InCluster {
 #[derive(Deserialize, JsonSchema)]
 pub struct Which {
     /// A node's ID or name. All, if it is absent.
-    node: Option<String>,
+    pub node: Option<String>,
 }
 
 fn no_node(name: &str) -> Error {
     Error::new(StatusCode::NOT_FOUND, format!("node '{name}' was not found; see `aenv node list`"))
 }
 
-async fn require_own(node: &Node, which: Which) -> Result<()> {
+pub async fn require_own(node: &Node, which: Which) -> Result<()> {
     let Some(name) = which.node else { return Ok(()) };
     let own = node.info().await?;
     if name == own.id || name == own.name { Ok(()) } else { Err(no_node(&name)) }
@@ -184,7 +184,7 @@ pub async fn drain(
     Ok(Json(describe(find(&*cluster.look().await?, &member.id)?)))
 }
 
-fn peers(cluster: &Cluster, Which { node }: Which) -> Result<Vec<Arc<Peer>>> {
+pub fn peers(cluster: &Cluster, Which { node }: Which) -> Result<Vec<Arc<Peer>>> {
     let view = cluster.view();
     let only = node.map(|name| find(&view, &name)).transpose()?;
     Ok(view.live.values().filter(|peer| only.is_none_or(|only| only.id == peer.id())).cloned().collect())

@@ -6,7 +6,8 @@ use axum::Json;
 use super::{
     build_history, builds,
     checkpoints::{self, fleet},
-    compose, console, datasets, extension, health, keys, metrics, nodes, observation, openapi, peers,
+    compose, console, datasets, extension, health, keys, metrics, node_history, nodes, observation, openapi, overview,
+    peers,
     route::{Answer, Handler, Route, Verb::*},
     sandboxes, secrets,
     state::OnGateway,
@@ -71,6 +72,12 @@ pub fn all() -> Vec<Route> {
         Get "/sandboxes/{id}/services", Read, node(Owner, compose::services), "List a sandbox's Compose services, or its entrypoint";
         Post "/sandboxes/{id}/services/{name}/stop", Write, node(Owner, compose::stop_service), "Stop one service";
         Get "/sandboxes/{id}/storage", Read, node(Owner, storage::of_sandbox), "Whether a paused sandbox is in the store";
+
+        Get "/overview", Read, anywhere(overview::counts), "Count the sandboxes in each state, and the last hour's ends by cause";
+        Get "/sandbox-summaries", Read, anywhere(overview::summaries), "List sandboxes in any state, with their parents and the time they have left";
+        Get "/sandboxes/{id}/summary", Read, anywhere(overview::summary), "Describe a sandbox in any state, with its parent and the time it has left";
+        Get "/builds-failed", Read, anywhere(overview::failed_builds), "List the latest 100 builds that failed";
+        Get "/node-history", Read, each(node_history::of_node, node_history::of_cluster), "The nodes' memory, sandboxes and starts over the last hour";
 
         Post "/checkpoints", Write, each(checkpoints::create::<Node>, checkpoints::create::<OnGateway>), "Save all the sandboxes that have some metadata";
         Get "/checkpoints", Read, anywhere(checkpoints::list), "List checkpoints";

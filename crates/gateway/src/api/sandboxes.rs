@@ -1,6 +1,9 @@
 //! The sandbox routes, of both generations.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use aenv_api::{
     CREATED_SANDBOX_HEADER, TOTAL_RUNNING_HEADER,
@@ -14,6 +17,7 @@ use aenv_catalog::{Catalog, Idempotency, Mount, OnTimeout, Options, Sandbox as R
 use aenv_node::{Cold, Connect, Create, CreateOptions, Node, Origin, Phases};
 use axum::{Json, extract::State, response::NoContent};
 use http::HeaderMap;
+use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -178,7 +182,9 @@ pub(super) async fn start(
             parent: None,
         },
     };
+    let began = Instant::now();
     let record = state.idempotency.create(state.node, create, further, call.phases.clone()).await?;
+    state.shared.history.note_start(Timestamp::now(), began.elapsed());
     call.note_subject(&record.id);
     let notice = aenv_node::notice(&record).map(str::to_owned);
     let started = StartedSandbox::new(describe(&state.shared, &record), notice);
