@@ -106,9 +106,9 @@ def test_a_resume_a_fork_and_a_restore_keep_the_sandboxes_time(page, server):
 
     open_sandbox(page, parent)
     see(page, re.compile(r"Is deleted in 2 h \d+ min, at "))
-    page.get_by_label("Time left").fill("1.5")
+    page.get_by_label("Move the deadline to").fill("1.5")
     page.get_by_label("Unit").select_option("days")
-    press(page, "Set the deadline")
+    press(page, "Move")
     see(page, "Is deleted in 1 d 11 h")
     assert 36 * HOUR - PATIENCE < seconds_left(server, parent) < 36 * HOUR
     press(page, "Delete")

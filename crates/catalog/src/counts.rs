@@ -17,7 +17,7 @@ pub struct SandboxCounts {
 }
 
 impl Catalog {
-    pub async fn count_sandboxes(&self, ended_since: Timestamp) -> Result<SandboxCounts> {
+    pub async fn count_by_state(&self, ended_since: Timestamp) -> Result<SandboxCounts> {
         let mut query = sql!(
             "SELECT state, ending, COUNT(*) FROM sandboxes
              WHERE (state IN ('running', 'moving', 'paused') OR (state = 'ended' AND end_at >= $1))",

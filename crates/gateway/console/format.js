@@ -32,10 +32,11 @@ export function latency(milliseconds) {
 
 export const clock = (moment) => new Date(moment).toLocaleTimeString([], { hourCycle: 'h23' })
 
-/** With its date, unless that is today's. */
+/** With its date, unless that is today's. One of another year has only its date. */
 export function time(moment) {
   const date = new Date(moment)
   if (date.toDateString() === new Date().toDateString()) return clock(date)
+  if (date.getFullYear() !== new Date().getFullYear()) return date.toLocaleDateString([], { dateStyle: 'medium' })
   return date.toLocaleString([], { month: 'short', day: 'numeric', hour: '2-digit', minute: '2-digit', hourCycle: 'h23' })
 }
 

@@ -69,7 +69,7 @@ const PLOTS = {
     isWhole: true,
     group: byMinute,
     shape: 'points',
-    series: { Median: (minute) => minute.median, '95th percentile': (minute) => minute.p95 },
+    series: { Median: (minute) => minute.median, '95%': (minute) => minute.p95 },
   },
   memory: {
     title: 'Memory',
@@ -79,7 +79,7 @@ const PLOTS = {
   overcommit: {
     title: 'Overcommit',
     format: (value) => `${value.toFixed(2)}x`,
-    series: { 'Configured over limit': (sample) => sample.configuredBytes / (sample.limitBytes || 1) },
+    series: { 'Configured / limit': (sample) => sample.configuredBytes / (sample.limitBytes || 1) },
   },
   disk: { title: 'Disk', ...asGibibytes, series: { Free: (sample) => sample.diskFreeBytes / GIB } },
 }

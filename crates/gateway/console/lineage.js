@@ -11,6 +11,7 @@ const MOST = 10_000
 const SHOWN_AT_ONCE = 50
 /** How many ended ancestors one refresh looks up. */
 const MOST_LOOKUPS = 100
+const MOST_LABELS = 2
 const OPEN_DEPTH = 8
 
 /** Adds the ancestors that have ended. `ended` keeps them between refreshes, with null for those that are forgotten. */
@@ -60,7 +61,7 @@ function arrange(sandboxes, snapshots) {
       sandboxLink(sandboxID),
       stateBadge(sandbox),
       rolledBackTo && quiet('rolled back to ', byID.has(rolledBackTo) ? snapshotName(byID.get(rolledBackTo)) : code(rolledBackTo)),
-      labels(metadata),
+      labels(metadata, MOST_LABELS),
     ]
     Object.assign(sandboxEntry(sandboxID), { label, parent: parentOf(sandbox) })
   }

@@ -4,8 +4,8 @@ import { actingTeam, get, seesAllTeams, session } from './api.js'
 import { element, show } from './dom.js'
 import { counted, endName, isIntended, latency, number, sum } from './format.js'
 import { followHistory, historyPlots, memoryLeft, startsOf, totals } from './history.js'
-import { memoryUse, nodeLink, pressureBadge } from './nodes.js'
-import { address, badge, bar, card, empty, heading, quiet, repeat, styled, table, tile } from './widgets.js'
+import { nodeList } from './nodes.js'
+import { address, badge, bar, card, empty, heading, quiet, repeat, styled, tile } from './widgets.js'
 
 function tiles(counts, { samples, nodes }) {
   const now = totals(nodes)
@@ -34,16 +34,6 @@ function causes(ended) {
   return element('div', { class: 'causes' }, ends.map(row))
 }
 
-function nodeList(listed, present) {
-  return table(listed, (node) => node.id, [
-    ['Name', nodeLink],
-    ['Status', (node) => badge(node.status)],
-    ['Pressure', (node) => pressureBadge(node, present.get(node.id))],
-    ['Running', (node) => number(present.get(node.id)?.runningSandboxes ?? node.runningSandboxes), 'number'],
-    ['Memory', (node) => memoryUse(present.get(node.id))],
-  ], 'No node has joined.')
-}
-
 function scope() {
   if (seesAllTeams()) return 'All teams, over the last hour'
   if (session.role === 'admin' && !session.team) return 'The last hour'
@@ -52,14 +42,17 @@ function scope() {
 
 export function overview(signal) {
   const figures = element('div', { class: 'tiles' })
-  const lists = element('div', { class: 'columns lists' })
-  const plots = historyPlots(signal, ['sandboxes', 'memory', 'starts', 'latency'])
+  const ends = element('div', {})
+  const nodes = card(null)
+  const plots = historyPlots(signal, ['sandboxes', 'starts', 'latency', 'memory', 'overcommit'])
   const readHistory = followHistory()
   repeat(signal, 3000, async () => {
     const [counts, listed, history] = await Promise.all([get('/overview'), get('/nodes'), readHistory()])
     show(figures, tiles(counts, history))
     plots.update(history.samples)
-    show(lists, card('Ends by cause', causes(counts.endedInLastHour)), card('Nodes', nodeList(listed, history.nodes)))
+    show(ends, causes(counts.endedInLastHour))
+    show(nodes, nodeList(listed, history.nodes))
   })
-  return [heading('Overview', quiet(scope())), figures, element('div', { class: 'columns' }, plots.views), lists]
+  const cards = element('div', { class: 'columns thirds' }, plots.views, card('Ends by cause', ends))
+  return [heading('Overview', quiet(scope())), figures, cards, nodes]
 }

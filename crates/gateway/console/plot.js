@@ -31,16 +31,18 @@ function options(uPlot, { series, format, isWhole, shape }, range) {
   return {
     width: 0,
     height: HEIGHT,
+    padding: [8, 16, 0, 0],
     cursor: { y: false, drag: { x: false } },
     scales: { x: { range }, y: { range: (_chart, _least, most) => [0, most > 0 ? most * 1.15 : 1] } },
     axes: [
       { ...AXIS, size: 24, space: 70, incrs: MINUTE_STEPS, values: (_chart, times) => times.map(minuteOf) },
-      { ...AXIS, size: 58, space: 28, values: (_chart, values) => values.map(format), ...(isWhole && { incrs: WHOLE_STEPS }) },
+      { ...AXIS, size: (_chart, labels) => widthOf(labels ?? []), space: 28, values: (_chart, values) => values.map(format), ...(isWhole && { incrs: WHOLE_STEPS }) },
     ],
     series: [{ label: 'At', value: legend((time) => clock(time * 1000)) }, ...Object.keys(series).map(line)],
   }
 }
 
+const widthOf = (labels) => 12 + 7 * Math.max(0, ...labels.map((label) => label.length))
 const minuteOf = (time) => new Date(time * 1000).toLocaleTimeString([], { timeStyle: 'short', hourCycle: 'h23' })
 
 /**

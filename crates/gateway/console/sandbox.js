@@ -47,7 +47,7 @@ function deadlineForm(setTimeLeft) {
     event.preventDefault()
     reportingErrors(() => setTimeLeft(Math.round(amount.value * unit.value)))
   }
-  const parts = [element('label', {}, 'Time left ', amount), unit, element('button', {}, 'Set the deadline')]
+  const parts = [element('label', {}, 'Move the deadline to ', amount), unit, 'from now', element('button', {}, 'Move')]
   return element('form', { class: 'controls deadline', hidden: true, onsubmit }, parts)
 }
 

@@ -7,6 +7,7 @@ import { MIB, duration, endName, size, time } from './format.js'
 import { address, button, card, clipped, heading, labels, pager, quiet, repeat, sandboxLink, select, stateBadge, table } from './widgets.js'
 
 const PAGE_SIZE = 50
+const MOST_LABELS = 4
 const STATES = [['', 'Running and paused'], ['running', 'Running'], ['paused', 'Paused'], ['ended', 'Ended']]
 
 /** Reads `key=value` pairs with commas between them, or else one word. */
@@ -55,7 +56,7 @@ function list(sandboxes, filter, privateBytes, refresh) {
     ['Template', (sandbox) => clipped(sandbox.alias ?? sandbox.templateID), 'template'],
     isOfEnded ? ['Cause', (sandbox) => clipped(sandbox.cause ?? '')] : ['Memory', memory, 'memory'],
     isOfEnded ? ['Ended', (sandbox) => time(sandbox.endAt), 'time'] : ['Time left', timeLeft, 'time'],
-    ['Metadata', (sandbox) => labels(sandbox.metadata), 'metadata'],
+    ['Metadata', (sandbox) => labels(sandbox.metadata, MOST_LABELS), 'metadata'],
     ['', (sandbox) => actions(sandbox, refresh), isOfEnded ? 'action' : 'actions'],
   ], Object.values(filter).some((value) => value && value !== 'ended') ? 'No sandbox matches.' : nothing)
 }

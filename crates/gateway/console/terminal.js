@@ -16,7 +16,7 @@ const OPTIONS = {
   theme: { background: '#0f1318', foreground: '#e2e6ec' },
 }
 const STATES = {
-  connected: 'Connected. While this is open, the sandbox keeps at least four minutes.',
+  connected: 'Connected. The sandbox does not time out while this is open.',
   paused: 'The sandbox is paused. The shell goes on when it is resumed, with what you type meanwhile.',
   reconnecting: 'Reconnecting…',
 }

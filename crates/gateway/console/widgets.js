@@ -27,7 +27,12 @@ export function address(place, query = {}) {
 
 export const link = (place, ...children) => element('a', { href: address(place) }, children)
 export const sandboxLink = (id) => link(['sandboxes', id], code(id))
-export const labels = (metadata) => styled('labels', Object.entries(metadata).map((pair) => clipped(pair.join('='), 'label')))
+
+export function labels(metadata, most = Infinity) {
+  const pairs = Object.entries(metadata).map((pair) => pair.join('='))
+  const rest = pairs.length > most && element('span', { class: 'quiet', title: pairs.slice(most).join('\n') }, `+${pairs.length - most}`)
+  return styled('labels', pairs.slice(0, most).map((pair) => clipped(pair, 'label')), rest)
+}
 
 export function stateBadge({ state, code }) {
   return state === 'ended' ? badge(endName(code), isIntended(code) ? 'quiet' : 'bad') : badge(state)

@@ -42,7 +42,7 @@ pub struct Overview {
 }
 
 pub async fn counts(State(catalog): State<Catalog>, call: Call) -> Result<Json<Overview>> {
-    let counts = call.overview(catalog).count_sandboxes(Timestamp::now() - HOUR).await?;
+    let counts = call.overview(catalog).count_by_state(Timestamp::now() - HOUR).await?;
     Ok(Json(Overview {
         role: if let Caller::Key { role, .. } = call.caller { Some(role) } else { None },
         team: call.caller.team().cloned(),
