@@ -49,8 +49,8 @@ BROKEN_WORDS = """() => {
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
+def browser(shared_server):
+    with chromium(shared_server) as browser:
         yield browser
 
 
@@ -433,6 +433,13 @@ def test_the_page_says_that_it_is_out_of_date_while_the_server_is_away(page, ser
     warning = see(page, "This page is out of date")
     server.start()
     warning.wait_for(state="hidden")
+
+
+def test_a_page_whose_scripts_did_not_load_says_so_and_offers_no_dead_form(page):
+    page.route("**/widgets.js", lambda route: route.abort())
+    page.reload()
+    see(page, "If this stays, reload the page")
+    assert not page.get_by_label("API key").is_visible()
 
 
 def test_without_its_libraries_the_page_says_so_and_does_the_rest(page, server, sandbox):

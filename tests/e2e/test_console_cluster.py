@@ -51,7 +51,7 @@ def cluster(supervise):
 
 @pytest.fixture
 def page(cluster):
-    with chromium() as browser, signed_in(browser, cluster.gateways[0]) as page:
+    with chromium(cluster.gateways[0]) as browser, signed_in(browser, cluster.gateways[0]) as page:
         yield page
 
 

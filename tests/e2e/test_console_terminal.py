@@ -25,8 +25,8 @@ pytestmark = [pytest.mark.host_only, pytest.mark.long]
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
+def browser(shared_server):
+    with chromium(shared_server) as browser:
         yield browser
 
 

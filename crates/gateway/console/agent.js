@@ -47,6 +47,6 @@ export async function agentOf({ sandboxID, team }) {
       yield* messages((await post(path, 'application/connect+json', { body: frame(message), signal })).body)
     },
     // The address is the same in every sandbox, so no cache may keep the reply.
-    download: (path, signal) => send(`/files?${new URLSearchParams({ path })}`, { headers, signal, cache: 'no-store' }),
+    download: (path, signal) => send(`/files?${new URLSearchParams({ path })}`, { method: 'GET', headers, signal, cache: 'no-store' }),
   }
 }

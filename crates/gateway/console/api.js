@@ -15,7 +15,9 @@ export const route = (parts, ...values) => String.raw(parts, ...values.map(encod
 
 /** An error that it throws has the reply's `status`, and the `code` in its body. */
 export async function send(path, options) {
-  const response = await fetch(`..${path}`, options).catch((cause) => {
+  const attempt = () => fetch(`..${path}`, options)
+  // Chromium drops requests whenever its host's addresses change, which they do on a node. A read is safe to repeat.
+  const response = await (options.method === 'GET' ? attempt().catch(attempt) : attempt()).catch((cause) => {
     throw new Error('the server does not answer', { cause })
   })
   if (response.ok) return response

@@ -105,6 +105,7 @@ find('#sign-in').onsubmit = (event) => {
   event.target.reset()
   signIn(key).catch(signOut)
 }
+signOut(null)
 
 if (await areMissing()) {
   Object.assign(find('#incomplete'), { hidden: false, textContent: MISSING })

@@ -1,13 +1,17 @@
 """The web console in headless Chromium. Screenshots go to the directory that AENV_TEST_SCREENSHOTS names."""
 
 import contextlib
+import ctypes
 import os
 import shutil
 from datetime import UTC, datetime
 from pathlib import Path
+from types import SimpleNamespace
 
-from . import PATIENCE
+from . import PATIENCE, host
+from .relay import Relay
 
+CLONE_NEWNET = 0x40000000
 HOUR = 3600
 # Users' text, which would make an element or run a script if it were taken as markup.
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -27,12 +31,35 @@ REMEMBER_CANVAS_TEXT = """{
 
 
 @contextlib.contextmanager
-def chromium():
+def another_network():
+    """What this thread starts or opens meanwhile is in a new network namespace."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    with Path("/proc/thread-self/ns/net").open() as own:
+        assert libc.unshare(CLONE_NEWNET) == 0, os.strerror(ctypes.get_errno())
+        try:
+            host("ip", "link", "set", "lo", "up")
+            yield
+        finally:
+            assert libc.setns(own.fileno(), CLONE_NEWNET) == 0, os.strerror(ctypes.get_errno())
+
+
+@contextlib.contextmanager
+def chromium(server):
+    """A browser, with the server's `url` as it sees it.
+
+    Chromium drops the requests that are connecting whenever its host gains or loses an address, as a node does with
+    each sandbox. So it runs in a namespace of its own, from which a relay leads to the server.
+    """
     # Only the long tests install it.
     from playwright.sync_api import sync_playwright
 
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium") or shutil.which("chromium-browser"))
+    with contextlib.ExitStack() as stack:
+        with another_network():
+            relay = Relay(server.port, limit=0, cuts=0, address=server.address)
+            playwright = stack.enter_context(sync_playwright())
+        stack.enter_context(relay)
+        program = shutil.which("chromium") or shutil.which("chromium-browser")
+        yield SimpleNamespace(new_page=playwright.chromium.launch(executable_path=program).new_page, url=relay.url)
 
 
 @contextlib.contextmanager
@@ -42,7 +69,7 @@ def signed_in(browser, server):
     problems = []
 
     def check_request(request):
-        if not request.url.startswith((f"{server.url}/", "blob:")) or request.url.endswith("/console/x"):
+        if not request.url.startswith((f"{browser.url}/", "blob:")) or request.url.endswith("/console/x"):
             problems.append(request.url)
 
     def answer(dialog):
@@ -56,7 +83,7 @@ def signed_in(browser, server):
     page.on("dialog", answer)
     page.on("pageerror", lambda error: problems.append(error))
     page.on("console", lambda message: "Content Security" in message.text and problems.append(message.text))
-    page.goto(f"{server.url}/console")
+    page.goto(f"{browser.url}/console")
     sign_in(page, server.key)
     page.get_by_role("heading", name="Overview").wait_for()
     try:

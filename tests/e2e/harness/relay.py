@@ -12,9 +12,10 @@ class Relay(socketserver.ThreadingTCPServer):
 
     daemon_threads = True
 
-    def __init__(self, port, limit, cuts):
+    def __init__(self, port, limit, cuts, address="127.0.0.1"):
         super().__init__(("127.0.0.1", 0), None)
         self.port, self.limit, self.cuts_left = port, limit, cuts
+        self.address = address
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
 
     def __enter__(self):
@@ -27,7 +28,7 @@ class Relay(socketserver.ThreadingTCPServer):
 
     def finish_request(self, request, _client_address):
         received = 0
-        with socket.create_connection(("127.0.0.1", self.port)) as server, contextlib.suppress(ConnectionError):
+        with contextlib.suppress(ConnectionError), socket.create_connection((self.address, self.port)) as server:
             while True:
                 source = select.select([request, server], [], [])[0][0]
                 if not (data := source.recv(4096)):
