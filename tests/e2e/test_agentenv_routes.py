@@ -72,6 +72,20 @@ def test_a_snapshot_is_found_by_id_or_name_and_knows_its_image(server, static, r
     server.api("DELETE", "/snapshots/found", 204)
 
 
+def test_volumes_have_a_status_and_come_in_pages_when_asked(server):
+    with team(server) as member:
+        for name in "bca":
+            assert member.api("POST", "/volumes", 201, json={"name": name}).json()["status"] == "ready"
+
+        def page(**query):
+            reply = member.api("GET", "/volumes", 200, params=query)
+            return [volume["name"] for volume in reply.json()], reply.headers.get("x-next-token")
+
+        assert page() == page(limit=3) == (["a", "b", "c"], None)
+        names, token = page(limit=2)
+        assert (names, page(nextToken=token)) == (["a", "b"], (["c"], None))
+
+
 def test_replies_count_the_running_and_nodes_have_the_usual_shape(new_server_on_either, registry):
     server = new_server_on_either.start()
     build = server.json("pull", registry.image("static"), "--memory", "128")["buildID"]

@@ -90,6 +90,8 @@ pub struct Volume {
     #[serde(rename = "sizeMB")]
     pub size_mb: u64,
     pub mode: Mode,
+    #[serde(default)]
+    pub status: Status,
     /// The image that it descends from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub image: Option<String>,
@@ -105,6 +107,16 @@ pub struct Volume {
     pub writer: Option<String>,
     /// How many running or paused sandboxes read it.
     pub readers: u64,
+}
+
+/// AgentENV's clients wait for `ready`. Here a volume exists only once it can be mounted, so there is no other.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+#[schemars(rename = "VolumeStatus")]
+#[non_exhaustive]
+pub enum Status {
+    #[default]
+    Ready,
 }
 
 /// An entry of a sandbox's `volumeMounts`.

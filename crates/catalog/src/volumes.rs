@@ -14,7 +14,7 @@ use sqlx::{Row, any::AnyRow};
 use uuid::Uuid;
 
 use crate::{
-    Catalog, Released, Result, Snapshot,
+    Catalog, Cursor, Page, Released, Result, Snapshot,
     change::Change,
     query::{Query, convert, damaged, first, parsed, time},
     reserve::Need,
@@ -133,9 +133,12 @@ impl Catalog {
         self.one(sql!(format!("{SELECT} WHERE v.id = $1"), id), Volume::read).await
     }
 
-    /// All of this team's, by name.
-    pub async fn volumes(&self) -> Result<Vec<Volume>> {
-        self.all(sql!(format!("{SELECT} WHERE v.team = $1 ORDER BY name"), &self.team()), Volume::read).await
+    /// This team's, by name.
+    pub async fn volumes(&self, after: Option<Cursor>, limit: u32) -> Result<Page<Volume>> {
+        let after = after.map(|Cursor(_, name)| name).unwrap_or_default();
+        let select = format!("{SELECT} WHERE v.team = $1 AND name > $2 ORDER BY name LIMIT $3");
+        let volumes = self.all(sql!(select, &self.team(), &after, i64::from(limit) + 1), Volume::read).await?;
+        Ok(Page::new(volumes, limit, |volume| Cursor(0, volume.record.name.clone())))
     }
 
     /// The use of all this team's volumes or of `only` one, by ID. Those that are idle and stored are left out.

@@ -159,6 +159,14 @@ pub fn metadata_filter(query: Option<&str>) -> BTreeMap<String, String> {
     pairs.map(|(key, value)| (decode(&key), decode(&value))).collect()
 }
 
+/// The query of a list that has no filters.
+#[derive(serde::Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Paging {
+    pub limit: Option<u32>,
+    pub next_token: Option<String>,
+}
+
 /// Where a page starts, and how long it is.
 pub fn paging(next_token: Option<&str>, limit: Option<u32>) -> Result<(Option<Cursor>, u32)> {
     let bad_token = |()| Error::invalid("nextToken is not one that this server gave; list again from the start");

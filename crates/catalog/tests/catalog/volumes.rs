@@ -68,7 +68,7 @@ async fn a_volume_has_one_writer_until_that_ends(database: &Empty) {
     catalog.put_team(&other_team, &Default::default()).await.unwrap();
     assert!(catalog.of(&other_team).volume(id).await.unwrap().is_none());
     assert!(create(&catalog, &other_team, "data").await.is_some());
-    assert_eq!(catalog.of(&Team::default()).volumes().await.unwrap().len(), 1);
+    assert_eq!(catalog.of(&Team::default()).volumes(None, 10).await.unwrap().items.len(), 1);
 
     let rivals = ["one", "other"].map(|sandbox| running(sandbox, &volume, false));
     let won = tokio::join!(put(&catalog, &rivals[0]), put(&catalog, &rivals[1]));

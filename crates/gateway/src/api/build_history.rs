@@ -18,15 +18,8 @@ use super::{
 };
 use crate::{
     error::Result,
-    extract::{Path, Query, paging},
+    extract::{Paging, Path, Query, paging},
 };
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Paging {
-    limit: Option<u32>,
-    next_token: Option<String>,
-}
 
 #[derive(Serialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]

@@ -37,8 +37,9 @@ pub struct InCluster {
 }
 
 impl InCluster {
+    /// A gateway learns the cluster's ID from its nodes, and must not hide them because none of them answers.
     fn admits(&self, node: &NodeDetail) -> bool {
-        self.cluster_id.as_ref().is_none_or(|id| id.is_empty() || *id == node.cluster_id)
+        node.cluster_id.is_empty() || self.cluster_id.as_ref().is_none_or(|id| id.is_empty() || *id == node.cluster_id)
     }
 }
 
@@ -130,7 +131,7 @@ pub async fn detail(
     let peer = Vec::from_iter(view.live.get(&member.id).cloned());
     let mut answers = cluster.ask_all(peer, &format!("/nodes/{}", encode(&member.id))).await;
     let node = with_report(answers.pop().map(|(_, own)| own), member);
-    if !node.cluster_id.is_empty() && !wanted.admits(&node) {
+    if !wanted.admits(&node) {
         return Err(no_node(&name));
     }
     Ok(Json(without_others_builds(node, &call)))

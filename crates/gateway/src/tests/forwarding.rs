@@ -115,6 +115,13 @@ async fn the_list_of_nodes_has_those_too_that_give_no_figures() {
 }
 
 #[tokio::test]
+async fn the_clusters_nodes_are_listed_while_none_of_them_answers() {
+    let bench = cluster(|_, _| None).await;
+    let list = bench.ask("GET /nodes?clusterID=ours", "").await;
+    assert_has(&list, &["200 OK", r#""id":"local""#, r#""id":"second""#, r#""id":"third""#]);
+}
+
+#[tokio::test]
 async fn the_node_is_told_who_is_calling() {
     let bench = cluster(done).await;
     let id = add_sandbox(&bench).await;

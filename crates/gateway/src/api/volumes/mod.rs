@@ -15,12 +15,12 @@ use axum::{Json, extract::State, response::NoContent};
 
 use super::{
     call::{Call, Own},
-    reply::Created,
+    reply::{Created, Page},
     storage,
 };
 use crate::{
     error::{Error, Result},
-    extract::{Body, Path, Query},
+    extract::{Body, Paging, Path, Query, paging},
     fields::{self, Part},
     shared::Shared,
 };
@@ -73,15 +73,17 @@ pub async fn create(
     describe_with_token(&shared, &call, volume).await.map(Created)
 }
 
-/// The SDKs follow no cursor here, so the list has no pages.
-pub async fn list(Own(catalog): Own<Catalog>) -> Result<Json<Vec<wire::Volume>>> {
-    let volumes = catalog.volumes().await?;
+/// E2B's SDKs follow no cursor here, so the list has pages only for a client that asks for them.
+pub async fn list(Own(catalog): Own<Catalog>, Query(query): Query<Paging>) -> Result<Page<wire::Volume>> {
+    let (after, page_size) = paging(query.next_token.as_deref(), query.limit)?;
+    let limit = if query.limit.is_some() || after.is_some() { page_size } else { u32::MAX };
+    let found = catalog.volumes(after, limit).await?;
     let mut uses = catalog.volume_uses(None).await?;
     let describe = |volume: Volume| {
         let used = uses.remove(&volume.record.id).unwrap_or_default();
         describe(volume, used)
     };
-    Ok(Json(volumes.into_iter().map(describe).collect()))
+    Ok(Page(found.items.into_iter().map(describe).collect(), found.next))
 }
 
 pub async fn get(
