@@ -1,12 +1,15 @@
 """Lifecycle hooks and `customExtensionParams`, against a real HTTP service."""
 
+import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import PATIENCE, host, wait_for
+from harness import PATIENCE, catalog, host, wait_for
 from harness import extension as extensions
 from harness.server import Server, assert_refused
+from harness.teams import published, team
 
 VPN = {"vpn": {"network": "a"}}
 LONG_ENOUGH = str(1000 * PATIENCE)
@@ -116,6 +119,10 @@ def test_a_cold_start_boots_with_the_arguments_that_the_extension_adds(both, reg
     body = {"image": registry.image("busybox"), "memoryMB": 128, "extraBootArgs": "own=1", "timeout": 10 * PATIENCE}
     extension.replies["start-fresh"] = lambda _: (200, {"extraBootArgs": "line\nbreak"})
     assert "extraBootArgs" in server.api("POST", "/sandboxes-cold", 503, json=body).text
+    # Either part fits the kernel's command line, but not both.
+    extension.replies["start-fresh"] = lambda _: (200, {"extraBootArgs": "added=" + "a" * 1000})
+    crowded = body | {"extraBootArgs": "own=" + "a" * 1000}
+    assert "extension adds" in server.api("POST", "/sandboxes-cold", 400, json=crowded).text
     extension.replies["start-fresh"] = lambda _: (200, {"extraBootArgs": "added=2"})
     sandbox_id = server.api("POST", "/sandboxes-cold", 201, json=body).json()["sandboxID"]
     assert "own=1 added=2" in server.cli("exec", sandbox_id, "cat", "/proc/cmdline").stdout
@@ -123,6 +130,90 @@ def test_a_cold_start_boots_with_the_arguments_that_the_extension_adds(both, reg
     [start] = extension.about(sandbox_id, "start-fresh")
     server.api("DELETE", f"/sandboxes/{sandbox_id}", 204)
     extension.wait_for_stop(start)
+
+
+@pytest.mark.long
+def test_a_published_snapshot_keeps_its_parameters_to_its_team(both):
+    server, extension = both
+    sandbox_id = create(server, customExtensionParams=VPN)
+    server.api("POST", f"/sandboxes/{sandbox_id}/snapshots", 201, json={"name": "joined"})
+
+    def inherited(client, template):
+        started = create(client, template)
+        [call] = extension.about(started, "start-resume")
+        assert call["customExtensionParams"] == params_of(client, started)
+        client.api("DELETE", f"/sandboxes/{started}", 204)
+        return call["customExtensionParams"]
+
+    def build_on_it(client):
+        build = client.api("POST", "/v3/templates", 202, json={"name": "built", "memoryMB": 128}).json()["buildID"]
+        client.api("POST", f"/v2/templates/built/builds/{build}", 202, json={"fromTemplate": "joined"})
+        status = f"/templates/built/builds/{build}/status"
+        wait_for(lambda: client.api("GET", status, 200).json()["status"] == "ready", "the build")
+        return "built"
+
+    with published(server, "joined"), team(server) as stranger:
+        for client, expected in [(server, VPN), (stranger, {})]:
+            assert inherited(client, "joined") == expected
+            assert inherited(client, build_on_it(client)) == expected
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("hook", ["start-fresh", "stop"])
+def test_a_server_that_dies_during_a_call_leaves_the_stop_to_the_next(both, registry, hook):
+    server, extension = both
+    extension.calls.clear()
+    released = threading.Event()
+    extension.replies[hook] = lambda _: released.wait(PATIENCE) and (200, {})
+
+    def start_and_delete():
+        body = {"image": registry.image("busybox"), "memoryMB": 128}
+        sandbox_id = server.api("POST", "/sandboxes-cold", 201, json=body).json()["sandboxID"]
+        server.api("DELETE", f"/sandboxes/{sandbox_id}", 204)
+
+    with ThreadPoolExecutor() as client:
+        client.submit(start_and_delete)
+        wait_for(lambda: hook in dict(extension.calls), "the call")
+        server.crash()
+    released.set()
+    start = dict(extension.calls)["start-fresh"]
+    # The call that was cut off is made again.
+    extension.calls[:] = [call for call in extension.calls if call[0] != "stop"]
+    server.start()
+    extension.wait_for_stop(start)
+
+
+@pytest.mark.long
+def test_a_refusal_casts_no_doubt_on_the_base_snapshot(both, registry):
+    server, extension = both
+    server.terminate()
+    try:
+        server.start("--pool-size", "0")
+        create(server, registry.image("busybox"), memoryMB=128)
+        extension.replies["start-resume"] = lambda _: (403, "not for you")
+        links = []
+        for _ in range(2):
+            server.api("POST", "/sandboxes", 400, json={"templateID": registry.image("busybox"), "memoryMB": 128})
+            start = next(call for hook, call in reversed(extension.calls) if hook == "start-resume")
+            links.append(int(re.search(r"host0@if(\d+)", start["addresses"])[1]))
+        # The host numbers its links in order, so a machine that was launched to try the base would leave a gap.
+        assert links[1] == links[0] + 1
+    finally:
+        server.restart()
+
+
+@pytest.mark.long
+def test_parameters_that_come_of_an_empty_patch_bar_the_first_release(new_server, registry):
+    with extensions.serve() as extension:
+        extension.replies["patch-params"] = lambda _: (200, {"customExtensionParams": VPN})
+        server = new_server.start("--custom-extension-url", extension.url, "--custom-extension-timeout-ms", LONG_ENOUGH)
+        sandbox_id = create(server, registry.image("static"), memoryMB=128)
+        # That release, which would drop the parameters, does not start on a catalog that has such a version.
+        barring = "FROM migrations WHERE version >= 3"
+        catalog.query(server, f"DELETE {barring}")
+        assert server.api("PATCH", f"/sandboxes/{sandbox_id}/custom-extension-params", 200, json={}).json() == VPN
+        assert catalog.query(server, f"SELECT version {barring}") == [(3,)]
+        server.kill_sandboxes()
 
 
 def test_the_server_can_pause_at_the_deadline_unless_a_request_says_otherwise(both):

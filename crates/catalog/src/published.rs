@@ -32,6 +32,12 @@ impl Catalog {
         Ok(self.all(query, first).await?.into_iter().collect())
     }
 
+    /// Whether a build that this handle has found is its team's, and not one that another team has published.
+    pub async fn is_own_build(&self, build: &Build) -> Result<bool> {
+        let Some((template_id, _)) = &build.template else { return Ok(true) };
+        self.finds(sql!("SELECT 1 FROM templates WHERE id = $1 AND team = $2", template_id, &self.team())).await
+    }
+
     /// A published template, by its ID or as `TEAM/NAME`. The default team's are also found by their names alone.
     pub(crate) async fn published_template(&self, text: &str) -> Result<Option<(Team, TemplateName)>> {
         // Otherwise whoever can publish could take the place of every team's images.

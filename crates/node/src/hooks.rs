@@ -31,6 +31,8 @@ const LONGEST_PARAMS: usize = 64 << 10;
 const LONGEST_REPLY: usize = 1 << 20;
 /// How many characters of the extension's refusal are passed on to the client.
 const LONGEST_QUOTE: usize = 500;
+/// The code of the error that a client gets when the extension refuses its request.
+const REFUSED: &str = "extension_refused";
 /// Their name among a record's extras.
 const PARAMS: &str = "extension_params";
 
@@ -164,6 +166,16 @@ impl Hooks {
         let _ = std::fs::remove_file(self.stop_path(machine));
     }
 
+    /// The machines whose stop is due. Some have nothing else left, or nothing else yet, if a server died during a call.
+    pub fn announced(&self) -> Result<Vec<String>> {
+        let entries = match fs_err::read_dir(&self.directory) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            entries => entries?.collect::<io::Result<Vec<_>>>()?,
+        };
+        let machine = |entry: fs_err::DirEntry| Some(entry.file_name().to_str()?.strip_suffix(".stop")?.to_owned());
+        Ok(entries.into_iter().filter_map(machine).collect())
+    }
+
     /// Has the extension apply a client's patch, and returns all the parameters that the sandbox is to have.
     pub async fn patch(&self, sandbox_id: &str, patch: ExtensionParams) -> Result<ExtensionParams> {
         #[derive(Deserialize)]
@@ -197,7 +209,7 @@ impl Hooks {
             return Err(failure(hook, answer));
         }
         let message = format!("the custom extension's {hook} hook refused the request; {answer}");
-        Err(Error::invalid(message).with_code("extension_refused"))
+        Err(Error::invalid(message).with_code(REFUSED))
     }
 
     fn namespace_path(&self, machine: &str) -> PathBuf {
@@ -217,6 +229,10 @@ fn new_client() -> reqwest::Result<reqwest::Client> {
 fn failure(hook: &str, cause: impl std::fmt::Display) -> Error {
     let message = format!("the custom extension's {hook} hook failed ({cause}); try again, or see the extension's log");
     Error::unavailable(message).with_code("extension_failed")
+}
+
+pub fn is_refusal(error: &Error) -> bool {
+    error.code == Some(REFUSED)
 }
 
 fn check_length(params: &ExtensionParams) -> Result<(), String> {

@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 /// The size of a guest for which nobody has chosen one.
 pub const DEFAULT_SHAPE: Shape = Shape { cpus: 1, memory_mib: 1024 };
 const LARGEST_METADATA: usize = 64 << 10;
+/// The kernel's command line holds 2048 bytes, ours included.
 const LONGEST_BOOT_ARGUMENTS: usize = 1024;
 
 pub fn check_boot_arguments(arguments: &str) -> Result<()> {

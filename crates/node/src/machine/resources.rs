@@ -54,10 +54,13 @@ impl Allocator {
         self.records.join(name)
     }
 
-    /// The names of the machines that have a directory.
+    /// The names of the machines that have a directory, or that the custom extension has been told of.
     pub fn names(&self) -> Result<BTreeSet<String>> {
         let entries = fs_err::read_dir(&self.directories)?;
-        Ok(entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect::<io::Result<_>>()?)
+        let names = entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+        let mut names = names.collect::<io::Result<BTreeSet<_>>>()?;
+        names.extend(self.hooks.announced()?);
+        Ok(names)
     }
 
     /// The hypervisors that are alive, whichever server launched them, by their machines' names.

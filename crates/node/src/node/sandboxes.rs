@@ -105,8 +105,7 @@ impl Node {
         record.set_mounts(&mounts);
         network.apply_to(&mut record);
         let given = Some(further.extension_params).filter(|params| !params.is_empty());
-        let params = given.unwrap_or_else(|| origin.snapshot.manifest.extension().custom_extension_params);
-        set_extension_params(&mut record, &params);
+        set_extension_params(&mut record, &given.unwrap_or(origin.extension_params));
         phases.mark("catalog");
         let ticket = self.admit(&record, &origin.snapshot).await?;
         phases.mark("queue");
@@ -137,7 +136,9 @@ impl Node {
 
     /// Passes a patch to the custom extension, and returns the parameters that a running sandbox then has.
     pub async fn patch_extension_params(&self, id: &str, patch: ExtensionParams) -> Result<ExtensionParams> {
-        self.admit_extension_params(&patch).await?;
+        self.0.base.hooks.check(&patch)?;
+        // The extension may make parameters of an empty patch too.
+        require_rollout(self.catalog()).await?;
         extension_params(&self.ask(id, Request::PatchExtensionParams(patch)).await?.record)
     }
 

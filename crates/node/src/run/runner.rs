@@ -21,9 +21,10 @@ use crate::{
     blobs::Pinned,
     capacity::{Admission, Ticket},
     error::{Error, ErrorKind, Result},
-    hooks::Announcement,
+    hooks::{self, Announcement},
     interrupt::{Interrupt, Wait},
     machine::{Machine, Paging, Pool, Stock, has_usual_disks},
+    names,
     phases::Phases,
 };
 
@@ -315,7 +316,8 @@ impl Runner {
                 Err(error) => error,
             };
             // A bad base would fail every start of its size. Loading it alone tells that from a bad disk.
-            let is_suspect = std::mem::take(&mut may_replace_base) && error.kind != ErrorKind::Unavailable;
+            let has_other_cause = error.kind == ErrorKind::Unavailable || hooks::is_refusal(&error);
+            let is_suspect = std::mem::take(&mut may_replace_base) && !has_other_cause;
             if !is_suspect || self.factory.machines.of(&base, Paging::Shared, &Phases::start()).await.is_ok() {
                 return Err(error);
             }
@@ -340,6 +342,8 @@ impl Runner {
         phases.mark("hook");
         let mut manifest = source.snapshot.manifest.clone();
         manifest.boot_arguments = format!("{} {added}", manifest.boot_arguments).trim().to_owned();
+        names::check_boot_arguments(&manifest.boot_arguments)
+            .map_err(|error| error.advise("that includes those which the custom extension adds, so give fewer"))?;
         let origin = Arc::new(Pinned::new(&self.factory.pins, Snapshot { id: source.snapshot.id, manifest })?);
         let mut machine = machines.within(resources, &origin, Paging::Shared, phases).await?;
         self.finish_boot(&mut machine, source, network, phases).await?;

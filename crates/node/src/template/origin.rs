@@ -33,6 +33,7 @@ use crate::{
     background::Background,
     blobs::Pinned,
     error::{Error, ErrorKind, Result},
+    hooks::ExtensionParams,
     keyed_locks::KeyedLocks,
     names::{self, DEFAULT_SHAPE},
 };
@@ -40,7 +41,6 @@ use crate::{
 /// Both engines have few interrupt lines for virtio devices.
 const MOST_DRIVES: usize = 8;
 const LARGEST_DISK_MIB: u64 = 1 << 20;
-/// The kernel's command line holds 2048 bytes, ours included.
 /// A little less than the minute that the SDKs give a request.
 const SDK_PATIENCE: Duration = Duration::from_secs(55);
 /// How long a start that could do without saved memory waits for it, as it may when another node has yet to store it.
@@ -77,6 +77,8 @@ pub struct Resolved {
     pub notice: Option<String>,
     /// What its start counts for.
     pub started: Option<Started>,
+    /// What it inherits, unless its request has its own.
+    pub extension_params: ExtensionParams,
 }
 
 pub struct Origins {
@@ -301,7 +303,16 @@ impl Origins {
             }
         };
         let started = Some(Started::Image { name: name.clone(), input, warm_input });
-        Ok(Resolved { snapshot, template_id, alias: Some(name), sandbox_snapshot: None, notice: None, started })
+        let extension_params = ExtensionParams::new();
+        Ok(Resolved {
+            snapshot,
+            template_id,
+            alias: Some(name),
+            sandbox_snapshot: None,
+            notice: None,
+            started,
+            extension_params,
+        })
     }
 
     async fn resolve_build(
@@ -324,11 +335,12 @@ impl Origins {
             snapshot = self.warmest(team, key, snapshot).await?;
         }
         self.templates.note_warm(build.snapshot.id.to_string());
+        let extension_params = self.templates.extension_params(team, &build).await?;
         let (template_id, alias) = build.template.unzip();
         let template_id = template_id.unwrap_or(build.snapshot.id.to_string());
         let started = Some(Started::Source(template_id.clone()));
         let sandbox_snapshot = is_of_a_sandbox.then_some(build.snapshot.id);
-        Ok(Resolved { snapshot, template_id, alias, sandbox_snapshot, notice: None, started })
+        Ok(Resolved { snapshot, template_id, alias, sandbox_snapshot, notice: None, started, extension_params })
     }
 
     /// The inputs of the cached steps that hold an image's disk, and any memory that it earns.

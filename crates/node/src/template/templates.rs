@@ -17,6 +17,7 @@ use crate::{
     blobs::{Blobs, Pinned},
     cluster_lease::ClusterLease,
     error::{Error, ErrorKind, Result},
+    hooks::ExtensionParams,
     machine::Pool,
     names,
     run::Runner,
@@ -53,6 +54,16 @@ impl Templates {
     /// Like [`Self::find`], for a caller that fails without it. The error says what the user may have meant.
     pub async fn require(&self, team: &Team, name: &str) -> Result<(Build, Arc<Pinned>)> {
         self.blobs.require_build(team, name).await
+    }
+
+    /// The `customExtensionParams` that `team` inherits from a build. Publishing a template shares its files, and not the
+    /// networks that its team's parameters give access to.
+    pub async fn extension_params(&self, team: &Team, build: &Build) -> Result<ExtensionParams> {
+        let params = build.snapshot.manifest.extension().custom_extension_params;
+        if params.is_empty() || self.catalog.of(team).is_own_build(build).await? {
+            return Ok(params);
+        }
+        Ok(ExtensionParams::new())
     }
 
     /// Adds a snapshot under a name and a tag, together with the record of the sandbox that it was taken of.

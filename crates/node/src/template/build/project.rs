@@ -77,6 +77,7 @@ impl Projects {
             let snapshot = Arc::new(projects.assemble(&team, &project, &request, shape, &nobody).await?);
             let notice = Some(project.notices.join("; ")).filter(|notice| !notice.is_empty());
             Ok(Resolved {
+                extension_params: Default::default(),
                 snapshot,
                 template_id: TEMPLATE_ID.to_owned(),
                 alias: Some(project.name),

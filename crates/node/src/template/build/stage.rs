@@ -199,6 +199,8 @@ impl Stages<'_> {
     async fn template(&mut self, name: &str) -> Result<State> {
         let (build, snapshot) = self.builder.templates.require(&self.builder.team, name).await?;
         let mut state = self.state(&snapshot);
+        let Builder { templates, team, .. } = self.builder;
+        state.extension.custom_extension_params = templates.extension_params(team, &build).await?;
         if state.extension.is_project() {
             return Err(Error::invalid(format!(
                 "'{name}' is a Compose project, which is not one image; name an image"
