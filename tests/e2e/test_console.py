@@ -115,6 +115,17 @@ def test_a_resume_a_fork_and_a_restore_keep_the_sandboxes_time(page, server):
     see(page, "It ended: it was deleted")
 
 
+def test_a_sandbox_whose_deadline_was_not_recorded_resumes_with_an_hour(page, server, sandbox):
+    sandbox.pause()
+    forget = "UPDATE sandboxes SET options = json_remove(options, '$.annotations') WHERE id = ?"
+    catalog.query(server, forget, sandbox.sandbox_id)
+    open_sandbox(page, sandbox.sandbox_id)
+    see(page, "1 h after it is resumed")
+    press(page, "Resume")
+    see(page, "Is deleted in")
+    assert HOUR - PATIENCE < seconds_left(server, sandbox.sandbox_id) < HOUR
+
+
 def test_the_lineage_follows_ids_when_names_move_and_after_a_rollback(page, server):
     def snapshot(sandbox_id, name):
         return server.api("POST", f"/sandboxes/{sandbox_id}/snapshots", 201, json={"name": name}).json()["snapshotID"]
