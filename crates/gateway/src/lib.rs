@@ -9,7 +9,7 @@
 //! - `traffic` passes requests into sandboxes.
 //! - `shared` is the state that every role has.
 //! - `telemetry` records requests, and `history` a node's last hour.
-//! - `auth` finds out who is calling, from an API key or from a gateway's header.
+//! - `auth` finds out who is calling, from an API key or from a gateway's header. `audit` records what they change.
 //! - `extract`, `fields`, `timeouts` and `error` read requests, and refuse them.
 
 mod api;

@@ -7,6 +7,7 @@
 //! - `sandbox`: a sandbox's states, and the task that takes its requests.
 //! - `volume`: filesystems that outlive sandboxes.
 //! - `template`: making templates from images and build plans.
+//! - `egress`: header rules, and the process that applies them.
 //! - `run`: a running guest, and snapshots of it.
 //! - `machine`: a hypervisor process, and what it needs of the host.
 //! - `hooks`: the calls to an operator's service as sandboxes start and stop.

@@ -1,45 +1,14 @@
 //! What a node tells of itself beyond its report to the cluster: the fields of E2B's and AgentENV's node routes.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use aenv_api::node::{NodeDetail, NodeMetrics};
-use tokio::sync::OnceCell;
-use tokio_util::task::TaskTracker;
 use uuid::Uuid;
 
-use super::parts::Node;
-use crate::{capacity::HostMeter, error::Result, home::Home};
+use super::{parts::Node, statistics::Statistics};
+use crate::error::Result;
 
 const CLUSTER_ID: &str = "cluster_id";
-
-pub(super) struct Statistics {
-    instance_id: Uuid,
-    cluster_id: OnceCell<String>,
-    host: HostMeter,
-    creating: TaskTracker,
-    successes: AtomicU64,
-    failures: AtomicU64,
-}
-
-impl Statistics {
-    pub fn new(home: &Home) -> Self {
-        Self {
-            instance_id: aenv_api::id::uuid(),
-            cluster_id: OnceCell::new(),
-            host: HostMeter::new(home.local()),
-            creating: TaskTracker::new(),
-            successes: AtomicU64::new(0),
-            failures: AtomicU64::new(0),
-        }
-    }
-
-    pub async fn count_create<T>(&self, create: impl Future<Output = Result<T>>) -> Result<T> {
-        let created = self.creating.track_future(create).await;
-        let count = if created.is_ok() { &self.successes } else { &self.failures };
-        count.fetch_add(1, Relaxed);
-        created
-    }
-}
 
 impl Node {
     pub async fn detail(&self) -> Result<NodeDetail> {

@@ -10,6 +10,7 @@ mod open;
 mod parts;
 mod sandboxes;
 mod services;
+mod statistics;
 mod storage;
 mod teams;
 mod templates;

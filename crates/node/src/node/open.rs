@@ -12,10 +12,10 @@ use anyhow::Result;
 
 use super::{
     catalog::{database, open_catalog},
-    detail::Statistics,
     host::Host,
     making::wire_making,
     parts::{Base, Guests, Making, Node, Parts, Storage},
+    statistics::Statistics,
 };
 use crate::{
     background::Background,

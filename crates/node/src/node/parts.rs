@@ -5,7 +5,7 @@ use std::sync::Arc;
 use aenv_catalog::Catalog;
 use aenv_store::Store;
 
-use super::{detail::Statistics, host::Host};
+use super::{host::Host, statistics::Statistics};
 use crate::{
     background::Background,
     blobs::{Blobs, Collector, Publisher},
