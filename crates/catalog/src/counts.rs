@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use sqlx::Row;
 
-use crate::{Catalog, Result, query::convert};
+use crate::{
+    Catalog, Result,
+    query::{Query, convert},
+};
 
 #[derive(Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -18,23 +21,19 @@ pub struct SandboxCounts {
 
 impl Catalog {
     pub async fn count_by_state(&self, ended_since: Timestamp) -> Result<SandboxCounts> {
-        let mut query = sql!(
-            "SELECT state, ending, COUNT(*) FROM sandboxes
-             WHERE (state IN ('running', 'moving', 'paused') OR (state = 'ended' AND end_at >= $1))",
-            ended_since
-        );
+        // With a query of their own, the paused ones are counted in the index, and their rows are not read.
+        let live = sql!("SELECT state, COUNT(*) FROM sandboxes WHERE state IN ('running', 'moving', 'paused')");
+        let mut live = self.count_groups(live, "GROUP BY state").await?;
+        let ended = "SELECT COALESCE(ending, ''), COUNT(*) FROM sandboxes WHERE state = 'ended' AND end_at >= $1";
+        let ended = self.count_groups(sql!(ended, ended_since), "GROUP BY ending").await?;
+        let paused = live.remove("paused").unwrap_or_default();
+        Ok(SandboxCounts { running: live.values().sum(), paused, ended })
+    }
+
+    async fn count_groups(&self, mut query: Query, grouping: &'static str) -> Result<BTreeMap<String, u64>> {
         self.confine_sandboxes(&mut query);
-        query.push("GROUP BY state, ending", []);
-        let groups: Vec<(String, Option<String>, u64)> =
-            self.all(query, |row| Ok((row.try_get(0)?, row.try_get(1)?, convert(row.try_get(2)?)?))).await?;
-        let mut counts = SandboxCounts::default();
-        for (state, ending, count) in groups {
-            match state.as_str() {
-                "ended" => *counts.ended.entry(ending.unwrap_or_default()).or_default() += count,
-                "paused" => counts.paused += count,
-                _ => counts.running += count,
-            }
-        }
-        Ok(counts)
+        query.push(grouping, []);
+        let groups = self.all(query, |row| Ok((row.try_get(0)?, convert(row.try_get(1)?)?))).await?;
+        Ok(groups.into_iter().collect())
     }
 }
