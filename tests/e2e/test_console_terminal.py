@@ -131,6 +131,26 @@ def test_the_same_shell_goes_on_after_a_pause_and_after_a_restart_of_the_server(
     assert re.findall(r"(?:before|during|after)\d", screen.inner_text()) == ["before4", "during5", "after6"]
 
 
+def test_a_pause_that_is_still_listed_as_running_is_not_undone_by_the_terminal(page, server):
+    sandbox = create(timeout=3 * HOUR, lifecycle={"on_timeout": "pause", "auto_resume": True})
+    open_sandbox(page, sandbox.sandbox_id)
+    screen = open_terminal(page)
+    # A slow pause has cut the stream long before the summary changes.
+    running = server.api("GET", f"/sandboxes/{sandbox.sandbox_id}/summary", 200).json()
+    page.route("**/summary", lambda route: route.fulfill(json=running))
+    sandbox.pause()
+    for _ in range(2):
+        reply = page.wait_for_event("response", lambda response: response.url.endswith(("/refreshes", "/Connect")))
+        assert (reply.status, server.state(sandbox.sandbox_id)) == (409, "paused")
+
+    page.unroute("**/summary")
+    press(page, "Resume")
+    screen.click(force=True)
+    page.keyboard.type("echo back$?\n")
+    see(screen, "back0")
+    assert seconds_left(server, sandbox.sandbox_id) > 2 * HOUR
+
+
 def test_a_rollback_or_an_end_is_told_and_another_shell_can_be_opened(page, server, sandbox):
     open_sandbox(page, sandbox.sandbox_id)
     press(page, "Snapshot")

@@ -2,6 +2,7 @@
 //
 // Input and output are both counted in bytes, so after a cut each goes on where it stopped, with nothing lost or repeated.
 
+import { change } from './actions.js'
 import { joined } from './agent.js'
 import { summaryOf } from './api.js'
 import { sleep } from './widgets.js'
@@ -16,6 +17,9 @@ const LONGEST_INPUT = 16_384
 const RETRY_AFTER = 1000
 /** What the agent answers if it has no such shell, or only an earlier state of it. */
 const LOST_CODES = ['not_found', 'invalid_argument']
+
+/** A sandbox is listed as running until its pause is over. An extension by nothing waits for that pause, and is then refused. */
+const staysRunning = (sandbox) => change(sandbox, 'refreshes', { duration: 0 }).then(() => true, () => false)
 
 export class Shell {
   #agent
@@ -86,7 +90,7 @@ export class Shell {
       await sleep(RETRY_AFTER)
       const sandbox = await summaryOf(this.#sandboxID).catch((error) => (error.status === 401 ? null : {}))
       if (sandbox === null || sandbox.state === 'ended') return false
-      if (sandbox.state === 'running') return true
+      if (sandbox.state === 'running' && (await staysRunning(sandbox))) return true
       if (sandbox.state === 'paused') onPaused?.()
     }
     return false
