@@ -1,6 +1,7 @@
 """The console's files, and the routes that were made for it. These need no browser."""
 
 import re
+import time
 
 import pytest
 
@@ -50,3 +51,28 @@ def test_a_summary_has_the_time_left_and_the_parents_in_every_state(server):
     assert (summary(parent)["state"], summary(parent)["canBeRestored"]) == ("ended", False)
     for query in ("code=sandbox_deleted", "state=ended&code=bored", "state=asleep"):
         server.api("GET", f"/sandbox-summaries?{query}", 400)
+
+
+def test_a_pause_notes_the_time_left_and_neither_a_checkpoint_nor_an_end_uses_it_up(server):
+    def seconds_left():
+        return server.api("GET", f"/sandboxes/{sandbox.sandbox_id}/summary", 200).json()["secondsLeft"]
+
+    sandbox = create(timeout=3 * HOUR, metadata={"test": "clock"})
+    # This is the row of a sandbox that the first release started.
+    server.terminate()
+    forget = "UPDATE sandboxes SET options = json_remove(options, '$.annotations') WHERE id = ?"
+    catalog.query(server, forget, sandbox.sandbox_id)
+    server.start()
+    server.api("POST", f"/sandboxes/{sandbox.sandbox_id}/pause", 204)
+    at_pause = seconds_left()
+    assert at_pause == pytest.approx(3 * HOUR, abs=3 * PATIENCE)
+
+    server.api("POST", "/checkpoints", 201, json={"name": "clock", "metadata": {"test": "clock"}})
+    # The figure is in whole seconds, so a loss shows only after one.
+    time.sleep(1)
+    server.api("POST", "/checkpoints/clock/restore", 200, json={})
+    server.api("DELETE", "/checkpoints/clock", 204)
+    assert seconds_left() == at_pause
+    time.sleep(1)
+    server.api("DELETE", f"/sandboxes/{sandbox.sandbox_id}", 204)
+    assert seconds_left() == at_pause

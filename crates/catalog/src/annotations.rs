@@ -23,7 +23,7 @@ pub struct Annotations {
     /// The target of its latest rollback.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rolled_back_to: Option<Uuid>,
-    /// Its latest deadline, which stays when a pause or an end replaces `end_at`.
+    /// Its deadline. Once it has stopped, this is as far after `end_at` as the time that it had left.
     #[serde(skip_serializing_if = "Option::is_none")]
     deadline: Option<Timestamp>,
 }
@@ -51,6 +51,13 @@ impl Sandbox {
     pub fn set_deadline(&mut self, deadline: Timestamp) {
         self.end_at = deadline;
         self.annotate(|annotations| annotations.deadline = Some(deadline));
+    }
+
+    /// Notes that it stops at `now`, with the time that it has left. Call this before its state is changed.
+    pub fn stop_clock(&mut self, now: Timestamp) {
+        let deadline = self.time_left(now).and_then(|left| now.checked_add(left).ok());
+        self.end_at = now;
+        self.annotate(|annotations| annotations.deadline = deadline);
     }
 
     /// The time until its deadline: from `now` if it runs, and otherwise from when it stopped.

@@ -179,7 +179,9 @@ impl Sandbox {
     pub fn ended(&self, ending: Ending, cause: String) -> Self {
         let can_be_restored = !matches!(self.state, State::Ended { .. }) && !ending.is_intended();
         let state = State::Ended { ending, cause, last: self.state.snapshot().filter(|_| can_be_restored) };
-        Self { state, end_at: Timestamp::now(), is_moving: false, ..self.clone() }
+        let mut stopped = self.clone();
+        stopped.stop_clock(Timestamp::now());
+        Self { state, is_moving: false, ..stopped }
     }
 
     /// When a paused sandbox's retention runs out.

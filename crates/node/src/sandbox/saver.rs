@@ -124,12 +124,12 @@ impl Saver {
         }
         let snapshot = sandbox.run()?.capture(contents, Then::Stop, phases).await?;
 
+        if suspension != Suspension::Departure {
+            record.stop_clock(Timestamp::now());
+        }
         record.state = State::Paused { snapshot: snapshot.id };
         record.paused_with_memory = contents == Contents::Everything;
         record.is_moving = suspension == Suspension::Departure;
-        if !record.is_moving {
-            record.end_at = Timestamp::now();
-        }
         record.note(history);
         self.records.commit(sandbox, record, Some(&snapshot)).await?;
         Ok(snapshot)

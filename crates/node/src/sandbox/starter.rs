@@ -234,7 +234,7 @@ impl Starter {
             let start = Start { reason: Reason::Recall, record, snapshot, timeout: Some(timeout), ticket, phases };
             return self.go_back(sandbox, start).await;
         }
-        record.end_at = Timestamp::now();
+        record.stop_clock(Timestamp::now());
         record.note("it was restored from a checkpoint, in which it was paused");
         sandbox.recorder().read_last().await;
         self.records.commit(sandbox, record, Some(&snapshot)).await?;
